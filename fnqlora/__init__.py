@@ -1,0 +1,1 @@
+"""QLoRA fine-tuning in PyTorch, in the style of JAX."""

@@ -1,0 +1,1 @@
+"""Pure functions: the model seam, adapters, losses, optimizers and the step."""

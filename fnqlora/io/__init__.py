@@ -1,0 +1,1 @@
+"""Weights in, checkpoints and exports out."""

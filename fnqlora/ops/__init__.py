@@ -1,0 +1,1 @@
+"""Tensor-level operations: NF4, attention, cross-entropy and their kernels."""

@@ -1,0 +1,1 @@
+"""What has effects: settings, the training loop, metrics, reports, plans and sweeps."""

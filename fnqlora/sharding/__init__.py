@@ -1,0 +1,1 @@
+"""The placement spec, and the only calls of `fully_shard`."""
