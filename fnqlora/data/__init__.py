@@ -1,0 +1,9 @@
+"""Files -> conversations -> tokens and masks -> the examples of step n."""
+
+from fnqlora.data.config import DataConfig
+from fnqlora.data.dataset import Dataset, Example
+from fnqlora.data.loading import load
+from fnqlora.data.loading import prepare as prepare
+from fnqlora.data.report import summary as summary
+
+__all__ = ["DataConfig", "Dataset", "Example", "load"]

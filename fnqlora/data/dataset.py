@@ -1,0 +1,71 @@
+"""Tokenised examples, stored end to end."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fnqlora.data.stats import Stats
+
+
+class Example(NamedTuple):
+    input_ids: np.ndarray
+    mask: np.ndarray  # True where the token is a target, which the first never is
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """The arrays behind a dataset and all its views."""
+
+    ids: np.ndarray  # (tokens,) int32
+    mask: np.ndarray  # (tokens,) bool
+    index: np.ndarray  # (items, sequences of an item, 3): start, length, number of targets
+    digest: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """A sequence of items. An item is the examples that stay together: one, or a preference pair."""
+
+    store: Store
+    positions: np.ndarray  # of this view's items in the store
+    template: str | None  # the Jinja source that was used; None for plain text and token ids
+    stats: Stats
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, item: int) -> tuple[Example, ...]:
+        store = self.store
+        spans = [slice(start, start + length) for start, length, _ in store.index[self.positions[item]]]
+        return tuple(
+            Example(np.array(store.ids[span], np.int64), np.array(store.mask[span])) for span in spans
+        )
+
+    def __iter__(self) -> Iterator[tuple[Example, ...]]:
+        return (self[item] for item in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Dataset({len(self):,} items, {self.lengths.sum():,} tokens, {' + '.join(self.stats.shapes)})"
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of each item."""
+        return np.asarray(self.store.index[self.positions, :, 1].sum(axis=1))
+
+    @property
+    def target_counts(self) -> np.ndarray:
+        """The target tokens of each item."""
+        return np.asarray(self.store.index[self.positions, :, 2].sum(axis=1))
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the token ids and masks, and of which items this view holds in which order."""
+        return hashlib.sha256(self.store.digest.encode() + self.positions.astype("<i8").tobytes()).hexdigest()
+
+    def select(self, indices: Sequence[int] | np.ndarray) -> "Dataset":
+        """A view of some items, in the order given. No tokens are copied."""
+        positions = self.positions[np.asarray(indices)] if len(indices) else self.positions[:0]
+        return Dataset(self.store, positions, self.template, self.stats)

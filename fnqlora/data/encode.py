@@ -1,0 +1,217 @@
+"""Rows to examples: renders them, tokenises in batches, masks, and applies the length rule."""
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from fnqlora.data import shapes
+from fnqlora.data.config import DataConfig
+from fnqlora.data.dataset import Example
+from fnqlora.data.messages import Chat
+from fnqlora.data.readers import Passage
+from fnqlora.data.rows import BadRow, as_row
+from fnqlora.data.shapes import Pair, Record, Shape, Tokens
+from fnqlora.data.sources import Source
+from fnqlora.data.spans import Rendered, SpanFinder
+from fnqlora.data.stats import Stats, Where, count
+from fnqlora.data.template import Template, settle
+from fnqlora.errors import UserError
+
+BATCH_ROWS, BATCH_CHARACTERS = 512, 1 << 19
+
+Item = tuple[Example, ...]
+Pending = tuple[Where, Record, list[Rendered]]
+
+
+class Encoder:
+    """One pass over the sources. `stats` and `template_source` are complete when `items` is exhausted."""
+
+    def __init__(self, template: Template, config: DataConfig, preference: bool) -> None:
+        self.template, self.vocabulary, self.config = template, template.vocabulary, config
+        self.shapes = shapes.candidates(config, preference)
+        self.stats = Stats()
+        self.template_source: str | None = None
+        self.first_fault = ""
+        self._document: list[int] = []  # the tokens of plain text that are in no window yet
+
+    @cached_property
+    def _find_spans(self) -> SpanFinder:
+        template = settle(self.template)
+        self.stats.template, self.template_source = template.name, template.source
+        return SpanFinder(template)
+
+    def items(self, sources: list[Source]) -> Iterator[Item]:
+        self.stats.sources = [source.name for source in sources]
+        batch: list[Pending] = []
+        size = 0
+        for index, source in enumerate(sources):
+            for pending in self._read(index, source):
+                batch.append(pending)
+                size += sum(len(rendered.text) for rendered in pending[2]) or len(pending[1][0])
+                if len(batch) >= BATCH_ROWS or size >= BATCH_CHARACTERS:
+                    yield from self._tokenise(batch)
+                    batch, size = [], 0
+        yield from self._tokenise(batch)
+
+    def _read(self, index: int, source: Source) -> Iterator[Pending]:
+        def note(text: str) -> None:
+            count(self.stats.file_notes, text, Where(index, ""))
+
+        columns = {name for shape in self.shapes for name in shape.needs}
+        shape: Shape | None = None
+        where = None
+        for place, value in source.read(columns, note):
+            where = Where(index, place)
+            self.stats.rows += not isinstance(value, Passage) or value.last
+            try:
+                if isinstance(value, BadRow):
+                    raise value
+                row = {"text": value.text} if isinstance(value, Passage) else as_row(value)
+                if shape is None:
+                    shape = shapes.recognise(row, self.shapes)
+                    self.stats.shapes = list(dict.fromkeys([*self.stats.shapes, shape.name]))
+                    if shape.name != "table" and (unused := shapes.unused(shape, row)):
+                        note(f"columns not used: {', '.join(unused)} (--data.prompt can take them in)")
+                record = value if isinstance(value, Passage) and shape.name == "text" else shape.read(row)
+                if reason := _nothing_to_learn(record):
+                    count(self.stats.dropped, reason, where)
+                else:
+                    yield where, record, self._render(record, where)
+            except BadRow as fault:
+                message = f"{source.name}, {place}: {fault}"
+                if not self.config.skip_bad_rows:
+                    hint = (
+                        " (--data.skip-bad-rows skips and counts such rows.)" if self.stats.rows > 1 else ""
+                    )
+                    raise UserError(message + hint) from None
+                self.first_fault = self.first_fault or message
+                count(self.stats.dropped, "bad row", where)
+        if where is None:
+            raise UserError(f"{source.name} is empty: it holds no rows.")
+
+    def _render(self, record: Record, where: Where) -> list[Rendered]:
+        if isinstance(record, Tokens):
+            if outside := [token for token in record.ids if not 0 <= token < self.vocabulary.size]:
+                fault = f"holds {outside[0]}, but the tokenizer has {self.vocabulary.size:,} tokens"
+                raise BadRow(f"field 'input_ids' {fault}. Tokenise with this model's tokenizer.")
+            return []
+        if isinstance(record, Passage):
+            rendered, texts = [Rendered(record.text, [], [])], [record.text]
+        else:
+            chats = _chats(record)
+            rendered = [self._find_spans(chat) for chat in chats]
+            texts = [text for chat in chats for text in _texts(chat)]
+        notes = {note: None for each in rendered for note in each.notes}
+        if any(map(self.vocabulary.control.search, texts)):
+            notes["the text holds a control token, which the model reads as that token"] = None
+        for note in notes:
+            count(self.stats.noted, note, where)
+        return rendered
+
+    def _tokenise(self, batch: list[Pending]) -> Iterator[Item]:
+        encodings = iter(self.vocabulary.encode([each.text for *_, rendered in batch for each in rendered]))
+        for where, record, rendered in batch:
+            if isinstance(record, Passage):
+                yield from self._windows(next(encodings).ids, record.last)
+                continue
+            if isinstance(record, Tokens):
+                examples = [Example(np.array(record.ids, np.int32), np.array(record.mask, bool))]
+            else:
+                examples = [self._masked(next(encodings), each) for each in rendered]
+            if item := self._fit(examples, where):
+                yield item
+
+    def _masked(self, encoding: Any, rendered: Rendered) -> Example:
+        """A token is a target when it overlaps a span."""
+        ids, offsets = np.array(encoding.ids, np.int32), encoding.offsets
+        mask = np.zeros(len(ids), bool)
+        for start, end in rendered.spans:
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            if first < len(ids) and offsets[first][0] < start and ids[first] in self.vocabulary.control_ids:
+                first += 1  # a header token that swallows the white space after it
+            mask[first : bisect_left(offsets, end, key=itemgetter(0))] = True
+        return Example(ids, mask)
+
+    def _fit(self, examples: list[Example], where: Where) -> Item | None:
+        limit = self.config.max_length
+        over = f"over --data.max-length {limit}"
+        for example in examples:
+            example.mask[:] |= self.config.train_on_all
+            example.mask[:1] = False
+        overlong = any(len(example.mask) > limit for example in examples)
+        item = tuple(Example(ids[:limit], mask[:limit]) for ids, mask in examples)
+
+        if not all(example.mask.any() for example in examples):
+            reason = "no target"
+        elif overlong and self.config.overlong == "drop":
+            reason = over
+        elif overlong and not all(example.mask.any() for example in item):
+            reason = f"no target within --data.max-length {limit}"
+        elif len(item) == 2 and np.array_equal(item[0].input_ids, item[1].input_ids):
+            reason = "chosen and rejected are the same"
+        else:
+            if overlong:
+                count(self.stats.cut, over, where)
+            if len(item) == 2:
+                _share_prompt(*item)
+            return item
+        count(self.stats.dropped, reason, where)
+        return None
+
+    def _windows(self, ids: list[int], last: bool) -> Iterator[Item]:
+        """Each window opens with BOS, or else with the token before it, so every token is a target once."""
+        bos, eos, limit = self.vocabulary.bos_id, self.vocabulary.eos_id, self.config.max_length
+        tokens = self._document + ids
+        if bos is not None and tokens[:1] != [bos]:
+            tokens.insert(0, bos)
+        if last and tokens[-1:] != [eos]:
+            tokens.append(eos)
+        start = 0
+        while len(tokens) - start >= (2 if last else limit):
+            window = np.array(tokens[start : start + limit], np.int32)
+            window[0] = window[0] if bos is None else bos
+            yield (Example(window, np.arange(len(window)) > 0),)
+            start += limit - 1
+        self._document = [] if last else [tokens[start] if bos is None else bos, *tokens[start + 1 :]]
+
+
+def _chats(record: Chat | Pair) -> list[Chat]:
+    return list(record) if isinstance(record, Pair) else [record]
+
+
+def _texts(chat: Chat) -> Iterator[str]:
+    for message, _ in chat.turns:
+        yield (
+            message["content"] if len(message) == 2 else json.dumps(message, ensure_ascii=False, default=str)
+        )
+    if chat.tools:
+        yield json.dumps(chat.tools, ensure_ascii=False, default=str)
+
+
+def _nothing_to_learn(record: Record) -> str | None:
+    if isinstance(record, Tokens):
+        return None
+    if isinstance(record, Passage):
+        return None if record.text.strip() else "empty text"
+    for chat in _chats(record):
+        if not chat.turns:
+            return "no target"
+        for message, _ in chat.turns:
+            if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
+                return "an empty assistant turn"
+        asked = [message["content"] for message, _ in chat.turns if message["role"] == "user"]
+        if not all(map(str.strip, asked)):
+            return "an empty user turn"
+    return None
+
+
+def _share_prompt(chosen: Example, rejected: Example) -> None:
+    """Where one reply's first token merges with the prompt's last, both replies start there."""
+    starts = int(chosen.mask.argmax()), int(rejected.mask.argmax())
+    for example, start in zip((chosen, rejected), starts, strict=True):
+        example.mask[min(starts) : start] = True

@@ -1,0 +1,173 @@
+"""Finds the assistant's turns in the text of any chat template.
+
+The conversation is rendered a second time with a numbered mark in each turn, tool and tool call. A mark
+that does not come out shows what the template drops, and the others say where each turn is. A target
+starts where the generation prompt for that turn stops, and ends where the conversation would end if the
+turn were its last. Both are measured from the nearest mark, so a template may rewrite earlier turns.
+"""
+
+import re
+from typing import NamedTuple
+
+from fnqlora.data.messages import Chat
+from fnqlora.data.rows import BadRow, Row
+from fnqlora.data.template import Span, Template
+
+MARK = re.compile(r"fnq(\d+)qnf")
+FIRST_WORD = re.compile(r"\s*\S+")
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[Span]
+    notes: list[str]
+
+
+class Located(NamedTuple):
+    text: str  # without the marks
+    at: dict[int, int]  # where each mark first stood
+
+    def after(self, mark: int | None) -> str:
+        return self.text[self.at.get(mark, 0) if mark is not None else 0 :]
+
+
+class Probe:
+    """A conversation with marks in it."""
+
+    def __init__(self, chat: Chat) -> None:
+        self.names: list[str] = []  # what each mark stands in
+        self.tools = chat.tools and [self._function(tool, "the tools") for tool in chat.tools]
+        self.messages: list[Row] = []
+        self.last: list[int | None] = []  # for each turn, the last mark so far
+        for index, (message, _) in enumerate(chat.turns, 1):
+            self.messages.append(self._message(message, index))
+            self.last.append(len(self.names) - 1 if self.names else None)
+
+    def _mark(self, text: str, at: int, name: str) -> str:
+        self.names.append(name)
+        return f"{text[:at]}fnq{len(self.names) - 1}qnf{text[at:]}"
+
+    def _function(self, item: Row, name: str) -> Row:
+        function = item["function"]
+        return item | {"function": function | {"name": self._mark(function["name"], 0, name)}}
+
+    def _message(self, message: Row, index: int) -> Row:
+        if calls := message.get("tool_calls"):
+            return message | {
+                "tool_calls": [self._function(c, f"the tool calls of turn {index}") for c in calls]
+            }
+        content, role = message["content"], message["role"]
+        if not (word := FIRST_WORD.match(content)):
+            return message
+        # Templates trim text and test how it starts and ends, so a mark stays off the edges where it can.
+        at = len(content.rstrip()) if role == "assistant" else word.end()
+        return message | {"content": self._mark(content, at, f"turn {index} ({role})")}
+
+
+def _locate(marked: str) -> Located:
+    pieces = MARK.split(marked)  # text, mark, text, ...
+    at: dict[int, int] = {}
+    position = 0
+    for text, mark in zip(pieces[::2], pieces[1::2], strict=False):
+        position += len(text)
+        at.setdefault(int(mark), position)
+    return Located("".join(pieces[::2]), at)
+
+
+def _agree(first: str, second: str) -> int:
+    """The length of the start that two texts share."""
+    shortest = min(len(first), len(second))
+    return next((index for index in range(shortest) if first[index] != second[index]), shortest)
+
+
+class SpanFinder:
+    """Renders conversations with one template, and says which characters are targets."""
+
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self.control = template.vocabulary.control
+        self.eos: str = template.vocabulary.named["eos_token"]
+
+        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "fnq0qnf"}]
+        final = _locate(template.render(exchange))
+        if 0 not in final.at:
+            raise BadRow(f"the template ({template.name}) drops the assistant's text. {template.cure}")
+        between = _locate(template.render([*exchange, exchange[0]])).after(0)
+        # What follows the last turn but is no part of it: Phi-3 adds EOS after the turn's own end token.
+        closing, eos, self.trailer = final.after(0).partition(self.eos)
+        if closing.strip() and between.startswith(closing) and not between.startswith(closing + eos):
+            self.trailer = eos + self.trailer
+        # GLM has no end token: its turn ends with the token that opens the next.
+        self.open_ended = not self.control.search(final.after(0)) and not closing.strip()
+
+    def __call__(self, chat: Chat) -> Rendered:
+        template, probe = self.template, Probe(chat)
+        text, marked = template.render_marked([turn.message for turn in chat.turns], chat.tools)
+        whole = _locate(template.render(probe.messages, probe.tools))
+        if lost := [name for mark, name in enumerate(probe.names) if mark not in whole.at]:
+            names = " and ".join(list(dict.fromkeys(lost))[:3])
+            raise BadRow(f"the template ({template.name}) drops {names}. {template.cure}")
+        if whole.text != text:
+            raise BadRow(
+                f"the turns cannot be found in what the template ({template.name}) writes. {template.cure}"
+            )
+
+        notes = []
+        written = [m.get("reasoning_content", "").strip() for m, _ in chat.turns]
+        written += [m["content"].strip() for m, _ in chat.turns if m["role"] == "assistant"]
+        if any(part not in text for part in written):
+            notes.append("the template leaves out or rewrites part of a reply, such as its reasoning")
+
+        # The position of each reply's last mark.
+        replies = {
+            index: whole.at[mark]
+            for index, mark in enumerate(probe.last)
+            if mark is not None and chat.turns[index].message["role"] == "assistant"
+        }
+        targets = [index for index in replies if chat.turns[index].target]
+        if marked and all(any(a <= replies[index] <= b for a, b in marked) for index in targets):
+            context = [at for index, at in replies.items() if index not in targets]
+            spans = [(a, b) for a, b in marked if not any(a <= at <= b for at in context)]
+        else:
+            spans = [(self._start(probe, whole, chat, i), self._end(probe, whole, i)) for i in targets]
+            if self.open_ended and spans and spans[-1][1] >= len(text.rstrip()):
+                text = text.rstrip() + self._next_opening(probe)
+                spans[-1] = (spans[-1][0], len(text))
+        if any(not self.control.search(text, a, b) for a, b in spans):
+            notes.append("a reply's targets hold no end token, so the model does not learn to stop there")
+        return Rendered(text, spans, notes)
+
+    def _start(self, probe: Probe, whole: Located, chat: Chat, index: int) -> int:
+        end = len(whole.text) - len(whole.after(probe.last[index]))
+        content = chat.turns[index].message["content"].strip()
+        verbatim = whole.text.endswith(content, 0, end) and "tool_calls" not in probe.messages[index]
+        if index == 0 and verbatim:
+            return end - len(content)
+        before = probe.last[index - 1] if index else None
+        prompt = _locate(self.template.render(probe.messages[:index], probe.tools, prompt=True))
+        opening, rest = prompt.after(before), whole.after(before)
+        if not rest.startswith(opening):  # The prompt opens something, such as <think>, that the text lacks.
+            if verbatim:
+                return end - len(content)
+            opening = opening[: _agree(opening, rest)]
+        return len(whole.text) - len(rest) + len(opening)
+
+    def _end(self, probe: Probe, whole: Located, index: int) -> int:
+        mark, last = probe.last[index], index == len(probe.messages) - 1
+        alone = whole if last else _locate(self.template.render(probe.messages[: index + 1], probe.tools))
+        closing, rest = alone.after(mark).removesuffix(self.trailer).rstrip(), whole.after(mark)
+        start, length = len(whole.text) - len(rest), _agree(closing, rest)
+        if length < len(closing) or self.open_ended:  # The end token is the one where the two part.
+            token = next((token for token in self.control.finditer(rest) if token.end() > length), None)
+            if token and not rest[length : token.start()].strip():
+                length = token.end()
+        return start + length
+
+    def _next_opening(self, probe: Probe) -> str:
+        """The token that would open the next turn, or failing that EOS."""
+        role = "tool" if "tool_calls" in probe.messages[-1] else "user"
+        before = self.template.render(probe.messages, probe.tools).rstrip()
+        after = self.template.render([*probe.messages, {"role": role, "content": "a"}], probe.tools)
+        mark = f"fnq{probe.last[-1]}qnf"
+        token = self.control.match(after.partition(mark)[2].removeprefix(before.partition(mark)[2]).lstrip())
+        return token[0] if token else self.eos

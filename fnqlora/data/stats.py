@@ -1,0 +1,34 @@
+"""What happened to the rows on their way to tokens."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Where(NamedTuple):
+    source: int  # an index into `Stats.sources`, so that a cache entry outlives a file's name
+    place: str  # "line 7", "row 3"
+
+
+class Tally(NamedTuple):
+    rows: int
+    source: int  # of the first such row
+    place: str
+
+
+@dataclass
+class Stats:
+    """Counts over everything that was read. A view of a dataset shares its parent's."""
+
+    sources: list[str] = field(default_factory=list)
+    shapes: list[str] = field(default_factory=list)
+    template: str | None = None  # its name
+    rows: int = 0
+    dropped: dict[str, Tally] = field(default_factory=dict)  # by reason
+    cut: dict[str, Tally] = field(default_factory=dict)
+    noted: dict[str, Tally] = field(default_factory=dict)  # rows that were kept, but deserve a look
+    file_notes: dict[str, Tally] = field(default_factory=dict)
+
+
+def count(tallies: dict[str, Tally], reason: str, where: Where) -> None:
+    rows, source, place = tallies.get(reason, (0, *where))
+    tallies[reason] = Tally(rows + 1, source, place)

@@ -1,0 +1,85 @@
+"""Chooses the chat template, and renders conversations with it."""
+
+import re
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from fnqlora.data.rows import BadRow, Row
+from fnqlora.data.vocabulary import Vocabulary
+from fnqlora.errors import UserError
+
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
+FIXED_DATE = datetime(2025, 1, 1)
+
+Span = tuple[int, int]  # in characters
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    source: str
+    vocabulary: Vocabulary
+
+    @property
+    def cure(self) -> str:
+        name = "chatml" if self.vocabulary.control.fullmatch("<|im_end|>") else "plain"
+        return f"Pass --data.template {name}, which renders every role and tool calls, or a file of your own."
+
+    def render(self, messages: list[Row], tools: list[Row] | None = None, *, prompt: bool = False) -> str:
+        return self._render(messages, tools, add_generation_prompt=prompt)[0][0]
+
+    def render_marked(self, messages: list[Row], tools: list[Row] | None) -> tuple[str, list[Span]]:
+        """The text, and the spans within the template's `{% generation %}` markers if it has any."""
+        marked = "endgeneration" in self.source and re.search(r"\{%-?\s*generation\s*-?%\}", self.source)
+        texts, spans = self._render(messages, tools, return_assistant_tokens_mask=bool(marked))
+        return texts[0], spans[0] if marked else []
+
+    def _render(self, messages: list[Row], tools: list[Row] | None, **options: bool) -> Any:
+        from jinja2 import TemplateSyntaxError
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        named = self.vocabulary.named
+        try:
+            return render_jinja_template([messages], tools, chat_template=self.source, **options, **named)
+        except TemplateSyntaxError as error:
+            raise UserError(f"The template ({self.name}), line {error.lineno}: {error.message}") from None
+        except Exception as error:  # A template is a program, and can raise anything.
+            roles = ", ".join(message["role"] for message in messages[:8])
+            fault = f"the template ({self.name}) refuses the turns {roles}: {str(error).rstrip('.')}."
+            raise BadRow(f"{fault} {self.cure}") from None
+
+
+def find(choice: str | None, tokenizer: Any, vocabulary: Vocabulary) -> Template:
+    """The template that `--data.template` names, else the model's own, else the plain one."""
+    own = tokenizer.chat_template
+    own = own if isinstance(own, dict) else {"default": own} if own else {}
+    if choice is None and "default" in own:
+        return Template("the model's own", own["default"], vocabulary)
+    name = "plain" if choice is None else choice
+    if name in own:
+        return Template(f"the model's {name}", own[name], vocabulary)
+    if name == "chatml" and not vocabulary.control.fullmatch("<|im_end|>"):
+        raise UserError("This tokenizer has no <|im_end|> token for ChatML. Pass --data.template plain.")
+    try:
+        source = BUILT_IN.get(name, Path(name).expanduser()).read_text("utf-8-sig")
+    except (OSError, UnicodeError):
+        names = ", ".join([*BUILT_IN, *own])
+        raise UserError(f"--data.template {name!r} is not a UTF-8 Jinja file, nor one of {names}.") from None
+    return Template(name, source, vocabulary)
+
+
+def settle(template: Template) -> Template:
+    """Fixes the date and supplies a missing BOS, in the source itself, so that generation sees the same."""
+    if "strftime_now" in template.source:
+        codes = [f"%{code}" for code in [*"aAbBdFHIjmMpSTyY", "-d", "-m"]]
+        values = [FIXED_DATE.strftime(code.replace("-", "")).lstrip("0" * ("-" in code)) for code in codes]
+        filters = "".join(f"|replace('{code}','{value}')" for code, value in zip(codes, values, strict=True))
+        macro = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
+        template = replace(template, source=macro + template.source)
+    text = template.render([{"role": "user", "content": "a"}], prompt=True)
+    vocabulary = template.vocabulary
+    if vocabulary.bos_id is not None and vocabulary.named["bos_token"] not in text:
+        template = replace(template, source="{{ bos_token }}" + template.source)
+    return template

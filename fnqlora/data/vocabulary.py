@@ -1,0 +1,38 @@
+"""What the data layer needs of a transformers tokenizer, on a copy of its own."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from fnqlora.errors import UserError
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UserError(f"Data needs a fast tokenizer (tokenizer.json), not {type(tokenizer).__name__}.")
+        if tokenizer.eos_token is None:
+            raise UserError("The tokenizer has no EOS token. Set eos_token in its tokenizer_config.json.")
+        # transformers leaves the padding and truncation of its last call set on the backend.
+        self.backend = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        self.size: int = max(self.backend.get_vocab().values()) + 1
+        self.named: dict[str, Any] = dict(tokenizer.special_tokens_map)  # bos_token, eos_token, ...
+        self.eos_id: int = tokenizer.eos_token_id
+        adds_bos = self.backend.encode("a").ids[:1] == [tokenizer.bos_token_id]
+        self.bos_id: int | None = tokenizer.bos_token_id if adds_bos else None
+
+        added = self.backend.get_added_tokens_decoder()
+        self.control_ids = {index for index, token in added.items() if token.special}
+        names = {added[index].content for index in self.control_ids} | {tokenizer.eos_token}
+        self.control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
+
+    def digest(self) -> str:
+        return hashlib.sha256(
+            json.dumps([self.backend.to_str(), self.named], default=str).encode()
+        ).hexdigest()
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        return self.backend.encode_batch(texts, add_special_tokens=False)
