@@ -21,8 +21,8 @@ from fnqlora.errors import UserError
 
 ARRAYS = {"ids": "<i4", "mask": "?", "index": "<i8"}
 
-# Given a function that takes the items, passes them to it, and returns the template's source and the stats.
 Write = Callable[[Iterable[tuple[Example, ...]]], None]
+# Passes the items to its argument, then returns the template's source and the stats.
 Build = Callable[[Write], tuple[str | None, Stats]]
 
 

@@ -52,7 +52,8 @@ class Encoder:
         for index, source in enumerate(sources):
             for pending in self._read(index, source):
                 batch.append(pending)
-                size += sum(len(rendered.text) for rendered in pending[2]) or len(pending[1][0])
+                _, record, rendered = pending
+                size += len(record.ids) if isinstance(record, Tokens) else sum(len(r.text) for r in rendered)
                 if len(batch) >= BATCH_ROWS or size >= BATCH_CHARACTERS:
                     yield from self._tokenise(batch)
                     batch, size = [], 0

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fnqlora.data.rows import BadRow, Row, as_list, as_object, as_text, fold, is_null, parse_cell, require
 
-MAX_TURNS = 2000
+MAX_TURNS = 1000
 ROLES = {
     "system": "system",
     "developer": "system",
@@ -60,7 +60,7 @@ def read_tools(row: Row) -> list[Row] | None:
 def _turn(value: object, field: str) -> Turn:
     item = as_object(value, f"field {field!r}")
     role_key = "from" if "from" in item and "role" not in item else "role"
-    text_key = "value" if "value" in item and "content" not in item else "content"
+    text_key = "value" if "content" not in item and ("value" in item or role_key == "from") else "content"
     written = as_text(require(item, role_key, field), f"{field}.{role_key}")
     if (role := ROLES.get(fold(written))) is None:
         cure = "Use system, user, assistant or tool."

@@ -56,7 +56,7 @@ def read(path: Path, columns: Collection[str], note: Note) -> Rows:
                 case "table":
                     yield from _table(file, path, columns, note)
                 case "text":
-                    yield from _passages(file)
+                    yield from _passages(file, path)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"{path} cannot be read: {error}. Save or copy it again.") from None
 
@@ -75,7 +75,9 @@ def _encoding(path: Path, note: Note) -> str:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     if b"\0" in head:
-        raise UserError(f"{path} is not text, or is UTF-16 with no byte-order mark. Save it as UTF-8.")
+        raise UserError(
+            f"{path} holds NUL bytes: is it UTF-16 with no byte-order mark? Save it as UTF-8 text."
+        )
     # A few broken bytes in UTF-8 are bad rows: to read the whole file as Windows-1252 would garble the rest.
     broken = wide = 0
     with io.TextIOWrapper(_open(path), "utf-8", errors="surrogateescape") as text:
@@ -169,7 +171,10 @@ def _table(file: IO[str], path: Path, columns: Collection[str], note: Note) -> R
     skipped, delimiter = _find_header(head, columns, "\t" if suffix(path) == ".tsv" else ",")
     if any(line.strip() for line in head[:skipped]):
         note(f"the header is on line {skipped + 1}, and what stands above it is left out")
-    records = _records(itertools.chain(head[skipped:], lines), delimiter, skipped)
+    first, *others = head[skipped].split(delimiter)
+    if spaced := bool(others) and first == first.strip() and all(cell[:1] == " " for cell in others):
+        note(f"the header has a space after each {delimiter!r}, so spaces that start a cell are left out")
+    records = _records(itertools.chain(head[skipped:], lines), delimiter, spaced, skipped)
     place, header = next(records, ("line 1", []))
     if isinstance(header, BadRow):
         raise UserError(f"{path}, {place}: {header}")
@@ -188,7 +193,9 @@ def _table(file: IO[str], path: Path, columns: Collection[str], note: Note) -> R
             yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _records(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[str, list[str] | BadRow]]:
+def _records(
+    lines: Iterator[str], delimiter: str, spaced: bool, skipped: int
+) -> Iterator[tuple[str, list[str] | BadRow]]:
     """The cells of each record that is not blank, with the line where it starts."""
 
     def within_limit(line: str) -> str:
@@ -196,7 +203,7 @@ def _records(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tup
             raise csv.Error("over the limit")
         return line
 
-    reader = csv.reader(map(within_limit, lines), delimiter=delimiter, strict=True)
+    reader = csv.reader(map(within_limit, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         start = skipped + reader.line_num + 1
         try:
@@ -214,6 +221,17 @@ def _records(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tup
                 yield f"line {start}", cells
 
 
+def from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each nested object the keys of all the others, as nulls: in a tool's arguments too."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(item) for key, item in value.items() if item is not None}
+        return [clean(item) for item in value] if isinstance(value, list) else value
+
+    return {name: clean(cell) for name, cell in row.items()}
+
+
 def _parquet(path: Path) -> Rows:
     import pyarrow
     import pyarrow.parquet
@@ -222,21 +240,21 @@ def _parquet(path: Path) -> Rows:
         with _open(path) as file:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"row {number}", row
+                yield f"row {number}", from_arrow(row)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _passages(file: IO[str]) -> Rows:
+def _passages(file: IO[str], path: Path) -> Rows:
     """One document, in pieces that end between two words, where tokenizers split too."""
     line, text = 1, file.read(CHUNK)
     while text:
-        more = file.read(CHUNK)
+        while (more := file.read(CHUNK)).isspace():
+            text += more
         words = re.match(r"(?s).*\S(?= \S)", text) if more else None
         piece = words[0] if words else text
         if broken := SURROGATE.search(piece):
             at = line + piece.count("\n", 0, broken.start())
-            yield f"line {at}", BadRow("a broken character. Save the file as UTF-8.")
-        else:
-            yield f"line {line}", Passage(piece, last=not more)
+            raise UserError(f"{path}, line {at}: a broken character. Save the file as UTF-8.")
+        yield f"line {line}", Passage(piece, last=not more)
         line, text = line + piece.count("\n"), text[len(piece) :] + more

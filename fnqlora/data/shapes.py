@@ -36,7 +36,9 @@ MASKS = ("labels", "mask", "loss_mask", "assistant_masks", "completion_mask")
 PROMPTS = ("prompt", "question", "instruction", "input")
 AROUND = ("system", "tools", "functions")
 # Columns that describe a row, and are not a second half of it.
-METADATA = re.compile(r"(.*[_ ])?(id|idx|index|url|source|meta|metadata|timestamp|date)|unnamed.*|__.*|#")
+METADATA = re.compile(
+    r"(.*[_ ])?(id|idx|index|url|source|meta|metadata|timestamp|date|held_out)|unnamed.*|__.*|#"
+)
 PLACEHOLDER = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}')
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fnqlora.data.readers import FORMATS, Note, Rows, read, suffix
+from fnqlora.data.readers import FORMATS, Note, Rows, from_arrow, read, suffix
 from fnqlora.errors import UserError
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
@@ -98,7 +98,9 @@ def _hub(given: str, name: str, subset: str | None, split: str) -> Source:
     labels = {name: f.names for name, f in table.features.items() if isinstance(f, datasets.ClassLabel)}
 
     def named(row: dict[str, Any]) -> dict[str, Any]:
-        return row | {name: dict(enumerate(names)).get(row[name]) for name, names in labels.items()}
+        return from_arrow(row) | {
+            name: dict(enumerate(names)).get(row[name]) for name, names in labels.items()
+        }
 
     digests = [file_digest(Path(file["filename"])) for file in table.cache_files]
     return Source(given, f"{digests}@{split}" if digests else None, lambda *_: _numbered(map(named, table)))

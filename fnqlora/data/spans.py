@@ -15,6 +15,7 @@ from fnqlora.data.template import Span, Template
 
 MARK = re.compile(r"fnq(\d+)qnf")
 FIRST_WORD = re.compile(r"\s*\S+")
+OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 class Rendered(NamedTuple):
@@ -97,6 +98,11 @@ class SpanFinder:
         closing, eos, self.trailer = final.after(0).partition(self.eos)
         if closing.strip() and between.startswith(closing) and not between.startswith(closing + eos):
             self.trailer = eos + self.trailer
+        # Some early Llama 3 templates add the generation prompt whether or not it is asked for.
+        question = {"role": "user", "content": "fnq0qnf"}
+        prompted = _locate(template.render([question], prompt=True)).after(0)
+        if final.after(0) == prompted and (token := self.control.search(prompted)):
+            self.trailer = prompted[token.end() :]
         # GLM has no end token: its turn ends with the token that opens the next.
         self.open_ended = not self.control.search(final.after(0)) and not closing.strip()
 
@@ -140,17 +146,19 @@ class SpanFinder:
     def _start(self, probe: Probe, whole: Located, chat: Chat, index: int) -> int:
         end = len(whole.text) - len(whole.after(probe.last[index]))
         content = chat.turns[index].message["content"].strip()
-        verbatim = whole.text.endswith(content, 0, end) and "tool_calls" not in probe.messages[index]
-        if index == 0 and verbatim:
-            return end - len(content)
-        before = probe.last[index - 1] if index else None
+        latest = end - len(content) if whole.text.endswith(content, 0, end) else end
+        if index == 0:  # Templates cannot render the prompt of an empty conversation.
+            if "tool_calls" in probe.messages[0] or latest == end:
+                raise BadRow("the first turn is the assistant's. Put a system or user turn before it.")
+            return latest
+        before = probe.last[index - 1]
         prompt = _locate(self.template.render(probe.messages[:index], probe.tools, prompt=True))
         opening, rest = prompt.after(before), whole.after(before)
-        if not rest.startswith(opening):  # The prompt opens something, such as <think>, that the text lacks.
-            if verbatim:
-                return end - len(content)
-            opening = opening[: _agree(opening, rest)]
-        return len(whole.text) - len(rest) + len(opening)
+        start = len(whole.text) - len(rest)
+        if rest.startswith(opening):
+            return start + len(opening)
+        # The prompt opens something that the text lacks, such as <think>. They may part inside a tag.
+        return min(latest, start + len(OPEN_TAG.sub("", opening[: _agree(opening, rest)])))
 
     def _end(self, probe: Probe, whole: Located, index: int) -> int:
         mark, last = probe.last[index], index == len(probe.messages) - 1

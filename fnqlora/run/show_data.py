@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,9 @@ def show_data(
 
 
 def _printable(text: str) -> str:
-    """Control characters as escapes, so that data cannot drive the terminal."""
+    """Escapes control characters, so that data cannot drive the terminal, and what the terminal lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
