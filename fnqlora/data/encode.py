@@ -36,7 +36,7 @@ class Encoder:
         self.shapes = shapes.candidates(config, preference)
         self.stats = Stats()
         self.template_source: str | None = None
-        self.first_fault = ""
+        self._skipped = ""  # the reason under which bad rows are counted
         self._document: list[int] = []  # the tokens of plain text that are in no window yet
 
     @cached_property
@@ -84,14 +84,13 @@ class Encoder:
                 else:
                     yield where, record, self._render(record, where)
             except BadRow as fault:
-                message = f"{source.name}, {place}: {fault}"
                 if not self.config.skip_bad_rows:
                     hint = (
                         " (--data.skip-bad-rows skips and counts such rows.)" if self.stats.rows > 1 else ""
                     )
-                    raise UserError(message + hint) from None
-                self.first_fault = self.first_fault or message
-                count(self.stats.dropped, "bad row", where)
+                    raise UserError(f"{source.name}, {place}: {fault}{hint}") from None
+                self._skipped = self._skipped or f"bad input, such as: {fault}"
+                count(self.stats.dropped, self._skipped, where)
         if where is None:
             raise UserError(f"{source.name} is empty: it holds no rows.")
 

@@ -41,7 +41,7 @@ def load(
     encoder = Encoder(chosen, config, preference)
 
     def build(write: cache.Write) -> tuple[str | None, Stats]:
-        items = _at_least_one(encoder.items(found), encoder)
+        items = _at_least_one(encoder.items(found), encoder.stats)
         write(_with_progress(items, encoder.stats) if progress else items)
         return encoder.template_source, encoder.stats
 
@@ -88,15 +88,14 @@ def _renamed(dataset: Dataset, names: list[str]) -> Dataset:
     return replace(dataset, stats=replace(dataset.stats, sources=names))
 
 
-def _at_least_one(items: Iterator[Item], encoder: Encoder) -> Iterator[Item]:
+def _at_least_one(items: Iterator[Item], stats: Stats) -> Iterator[Item]:
     if (first := next(items, None)) is None:
-        stats = encoder.stats
         lines = [f"No row of {', '.join(stats.sources)} is left to train on.", *tallies(stats)]
         if any("max-length" in reason for reason in stats.dropped):
             lines.append("Raise --data.max-length.")
         if "no target" in stats.dropped:
             lines.append("A conversation needs an assistant turn, or --data.train-on-all.")
-        raise UserError("\n".join([*lines, encoder.first_fault]).rstrip())
+        raise UserError("\n".join(lines))
     yield first
     yield from items
 

@@ -1,6 +1,7 @@
 from datetime import datetime
 
 import pytest
+from transformers import AutoTokenizer, LlamaTokenizer
 
 from fnqlora.data import DataConfig, load, summary
 from fnqlora.errors import UserError
@@ -65,6 +66,25 @@ def test_the_stored_template_prompts_with_the_tokens_that_were_trained_on(style)
 def test_the_plain_template_keeps_the_prompts_tokens_whatever_the_reply_starts_with(reply):
     text = one(make_tokenizer(None, adds_bos=True), chat("A", reply, system="S"))
     assert text == f"<s>System: S\n\nUser: A\n\nAssistant:« {reply}</s>»"
+
+
+@pytest.mark.parametrize(
+    ("style", "targets"),
+    [
+        ("llama2", ["▁A", "▁", "</s>", "▁D", "▁", "</s>"]),
+        ("mistral", ["A", "</s>", "D", "</s>"]),
+        (None, ["▁A", "</s>", "▁D", "</s>"]),
+    ],
+)
+def test_a_sentencepiece_tokenizer(style, targets):
+    pieces = ["<unk>", "<s>", "</s>", *"▁\n[]/:ACDINSTUaeinrst", "▁A", "▁D"]
+    vocab, merges = {piece: index for index, piece in enumerate(pieces)}, [("▁", "A"), ("▁", "D")]
+    tokenizer = LlamaTokenizer(
+        vocab=vocab, merges=merges, add_bos_token=True, chat_template=STYLES.get(style)
+    )
+    ((ids, mask),) = load([{"messages": TURNS}], tokenizer)[0]
+    assert tokenizer.convert_ids_to_tokens(ids[mask].tolist()) == targets
+    assert ids[0] == tokenizer.bos_token_id != ids[1]
 
 
 def test_generation_markers_give_transformers_own_mask():
@@ -167,8 +187,6 @@ def test_the_date_is_fixed_in_training_and_in_the_stored_template():
 
 @pytest.mark.hub
 def test_smollm2():
-    from transformers import AutoTokenizer
-
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = chat("Hello", "Hi there", "2 + 2?", "4")
     ((ids, mask),) = load([{"messages": messages}], tokenizer)[0]

@@ -140,7 +140,7 @@ def test_bad_rows_are_skipped_and_counted_on_request(tokenizer, write):
     path = write("a.jsonl", "{oops\n" + jsonl(ROWS) + '{"question": {}, "answer": "B"}\n')
     data = load(path, tokenizer, DataConfig(skip_bad_rows=True))
     assert data.fingerprint == load(ROWS, tokenizer).fingerprint
-    assert "Dropped 2 rows: bad row (first at line 1)" in summary(data)
+    assert re.fullmatch(r"Dropped 2 rows: bad input.*broken JSON.*\(first at line 1\)", summary(data)[-1])
 
 
 def read(folder, name, content):
