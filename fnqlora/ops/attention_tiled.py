@@ -1,0 +1,103 @@
+"""Packed attention on any device, a tile of queries at a time, in memory linear in the length.
+
+On the CPU a tile goes to torch's fused kernel. Soft caps, and what the CUDA kernel refuses, use matmuls.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+_TILE = 512
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, window: int, softcap: float
+) -> tuple[Tensor, Tensor]:
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    lse = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    fused = _fused(q, v, softcap)
+    q, k, v, result = map(_heads_first, (q, k, v, out))
+    for i, j, mask in _tiles(bounds, window, q):
+        if fused:
+            result[:, :, i], lse[None, :, i] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                q[:, :, i], k[:, :, j], v[:, :, j], attn_mask=mask, scale=scale
+            )
+            continue
+        scores = _scores(q[0, :, i], k[0, :, j], scale, softcap).add_(mask)
+        lse[:, i] = scores.logsumexp(2)
+        weights = scores.sub_(lse[:, i, None]).exp_().to(v.dtype)
+        result[0, :, i] = _per_head(weights, v[0, :, j])
+    return out, lse
+
+
+def backward(
+    tensors: Sequence[Tensor], bounds: Tensor, scale: float, window: int, softcap: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad, out, lse, q, k, v = tensors
+    fused = _fused(q, v, softcap)
+    grads = torch.empty_like(q), *(torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
+    grad, out, q, k, v, dq, dk, dv = map(_heads_first, (grad, out, q, k, v, *grads))
+    for i, j, mask in _tiles(bounds, window, q):
+        tile = grad[:, :, i], q[:, :, i], k[:, :, j], v[:, :, j], out[:, :, i], lse[None, :, i]
+        if fused:
+            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *tile, 0.0, False, attn_mask=mask, scale=scale
+            )
+        else:
+            parts = _tile_backward([t[0] for t in tile], mask, scale, softcap)
+        dq[:, :, i] = parts[0]
+        dk[:, :, j].add_(parts[1])
+        dv[:, :, j].add_(parts[2])
+    return grads[0], grads[1], grads[2]
+
+
+def _fused(q: Tensor, v: Tensor, softcap: float) -> bool:
+    return q.is_cpu and not softcap and q.shape[2] == v.shape[2]
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
+
+
+def _tiles(bounds: Tensor, window: int, like: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Queries, the keys that any of them sees, and the additive mask between the two."""
+    queries, keys = bounds.tolist()
+    for (q0, q1), (k0, k1) in zip(pairwise(queries), pairwise(keys), strict=True):
+        for start in range(q0, q1, _TILE):
+            stop = min(start + _TILE, q1)
+            own = k1 - (q1 - start)  # the first query's own key
+            first, last = max(k0, own - window + 1) if window else k0, own + stop - start
+            blocked = like.new_full((stop - start, last - first), -torch.inf)
+            mask = blocked.triu(own - first + 1)
+            if window:
+                mask += blocked.tril(own - first - window)
+            yield slice(start, stop), slice(first, last), mask
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """(heads, n, d) as (groups, heads / groups * n, d): the query heads that share a key head."""
+    return x.reshape(groups, -1, x.shape[2])
+
+
+def _per_head(x: Tensor, shared: Tensor) -> Tensor:
+    return (_grouped(x, len(shared)) @ shared).view(*x.shape[:2], -1)
+
+
+def _scores(q: Tensor, k: Tensor, scale: float, softcap: float) -> Tensor:
+    scores = _per_head(q, k.mT).float()
+    return scores.mul_(scale / softcap).tanh_().mul_(softcap) if softcap else scores.mul_(scale)
+
+
+def _tile_backward(tile: Sequence[Tensor], mask: Tensor, scale: float, softcap: float) -> Sequence[Tensor]:
+    grad, q, k, v, out, lse = tile
+    scores = _scores(q, k, scale, softcap)
+    weights = (scores + mask).sub_(lse[..., None]).exp_()
+    dv = _grouped(weights.to(v.dtype), len(v)).mT @ _grouped(grad, len(v))
+    centre = (grad.float() * out).sum(2, keepdim=True)
+    dscores = _per_head(grad, v.mT).float().sub_(centre).mul_(weights).mul_(scale)
+    if softcap:
+        dscores *= 1 - (scores / softcap).square()
+    dscores = dscores.to(q.dtype)
+    return _per_head(dscores, k), _grouped(dscores, len(k)).mT @ _grouped(q, len(k)), dv

@@ -1,0 +1,56 @@
+"""What our custom ops share, so that autograd, `torch.func` and `torch.compile` all accept them.
+
+Each operation is a `Function` around an opaque custom op. `torch.func.grad` refuses a custom op's own
+`register_autograd`, and the compiler cannot save what it cannot see, such as a dequantised weight.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fnqlora.errors import UserError
+
+
+def loop_over_batch(op: Callable[..., Any]) -> Callable[..., Any]:
+    """The `vmap` rule that calls `op` once for each element."""
+
+    def rule(info: Any, dims: tuple[Any, ...], *args: Any) -> Any:
+        results = [
+            op(*(a.select(d, i) if isinstance(d, int) else a for a, d in zip(args, dims, strict=True)))
+            for i in range(info.batch_size)
+        ]
+        if isinstance(results[0], tuple):
+            return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
+        return torch.stack(results), 0
+
+    return rule
+
+
+def in_backward(op: Callable[..., Any], *args: Any) -> Any:
+    """Call `op` from a backward pass, which `torch.func` runs with gradients enabled."""
+    return _FirstOrder.apply(op, *args) if torch.is_grad_enabled() else op(*args)
+
+
+def transforms() -> list[str]:
+    """The kinds of `torch.func` transform that enclose this call: "Grad", "Vmap" or "Jvp"."""
+    return [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
+
+
+class _FirstOrder(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(op: Callable[..., Any], *args: Any) -> Any:
+        return op(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise UserError(
+            "Second derivatives through the model are not implemented. "
+            "Use finite differences of fq.value_and_grad instead."
+        )
