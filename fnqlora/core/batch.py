@@ -1,0 +1,140 @@
+"""Examples packed end to end, without padding between them."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnqlora.errors import UserError
+
+_LEAST_SHARED = 4  # a shorter prefix does not repay gathering keys and values
+
+
+class Batch(NamedTuple):
+    """A tree of tensors on the CPU, made by `pack`. A row is a token that the model computes."""
+
+    tokens: Tensor  # (rows,)
+    positions: Tensor  # (rows,), restarting with each example
+    ids: Tensor  # (rows,), the id of each row's example
+    bounds: Tensor  # (2, examples + 1): where each example's rows begin, and where its tokens do
+    rows: Tensor  # with shared prefixes, the row of each token of each example; otherwise empty
+    groups: Tensor  # (examples,); -1 for padding
+    target_rows: Tensor  # (targets,), the row that predicts each target
+    target_tokens: Tensor  # (targets,)
+    target_weights: Tensor  # (targets,); 1, or 0 for padding
+    target_examples: Tensor  # (targets,), the index of each target's example in this batch
+
+
+def pack(
+    sequences: Sequence[Any],
+    masks: Sequence[Any] | None = None,
+    *,
+    ids: Sequence[int] | None = None,
+    groups: Sequence[int] | None = None,
+    pad_to: int | None = None,
+    share_prefixes: bool = False,
+) -> Batch:
+    """Pack sequences of token ids into one batch.
+
+        pack([[1, 5, 9, 2], [1, 7, 2]], masks=[[0, 0, 1, 1], [0, 1, 1]])
+
+    Args:
+        masks: 1 marks a target. The default is every token; an example's first is never one.
+        ids: names the examples. Dropout is drawn from them, so give each example of a step its own.
+            The default counts from 0.
+        groups: equal numbers mark examples that belong together, such as a preference pair.
+        pad_to: pads with weightless tokens to this many, so that batches have one shape and stack.
+        share_prefixes: computes a beginning that several examples have in common only once.
+    """
+    examples = [_integers(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
+    if not examples:
+        raise UserError("There is nothing to pack. Pass at least one sequence of token ids.")
+    for name, values in ("masks", masks), ("ids", ids), ("groups", groups):
+        if values is not None and len(values) != len(examples):
+            raise UserError(f"There are {len(values)} {name} for {len(examples)} sequences. Pass one each.")
+    names, labels = (
+        np.arange(len(examples)) if values is None else _integers(values, name)
+        for name, values in (("ids", ids), ("groups", groups))
+    )
+    targets = [_targets(e, None if masks is None else masks[i], i) for i, e in enumerate(examples)]
+    counts = [len(t) for t in targets]
+
+    if pad_to is not None:
+        spare = pad_to - sum(map(len, examples))
+        if spare < 0 or share_prefixes:
+            raise UserError(
+                f"pad_to={pad_to} must be at least the {pad_to - spare} tokens packed, and share_prefixes must be off."
+            )
+        examples += [np.zeros(spare, np.int64)] + [np.zeros(0, np.int64)] * (pad_to - len(examples))
+        names, labels = _pad(names, len(examples), 0), _pad(labels, len(examples), -1)
+
+    paths, own = _rows(examples, share_prefixes)
+    lengths = [len(e) for e in examples]
+    target_count = sum(counts) if pad_to is None else pad_to
+    fields = (
+        np.concatenate([e[len(e) - n :] for e, n in zip(examples, own, strict=True)]),
+        np.concatenate([np.arange(end - n, end) for end, n in zip(lengths, own, strict=True)]),
+        np.repeat(names, own),
+        np.cumsum([[0, *own], [0, *lengths]], 1, dtype=np.int32),
+        np.concatenate(paths) if own != lengths else np.zeros(0, np.int64),
+        labels,
+        _pad(np.concatenate([paths[i][t - 1] for i, t in enumerate(targets)]), target_count, 0),
+        _pad(np.concatenate([examples[i][t] for i, t in enumerate(targets)]), target_count, 0),
+        _pad(np.ones(sum(counts), np.float32), target_count, 0),
+        _pad(np.repeat(np.arange(len(counts)), counts), target_count, 0),
+    )
+    return Batch(*map(torch.from_numpy, fields))
+
+
+def shared_length(example: np.ndarray, earlier: np.ndarray) -> int:
+    """How many of its first tokens `example` can take from `earlier`. It keeps at least one of its own."""
+    most = min(len(example) - 1, len(earlier))
+    different = np.flatnonzero(example[:most] != earlier[:most])
+    length = int(different[0]) if len(different) else most
+    return length if length >= _LEAST_SHARED else 0
+
+
+def _rows(examples: list[np.ndarray], share: bool) -> tuple[list[np.ndarray], list[int]]:
+    """The rows of each example's tokens, and how many of them, at its end, are its own."""
+    paths: list[np.ndarray] = []
+    own: list[int] = []
+    seen: list[tuple[bytes, int]] = []  # sorted, so the longest common prefix is with a neighbour
+    end = 0
+    for i, example in enumerate(examples):
+        borrowed = np.zeros(0, np.int64)
+        if share:
+            place = bisect.bisect(seen, entry := (example.tobytes(), i))
+            near = [paths[j][: shared_length(example, examples[j])] for _, j in seen[max(0, place - 1) : place + 1]]
+            borrowed = max(near, key=len, default=borrowed)
+            seen.insert(place, entry)
+        own.append(len(example) - len(borrowed))
+        paths.append(np.concatenate([borrowed, np.arange(end, end + own[-1])]))
+        end += own[-1]
+    return paths, own
+
+
+def _array(values: Any) -> np.ndarray:
+    return values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+
+
+def _integers(values: Any, name: str) -> np.ndarray:
+    array = _array(values)
+    if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu" or array.min() < 0:
+        raise UserError(f"{name} must be a non-empty list of integers from 0 up, found {values!r:.80}.")
+    return array.astype(np.int64)
+
+
+def _targets(example: np.ndarray, mask: Any, index: int) -> np.ndarray:
+    if mask is None:
+        return np.arange(1, len(example))
+    mask = _array(mask)
+    if mask.shape != example.shape or not np.isin(mask, (0, 1)).all():
+        raise UserError(f"masks[{index}] must hold a 0 or a 1 for each of the {len(example)} tokens.")
+    return np.flatnonzero(mask[1:]) + 1
+
+
+def _pad(values: np.ndarray, length: int, fill: int) -> np.ndarray:
+    return np.pad(values, (0, length - len(values)), constant_values=fill)

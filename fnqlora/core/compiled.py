@@ -1,0 +1,50 @@
+"""One compilation for all like blocks and all batch shapes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from fnqlora.core.layers import Linear, Wrapper
+
+
+class Compiled(Wrapper):
+    """Runs a block compiled. It is called inside `functional_call`, so weights are inputs of the graph."""
+
+    def __init__(self, inner: nn.Module, packed: bool) -> None:
+        super().__init__(inner)
+        self.packed = packed
+
+    def forward(self, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if not hidden.requires_grad:  # the first block would otherwise need a graph of its own
+            hidden = hidden.detach().requires_grad_()
+        _mark_varying(self.inner, hidden, args, kwargs)
+        # Unlike blocks, other adapters and other models all add graphs to the same function.
+        with torch._dynamo.config.patch(recompile_limit=256, force_nn_module_property_static_shapes=False):
+            return _compiled()(self.inner, hidden, args, kwargs)
+
+
+def _run(block: nn.Module, hidden: Tensor, args: Any, kwargs: Any) -> Any:
+    return block(hidden, *args, **kwargs)
+
+
+@functools.cache
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(_run, fullgraph=True)
+
+
+def _mark_varying(block: nn.Module, hidden: Tensor, args: Any, kwargs: Any) -> None:
+    """Declare the axes that change from batch to batch, so that the first graph is already general."""
+    mark = torch._dynamo.maybe_mark_dynamic
+    for x in _pytree.tree_leaves((hidden, args, kwargs)):
+        if isinstance(x, Tensor) and x.ndim >= 2 and x.shape[:2] == hidden.shape[:2]:
+            mark(x, 1)
+    for x in _pytree.tree_leaves(kwargs.get("packed_layout")):
+        if x is not None:
+            mark(x, x.ndim - 1)
+    for module in block.modules():
+        if isinstance(module, Linear) and module.seeds is not None:
+            mark(module.seeds, 0)

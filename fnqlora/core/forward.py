@@ -1,0 +1,178 @@
+"""The forward pass: pure functions of the model, the two trees and a batch."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+from fnqlora.core import keys, layers, seam
+from fnqlora.core.batch import Batch
+from fnqlora.core.model import Model, checked_base, checked_lora
+from fnqlora.core.placed import Base, PlainBase
+from fnqlora.errors import UserError
+from fnqlora.ops import custom, hashing, linear, logprobs
+from fnqlora.ops.attention import Layout
+
+ADAPTED_HEAD_LOGITS = 2**23  # how many logits exist at once under an adapted head
+
+
+def apply(
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, batch: Batch, key: Tensor | None = None
+) -> Tensor:
+    """Logits of shape (tokens, vocabulary), examples end to end. `lora=None` is the base model alone.
+
+    Dropout happens only if a `key` is passed.
+    """
+    values = _prepare(model, base, lora, batch, key)
+    with values.base.holding():
+        result = logits(values, *_hidden(values, batch, key))
+    return result[_to(model, batch.rows)] if len(batch.rows) else result
+
+
+def token_logprobs(
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, batch: Batch, key: Tensor | None = None
+) -> Tensor:
+    """The log-probability of each of `batch.target_tokens`, in float32, and 0 for padding.
+
+    The head runs on the targets alone, in chunks. `batch.target_examples` says whose each one is.
+    """
+    values = _prepare(model, base, lora, batch, key)
+    skeleton, head = model.skeleton, model.skeleton.head
+    rows, targets = _to(model, batch.target_rows), _to(model, batch.target_tokens)
+    adapted = f"{head.name}.lora_A" in values.lora
+
+    def from_head(weights: Mapping[str, Tensor]) -> Tensor:
+        tensors = seam.bind(values, head, weights)
+        if adapted:
+            return _adapted_logprobs(model, tensors, hidden, None if seeds is None else seeds[rows], targets)
+        weight, bias = tensors["weight"], tensors.get("bias")
+        return logprobs.target_logprobs(hidden, weight, bias, targets, skeleton.logit_scale, skeleton.logit_softcap)
+
+    with values.base.holding():
+        hidden, seeds = _hidden(values, batch, key)
+        hidden = hidden.index_select(0, rows)
+        result = values.base.use(head.name, from_head, in_backward=adapted)
+    return result * _to(model, batch.target_weights)
+
+
+def logits(values: seam.Values, hidden: Tensor, seeds: Tensor | None = None) -> Tensor:
+    skeleton = values.model.skeleton
+    values = values._replace(seeds={} if seeds is None else {skeleton.head.name: seeds})
+    raw = seam.run_outer(values, skeleton.head, hidden)
+    return logprobs.finish_logits(raw, skeleton.logit_scale, skeleton.logit_softcap)
+
+
+def run_backbone(values: seam.Values, to_blocks: Mapping[str, Any], **inputs: Any) -> Any:
+    """Call transformers' model with every seam connected to `values`."""
+    skeleton = values.model.skeleton
+    for site in skeleton.outer:
+        site.seam.handler = functools.partial(seam.run_outer, values, site)
+    for index, site in enumerate(skeleton.blocks):
+        site.seam.handler = functools.partial(seam.run_block, values, index, to_blocks)
+    try:
+        loose = {path: values.base.leaves[name] for name, path in skeleton.loose.items()}
+        return functional_call(skeleton.backbone, loose, (), inputs, tie_weights=False)
+    finally:
+        for site in skeleton.sites:
+            site.seam.handler = None
+
+
+def layout_of(model: Model, batch: Batch) -> Layout:
+    rows = _to(model, batch.rows) if len(batch.rows) else None
+    return Layout(batch.bounds.cpu(), _to(model, batch.bounds.clone()), rows)
+
+
+def check_tokens(model: Model, tokens: Tensor) -> None:
+    vocabulary = model.skeleton.head.seam.inner.out_features
+    if tokens.is_cpu and (largest := int(tokens.max())) >= vocabulary:  # type: ignore[operator]
+        raise UserError(
+            f"Token {largest} is outside the vocabulary of {model.name}, which has {vocabulary} entries. "
+            "Tokenise with the model's own tokenizer."
+        )
+
+
+def _prepare(
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, batch: Batch, key: Tensor | None
+) -> seam.Values:
+    """Check the arguments, and refuse what would otherwise be wrong or fail deep inside torch."""
+    if not isinstance(batch, Batch):
+        raise UserError(f"Expected a batch, found a {type(batch).__name__}. Make one with fq.pack.")
+    values = seam.Values(model, checked_base(model, base), checked_lora(model, lora), {})
+    dropout = key is not None and keys.check(key) is not None and lora is not None and model.lora.dropout
+    if len(batch.rows) and (dropout or not model.can_share_prefixes):
+        cause = "dropout" if dropout else "this architecture"
+        raise UserError(f"With {cause}, examples cannot share a prefix. Pack without share_prefixes.")
+
+    transforms = custom.transforms()
+    if "Jvp" in transforms:
+        raise UserError("Forward-mode derivatives are not implemented. Use torch.func.grad or vjp.")
+    if transforms and (model.remat or model.compile or not isinstance(values.base, PlainBase)):
+        raise UserError(
+            "torch.func cannot transform a model that uses remat, compile or a placement. "
+            "Use fq.value_and_grad, or load the model without them."
+        )
+    if not torch._C._functorch.is_functorch_wrapped_tensor(batch.tokens):
+        check_tokens(model, batch.tokens)
+    elif "Vmap" in transforms and not model.can_share_prefixes:
+        raise UserError(f"{model.name} cannot be vmapped over batches. Loop over them instead.")
+    return values
+
+
+def _hidden(values: seam.Values, batch: Batch, key: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The final hidden state of each row, and each row's seed for dropout on the head."""
+    model = values.model
+    seeds = _seeds(model, batch, key) if key is not None and values.lora and model.lora.dropout else {}
+    head_seeds = seeds.pop(model.skeleton.head.name, None)
+    tokens, positions = _to(model, batch.tokens), _to(model, batch.positions)
+    if model.skeleton.packed:
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
+        output = run_backbone(values._replace(seeds=seeds), {"packed_layout": layout_of(model, batch)}, **inputs)
+        return output[0].squeeze(0), head_seeds
+
+    # One example a row, padded at the end, where a causal model cannot see it.
+    starts, ends = batch.bounds[0, :-1].long(), batch.bounds[0, 1:].long()
+    starts, ends = starts[ends > starts], ends[ends > starts]
+    grid = starts[:, None] + torch.arange(int((ends - starts).max()), device=starts.device)
+    real = (grid < ends[:, None]).flatten().nonzero()[:, 0]
+    grid = _to(model, grid.minimum(ends[:, None] - 1))
+    values = values._replace(seeds={name: words[grid.flatten()] for name, words in seeds.items()})
+    output = run_backbone(values, {}, input_ids=tokens[grid], use_cache=False)
+    return output[0].flatten(0, 1)[_to(model, real)], head_seeds
+
+
+def _seeds(model: Model, batch: Batch, key: Tensor) -> dict[str, Tensor]:
+    """A random word for each adapted linear layer and token, from the key, the example and the position."""
+    modules = model.skeleton.adaptable
+    names = [name for name in model.targets if isinstance(modules[name], layers.Linear)]
+    low, high = (_to(model, w) for w in hashing.threefry(key, batch.ids & hashing.WORD, batch.positions))
+    salts = hashing.mix(torch.arange(1, len(names) + 1, device=model.device))
+    return dict(zip(names, hashing.mix(hashing.mix(low ^ salts[:, None]) ^ high), strict=True))
+
+
+def _adapted_logprobs(
+    model: Model, tensors: dict[str, Tensor], hidden: Tensor, seeds: Tensor | None, targets: Tensor
+) -> Tensor:
+    """The head's own gradients need the logits again, so each chunk is recomputed in backward."""
+    skeleton = model.skeleton
+    if model.lora.dora:
+        a, b = tensors["lora_A"], tensors["lora_B"]
+        tensors["norms"] = linear.row_norms(linear.frozen(tensors["weight"]), a, b, model.lora.scale)
+
+    def chunk(rows: slice) -> Tensor:
+        own = tensors if seeds is None else tensors | {"seeds": seeds[rows]}
+        raw = seam.call(model, skeleton.head, own, hidden[rows]).float()
+        scores = logprobs.finish_logits(raw, skeleton.logit_scale, skeleton.logit_softcap)
+        return scores.log_softmax(1).gather(1, targets[rows, None])[:, 0]
+
+    size = max(1, ADAPTED_HEAD_LOGITS // len(tensors["weight"]))
+    run = chunk if custom.transforms() else functools.partial(checkpoint, chunk, **layers.CHECKPOINT)
+    return torch.cat([run(slice(start, start + size)) for start in range(0, max(1, len(hidden)), size)])
+
+
+def _to(model: Model, x: Tensor) -> Tensor:
+    return x.to(model.device, non_blocking=x.is_cpu)

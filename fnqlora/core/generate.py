@@ -1,0 +1,112 @@
+"""Generation with a cache of keys and values."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora.core import attend, forward, keys, seam
+from fnqlora.core.batch import pack
+from fnqlora.core.model import Model, checked_base, checked_lora
+from fnqlora.core.placed import Base
+from fnqlora.errors import UserError
+from fnqlora.ops.attention import Layout
+
+Growing = dict[int, list[int]]  # the unfinished sequences, by the index of their prompt
+
+
+@torch.no_grad()
+def generate(
+    model: Model,
+    base: TensorDict | Base,
+    lora: TensorDict | None,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_new_tokens: int = 128,
+    stop: Collection[int] | None = None,
+    key: Tensor | None = None,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+) -> list[list[int]]:
+    """The new tokens for each prompt, a list of token ids, up to and including a token of `stop`.
+
+    `stop` defaults to the model's end-of-sequence tokens. Decoding is greedy, or samples if a `key` is
+    passed. A prompt's samples depend on the key and its index, not on the other prompts. With a sharded
+    base every rank must pass the same arguments.
+    """
+    if key is None and (temperature, top_p) != (1, 1):
+        raise UserError("temperature and top_p apply to sampling. Pass key=fq.key(seed) as well.")
+    if not (temperature > 0 and 0 < top_p <= 1 and max_new_tokens > 0):
+        raise UserError("temperature and max_new_tokens must be positive, and top_p above 0 and at most 1.")
+    if stop is None:
+        ends = getattr(model.config, "eos_token_id", None)
+        stop = [ends] if isinstance(ends, int) else ends or []
+    forward.check_tokens(model, pack(prompts).tokens)
+    values = seam.Values(model, checked_base(model, base), checked_lora(model, lora), {})
+    sequences = {i: [int(token) for token in prompt] for i, prompt in enumerate(prompts)}
+    together = [dict(sequences)] if model.can_share_prefixes else [{i: s} for i, s in sequences.items()]
+
+    with values.base.holding():
+        for growing in together:
+            states = (_packed if model.skeleton.packed else _stock)(values, growing)
+            for step in range(max_new_tokens):
+                rows = forward.logits(values, next(states)).float().cpu()
+                for i, row in zip(list(growing), rows, strict=True):
+                    own = None if key is None else keys.fold_in(keys.fold_in(key, i), step)
+                    growing[i].append(int(row.argmax()) if own is None else _sample(own, row / temperature, top_p))
+                    if growing[i][-1] in stop:
+                        del growing[i]
+                if not growing:
+                    break
+    return [sequences[i][len(prompt) :] for i, prompt in enumerate(prompts)]
+
+
+def _sample(key: Tensor, logits: Tensor, top_p: float) -> int:
+    probabilities, tokens = logits.softmax(0).sort(descending=True, stable=True)
+    probabilities[probabilities.cumsum(0) - probabilities > top_p] = 0
+    return int(tokens[torch.multinomial(probabilities, 1, generator=keys.generator(key))])
+
+
+def _packed(values: seam.Values, growing: Growing) -> Iterator[Tensor]:
+    """The last hidden state of each unfinished sequence, again after each new token.
+
+    The cache keeps rows in the order computed, and `paths` lists each sequence's rows in it.
+    """
+    model, cache = values.model, attend.KVCache()
+
+    def run(tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        inputs = {"input_ids": tokens[None].to(model.device), "position_ids": positions[None].to(model.device)}
+        to_blocks = {"packed_layout": layout, "packed_cache": cache}
+        return forward.run_backbone(values, to_blocks, use_cache=False, **inputs)[0][0]
+
+    rope: Any = getattr(model.config, "rope_parameters", None) or {}
+    switch = rope["original_max_position_embeddings"] + 1 if rope.get("rope_type") == "longrope" else None
+    while True:
+        cache.clear()
+        batch = pack(list(growing.values()), share_prefixes=model.can_share_prefixes)
+        size = len(batch.tokens)
+        rows = batch.rows if len(batch.rows) else torch.arange(size)
+        paths = dict(zip(growing, rows.split(batch.bounds[1].diff().tolist()), strict=True))
+        yield run(batch.tokens, batch.positions, forward.layout_of(model, batch))[batch.bounds[0, 1:].long() - 1]
+
+        # Long RoPE changes its frequencies at one length, where the cache has to be built again.
+        while all(len(sequence) != switch for sequence in growing.values()):
+            paths = {i: torch.cat([paths[i], torch.tensor([size + n])]) for n, i in enumerate(growing)}
+            size += len(paths)
+            lengths = torch.tensor([0, *map(len, paths.values())])
+            bounds = torch.stack([torch.arange(len(lengths)), lengths.cumsum(0)]).int()
+            layout = Layout(bounds, bounds.to(model.device), torch.cat(list(paths.values())).to(model.device))
+            yield run(torch.tensor([sequence[-1] for sequence in growing.values()]), lengths[1:] - 1, layout)
+
+
+def _stock(values: seam.Values, growing: Growing) -> Iterator[Tensor]:
+    """The same for one sequence of a model that cannot be packed, with transformers' own cache."""
+    (sequence,) = growing.values()
+    state: dict[str, Any] = {}
+    while True:
+        tokens = torch.tensor([sequence[-1:] if state else sequence], device=values.model.device)
+        output = forward.run_backbone(values, {}, input_ids=tokens, use_cache=True, **state)
+        state = {k: v for k, v in output.items() if k in ("cache", "past_key_values", "cache_params")}
+        yield output[0][:, -1]

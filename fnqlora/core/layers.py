@@ -1,0 +1,171 @@
+"""The modules that stand in for transformers' own in the skeleton. They hold tensors only during a call."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+from fnqlora.core.lora_config import LoraConfig
+from fnqlora.ops import custom, hashing, linear
+
+MLP_SLICE = 8192  # tokens
+
+
+class Adaptable(nn.Module):
+    """A module with empty slots for an adapter's tensors, which `functional_call` fills."""
+
+    lora_A: Tensor | None
+    lora_B: Tensor
+    lora_magnitude: Tensor | None
+    lora: LoraConfig  # set by the seam
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.add_slots("lora_A", "lora_B", "lora_magnitude")
+
+    def add_slots(self, *names: str) -> None:
+        for name in names:
+            self.register_buffer(name, None, persistent=False)
+
+
+class Linear(Adaptable):
+    """y = g * (W x + s B A x) + bias, where g is 1, or for DoRA magnitude / |W + s B A| row by row."""
+
+    weight: Tensor  # dense, or NF4 codes beside the next three
+    scalers: Tensor | None
+    factors: Tensor | None
+    mean: Tensor | None
+    bias: Tensor | None
+    seeds: Tensor | None  # a random word for each token, when there is dropout
+    norms: Tensor | None  # DoRA's denominator, when the caller has worked it out
+
+    def __init__(self, in_features: int, out_features: int, transposed: bool) -> None:
+        super().__init__(in_features, out_features)
+        self.transposed = transposed  # whether checkpoints store the weight as (in, out), as GPT-2's do
+        self.add_slots("weight", "scalers", "factors", "mean", "bias", "seeds", "norms")
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        x = inputs.reshape(-1, self.in_features)
+        weight = linear.Frozen(self.weight, self.scalers, self.factors, self.mean)
+        if self.lora_A is None:
+            y = linear.linear(x, weight, self.out_features)
+        else:
+            a, b, scale = self.lora_A, self.lora_B, self.lora.scale
+            dropped = None if self.seeds is None else hashing.dropout(x, self.seeds, self.lora.dropout)
+            if self.lora_magnitude is None:
+                y = linear.lora_linear(x, weight, a, b, scale, dropped)
+            else:
+                norms = linear.row_norms(weight, a, b, scale) if self.norms is None else self.norms
+                gain = (self.lora_magnitude / norms - 1).to(x.dtype)  # g - 1 keeps its digits in bfloat16
+                y = linear.lora_linear(x if dropped is None else dropped, weight, a, b, scale)
+                y = torch.addcmul(y, y, gain)
+                if dropped is not None:  # as in PEFT, the base alone sees what dropout took away
+                    y = y + linear.linear(x - dropped, weight, self.out_features)
+        y = y if self.bias is None else y + self.bias
+        return y.view(*inputs.shape[:-1], self.out_features)
+
+
+class Embedding(Adaptable):
+    """Looks rows up where the table is, adapts them, and leaves any scaling to the stock module."""
+
+    weight: Tensor
+
+    def __init__(self, stock: nn.Embedding) -> None:
+        super().__init__(stock.num_embeddings, stock.embedding_dim)
+        self.add_slots("weight")
+        stock.padding_idx = None  # its indices will be row numbers, not tokens
+        self.stock = stock
+
+    def forward(self, ids: Tensor) -> Tensor:
+        flat = ids.reshape(-1)
+        rows = self.weight[flat.to(self.weight.device)].to(ids.device)
+        if self.lora_A is not None:
+            a, b, scale = self.lora_A, self.lora_B, self.lora.scale
+            adapted = rows + scale * nn.functional.embedding(flat, a.T) @ b.T
+            if self.lora_magnitude is not None:
+                table = linear.Frozen(self.weight.to(ids.device).T)
+                adapted = adapted * (self.lora_magnitude / linear.row_norms(table, a, b, scale))
+            rows = adapted.to(rows.dtype)
+        numbers = torch.arange(len(flat), device=ids.device).view(ids.shape)
+        return functional_call(self.stock, {"weight": rows}, (numbers,))
+
+
+class Wrapper(nn.Module):
+    """Stands in for `inner`, whose attributes transformers may still read."""
+
+    inner: nn.Module
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("inner"), name)
+
+
+class Seam(Wrapper):
+    """Hands each call of a block, an embedding or an outer linear layer to the forward pass in progress."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__(inner)
+        self.handler: Callable[..., Any] | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.handler is not None, "the skeleton has no weights of its own: call it through fq.apply"
+        return self.handler(*args, **kwargs)
+
+
+class RopeByExample(Wrapper):
+    """Long and dynamic RoPE follow the largest position they are given, and remember it.
+
+    Each example goes alone through a fresh copy, so that a long one does not change its neighbours.
+    """
+
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        starts = ((position_ids[0, 1:] == 0).nonzero()[:, 0] + 1).tolist()
+        parts = []
+        for positions in position_ids.tensor_split(starts, 1):
+            fresh = copy.copy(self.inner)
+            fresh._buffers = {name: b.clone() for name, b in self.inner.named_buffers(remove_duplicate=False)}
+            parts.append(fresh(x, positions, *args, **kwargs))
+        return tuple(torch.cat(tables, 1) for tables in zip(*parts, strict=True))
+
+
+class SlicedMLP(Wrapper):
+    """Takes a long row through a token-wise MLP in slices, and recomputes each in backward."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or x.shape[1] <= MLP_SLICE or custom.transforms():
+            return self.inner(x)
+        # Captured now, because backward runs after the enclosing functional_call has swapped them back.
+        tensors = dict(self.inner.named_buffers(remove_duplicate=False))
+        tensors |= dict(self.inner.named_parameters(remove_duplicate=False))
+        configs = {m: m.lora for m in self.inner.modules() if isinstance(m, Adaptable)}
+
+        def run(piece: Tensor, rows: slice) -> Tensor:
+            configure(configs)
+            own = {name: t[rows] if name.endswith(".seeds") else t for name, t in tensors.items()}
+            return functional_call(self.inner, own, (piece,), tie_weights=False)
+
+        pieces = [
+            checkpoint(run, piece, slice(i * MLP_SLICE, (i + 1) * MLP_SLICE), **CHECKPOINT)
+            for i, piece in enumerate(x.split(MLP_SLICE, 1))
+        ]
+        return torch.cat(pieces, 1)
+
+
+CHECKPOINT: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+
+
+def configure(configs: Mapping[Adaptable, LoraConfig]) -> None:
+    """Tell modules their adapter's settings. Models that share a skeleton may differ in them."""
+    for module, config in configs.items():
+        vars(module)["lora"] = config

@@ -1,0 +1,51 @@
+"""Making an adapter, and folding one into a weight."""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora.core import keys, tree
+from fnqlora.core.layers import Embedding
+from fnqlora.core.model import Model, checked_base
+from fnqlora.core.placed import Base
+from fnqlora.core.skeleton import Site
+from fnqlora.ops import linear
+
+
+def init_lora(key: Tensor, model: Model, base: TensorDict | Base) -> TensorDict:
+    """An adapter that changes nothing yet, with PEFT's distributions, the same on every device and rank.
+
+    A linear layer has A uniform in +-1/sqrt(in) and B zero. An embedding has A zero and B normal.
+    DoRA's magnitudes start as the norms of the base's rows.
+    """
+    source, generator = checked_base(model, base), keys.generator(key)
+    leaves = {name: torch.zeros(x.shape, dtype=x.dtype) for name, x in model.lora_shapes.items()}
+    modules = model.skeleton.adaptable
+    for name in model.targets:
+        if isinstance(modules[name], Embedding):
+            leaves[f"{name}.lora_B"].normal_(generator=generator)
+        else:
+            bound = modules[name].in_features ** -0.5
+            leaves[f"{name}.lora_A"].uniform_(-bound, bound, generator=generator)
+    leaves = {name: leaf.to(model.device) for name, leaf in leaves.items()}
+
+    def set_magnitudes(site: Site, weights: Mapping[str, Tensor]) -> None:
+        for name in site.adaptable.keys() & model.targets:
+            weight = weights[site.leaves[f"{name}.weight"]]
+            weight = weight.to(model.device).T if isinstance(modules[name], Embedding) else weight
+            a, b = leaves[f"{name}.lora_A"], leaves[f"{name}.lora_B"]
+            leaves[f"{name}.lora_magnitude"] = linear.row_norms(linear.frozen(weight), a, b, model.lora.scale)
+
+    for site in model.skeleton.sites if model.lora.dora else ():
+        source.use(site.name, functools.partial(set_magnitudes, site))
+    return source.place_adapter(tree.nest(leaves))
+
+
+def merge_(weight: Tensor, a: Tensor, b: Tensor, scale: float, magnitude: Tensor | None) -> None:
+    """Fold an adapter into a float32 (out, in) weight, in place."""
+    weight.addmm_(b, a, alpha=scale)
+    if magnitude is not None:
+        weight *= (magnitude / weight.norm(dim=1).clamp(min=1e-12))[:, None]

@@ -1,0 +1,56 @@
+"""Losses. One for `train_step` returns `(total, weight, aux)`, sums that add up over any division."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora.core.batch import Batch
+from fnqlora.core.forward import token_logprobs
+from fnqlora.core.model import Model
+from fnqlora.core.placed import Base
+from fnqlora.errors import UserError
+
+Totals = tuple[Tensor, Tensor, dict[str, Tensor]]
+LossFn = Callable[[Model, Any, TensorDict, Batch, Tensor | None], Totals]
+
+
+def loss(
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, batch: Batch, key: Tensor | None = None
+) -> Tensor:
+    """The mean cross-entropy of the target tokens, or 0 if there are none."""
+    total, weight, _ = cross_entropy(model, base, lora, batch, key)
+    return total / weight.clamp(min=1e-30)
+
+
+def cross_entropy(
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, batch: Batch, key: Tensor | None
+) -> Totals:
+    return -token_logprobs(model, base, lora, batch, key).sum(), batch.target_weights.sum(), {}
+
+
+def dpo_loss(beta: float = 0.1, reference: TensorDict | None = None) -> LossFn:
+    """Direct preference optimisation, as a `loss_fn` for `train_step`.
+
+        -log sigmoid(beta * (log p(chosen) / p_ref(chosen) - log p(rejected) / p_ref(rejected)))
+
+    A batch holds pairs, chosen first: `pack([c0, r0, c1, r1], masks, groups=[0, 0, 1, 1])`. The reference
+    is the same base with the adapter `reference`, or with none. `aux` has `accuracy` and `margin`.
+    """
+
+    def loss_fn(model: Model, base: Any, lora: TensorDict, batch: Batch, key: Tensor | None) -> Totals:
+        groups = batch.groups[batch.groups >= 0]
+        if len(groups) % 2 or not torch.equal(groups[::2], groups[1::2]):
+            raise UserError("DPO needs pairs. Pack chosen, then rejected, with groups=[0, 0, 1, 1, ...].")
+        with torch.no_grad():
+            before = token_logprobs(model, base, reference, batch)
+        ratios = token_logprobs(model, base, lora, batch, key) - before
+        owners = batch.target_examples.to(ratios.device, non_blocking=True)
+        rewards = beta * ratios.new_zeros(len(groups)).index_add(0, owners, ratios)
+        margins = rewards[::2] - rewards[1::2]
+        aux = {"accuracy": (margins > 0).sum(), "margin": margins.detach().sum()}
+        return -torch.nn.functional.logsigmoid(margins).sum(), torch.tensor(float(len(margins))), aux
+
+    return loss_fn

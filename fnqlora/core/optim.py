@@ -1,0 +1,168 @@
+"""Optimizers in the style of optax: pairs of pure functions over trees, composed with `chain`.
+
+    state = optimizer.init(params)
+    updates, state = optimizer.update(grads, state, params)
+    params = apply_updates(params, updates)
+
+Counters are tensors beside the parameters, so nothing here waits for the device.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fnqlora.core import tree
+from fnqlora.core.schedules import (
+    Schedule,
+    constant_schedule,
+    warmup_constant_schedule,
+    warmup_cosine_decay_schedule,
+    warmup_linear_decay_schedule,
+)
+from fnqlora.errors import UserError
+from fnqlora.ops import dtensors
+
+__all__ = [
+    "GradientTransformation", "adamw", "add_decayed_weights", "apply_updates", "chain",
+    "clip_by_global_norm", "constant_schedule", "global_norm", "lora_plus", "scale_by_adam",
+    "scale_by_learning_rate", "warmup_constant_schedule", "warmup_cosine_decay_schedule",
+    "warmup_linear_decay_schedule",
+]  # fmt: skip
+
+
+class GradientTransformation(NamedTuple):
+    init: Callable[[Any], Any]  # params -> state
+    update: Callable[..., tuple[Any, Any]]  # (updates, state, params) -> (updates, state)
+
+
+# The names of these fields are stored in checkpoints.
+class AdamState(NamedTuple):
+    steps: Tensor
+    mu: Any
+    nu: Any
+
+
+class RateState(NamedTuple):
+    steps: Tensor
+    rate: Tensor  # the one last used
+
+
+def chain(*pieces: GradientTransformation) -> GradientTransformation:
+    """Apply the pieces in turn."""
+
+    def update(updates: Any, state: tuple[Any, ...], params: Any = None) -> tuple[Any, Any]:
+        states = []
+        for piece, own in zip(pieces, state, strict=True):
+            updates, own = piece.update(updates, own, params)
+            states.append(own)
+        return updates, tuple(states)
+
+    return GradientTransformation(lambda params: tuple(piece.init(params) for piece in pieces), update)
+
+
+def adamw(
+    learning_rate: float | Schedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8, *, weight_decay: float = 0.0
+) -> GradientTransformation:
+    """Adam with decoupled weight decay, as in `torch.optim.AdamW`."""
+    return chain(scale_by_adam(b1, b2, eps), add_decayed_weights(weight_decay), scale_by_learning_rate(learning_rate))
+
+
+def clip_by_global_norm(max_norm: float) -> GradientTransformation:
+    """Shrink the updates, all by one factor, to a norm of at most `max_norm`."""
+    if not max_norm > 0:
+        raise UserError(f"max_norm is {max_norm}. Pass a positive number.")
+    return _stateless(lambda updates, _: scale(updates, (max_norm / global_norm(updates)).clamp(max=1)))
+
+
+def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> GradientTransformation:
+    """m / (sqrt(v) + eps), from bias-corrected running means of the updates and of their squares."""
+
+    def init(params: Any) -> AdamState:
+        return AdamState(_zero(params), tree.map(torch.zeros_like, params), tree.map(torch.zeros_like, params))
+
+    def update(updates: Any, state: AdamState, params: Any = None) -> tuple[Any, AdamState]:
+        (g, mu, nu), rebuild = _lists(updates, state.mu, state.nu)
+        steps = state.steps + 1
+        mu = torch._foreach_lerp(mu, g, 1 - b1)
+        nu = torch._foreach_mul(nu, b2)
+        torch._foreach_addcmul_(nu, g, g, 1 - b2)
+        divisor = torch._foreach_sqrt(nu)
+        torch._foreach_div_(divisor, (1 - b2 ** steps.double()).sqrt().float())
+        torch._foreach_add_(divisor, eps)
+        torch._foreach_mul_(divisor, (1 - b1 ** steps.double()).float())
+        return rebuild(torch._foreach_div(mu, divisor)), AdamState(steps, rebuild(mu), rebuild(nu))
+
+    return GradientTransformation(init, update)
+
+
+def add_decayed_weights(weight_decay: float) -> GradientTransformation:
+    """Add `weight_decay` times the parameters."""
+
+    def decay(updates: Any, params: Any) -> Any:
+        if not weight_decay:
+            return updates
+        if params is None:
+            raise UserError("Weight decay needs the parameters. Call update(grads, state, params).")
+        (u, p), rebuild = _lists(updates, params)
+        return rebuild(torch._foreach_add(u, p, alpha=weight_decay))
+
+    return _stateless(decay)
+
+
+def scale_by_learning_rate(learning_rate: float | Schedule) -> GradientTransformation:
+    """Multiply by minus the rate. Alone, this is plain gradient descent."""
+    if not callable(learning_rate) and not 0 <= learning_rate < math.inf:
+        raise UserError(f"The learning rate is {learning_rate}. Pass a positive number, such as 3e-4.")
+    schedule = learning_rate if callable(learning_rate) else constant_schedule(learning_rate)
+
+    def update(updates: Any, state: RateState, params: Any = None) -> tuple[Any, RateState]:
+        rate = torch.zeros_like(state.rate) + schedule(state.steps)
+        return scale(updates, -rate), RateState(state.steps + 1, rate)
+
+    return GradientTransformation(lambda params: RateState(_zero(params), _zero(params).float()), update)
+
+
+def lora_plus(ratio: float) -> GradientTransformation:
+    """LoRA+: every B learns `ratio` times as fast as the rest. Chain it after `adamw`."""
+
+    def boost(updates: Any, _: Any) -> Any:
+        (u,), rebuild = _lists(updates)
+        factors = [ratio if name.endswith("lora_B") else 1.0 for name in tree.named(updates)]
+        return rebuild(torch._foreach_mul(u, factors))
+
+    return _stateless(boost)
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    (p, u), rebuild = _lists(params, updates)
+    return rebuild(torch._foreach_add(p, u))
+
+
+def global_norm(updates: Any) -> Tensor:
+    """The norm of all leaves as one vector."""
+    return dtensors.sum_of_squares(tree.leaves(updates)).sqrt()
+
+
+def scale(updates: Any, factor: Tensor) -> Any:
+    (u,), rebuild = _lists(updates)
+    return rebuild(torch._foreach_mul(u, factor))
+
+
+def _stateless(f: Callable[[Any, Any], Any]) -> GradientTransformation:
+    return GradientTransformation(lambda _: (), lambda updates, state, params=None: (f(updates, params), state))
+
+
+def _zero(params: Any) -> Tensor:
+    return torch.zeros((), dtype=torch.int64, device=tree.leaves(params)[0].device)
+
+
+def _lists(*trees: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """Each tree as a list of this rank's tensors, and the way back from such a list to a tree."""
+    columns, spec = tree.flatten_together(*trees)
+    return (
+        [[dtensors.local(x) for x in column] for column in columns],
+        lambda values: spec.unflatten(map(dtensors.from_local, values, columns[0])),
+    )

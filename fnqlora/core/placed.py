@@ -1,0 +1,50 @@
+"""What the core needs from a base that does not simply lie on this process's device."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora.core import tree
+
+
+class Base(abc.ABC):
+    """A frozen base, as the forward pass and the step see it. The defaults suit one process."""
+
+    leaves: Mapping[str, Tensor]  # every leaf; one that is not at hand is on the meta device
+
+    @abc.abstractmethod
+    def use(self, site: str, f: Callable[[Mapping[str, Tensor]], Any], in_backward: bool = True) -> Any:
+        """Call `f` with leaves that include the site's. With `in_backward`, they are there again then."""
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """A pass or a step, throughout which weights that are used again may stay gathered."""
+        yield
+
+    def most(self, count: int) -> int:
+        """The largest of the ranks' counts."""
+        return count
+
+    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Float32 tensors summed over the ranks."""
+        return tensors
+
+    def place_adapter(self, lora: TensorDict) -> TensorDict:
+        """A full adapter, as the placement wants it kept between steps."""
+        return lora
+
+
+class PlainBase(Base):
+    def __init__(self, leaves: Mapping[str, Tensor]) -> None:
+        self.leaves = leaves
+
+    def use(self, site: str, f: Callable[[Mapping[str, Tensor]], Any], in_backward: bool = True) -> Any:
+        return f(self.leaves)
+
+
+def as_base(base: TensorDict | Base) -> Base:
+    return base if isinstance(base, Base) else PlainBase(tree.named(base))

@@ -1,0 +1,46 @@
+"""Learning-rate schedules: functions from the number of updates so far to a rate, with optax's arguments."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Schedule = Callable[[Tensor], Tensor | float]
+
+
+def constant_schedule(value: float) -> Schedule:
+    return warmup_constant_schedule(value, value, 0)
+
+
+def warmup_constant_schedule(init_value: float, peak_value: float, warmup_steps: int) -> Schedule:
+    """Rise linearly to `peak_value`, and stay there."""
+    return warmup_linear_decay_schedule(init_value, peak_value, warmup_steps, warmup_steps, peak_value)
+
+
+def warmup_linear_decay_schedule(
+    init_value: float, peak_value: float, warmup_steps: int, decay_steps: int, end_value: float = 0.0
+) -> Schedule:
+    """Rise linearly, then fall linearly to `end_value`. `decay_steps` includes the warm-up."""
+    return _schedule(init_value, peak_value, warmup_steps, decay_steps, end_value, lambda t: 1 - t)
+
+
+def warmup_cosine_decay_schedule(
+    init_value: float, peak_value: float, warmup_steps: int, decay_steps: int, end_value: float = 0.0
+) -> Schedule:
+    """Rise linearly, then fall along half a cosine to `end_value`. `decay_steps` includes the warm-up."""
+    return _schedule(
+        init_value, peak_value, warmup_steps, decay_steps, end_value, lambda t: (1 + (math.pi * t).cos()) / 2
+    )
+
+
+def _schedule(
+    start: float, peak: float, warmup: int, total: int, end: float, remaining: Callable[[Tensor], Tensor]
+) -> Schedule:
+    def rate(count: Tensor) -> Tensor:
+        count = torch.as_tensor(count).double()
+        progress = ((count - warmup) / max(1, total - warmup)).clamp(0, 1)
+        rising = start + (peak - start) * count / max(1, warmup)
+        return torch.where(count < warmup, rising, end + (peak - end) * remaining(progress)).float()
+
+    return rate

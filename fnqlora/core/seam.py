@@ -1,0 +1,102 @@
+"""Calling one site with explicit weights. Gathering, rematerialisation and compilation attach here."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+from fnqlora.core import compiled, layers
+from fnqlora.core.model import Model
+from fnqlora.core.placed import Base
+from fnqlora.core.skeleton import Site
+from fnqlora.ops import linear
+
+
+class Values(NamedTuple):
+    """All that one forward pass hands to the sites."""
+
+    model: Model
+    base: Base
+    lora: Mapping[str, Tensor]
+    seeds: Mapping[str, Tensor]  # for dropout, by module
+
+
+def bind(values: Values, site: Site, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The site's tensors by their paths inside it. An NF4 weight becomes its plain parts."""
+    tensors = {site.slots[name]: weights[leaf] for name, leaf in site.leaves.items()}
+    for name in site.adaptable:
+        prefix = site.slots[name] and f"{site.slots[name]}."
+        parts = linear.frozen(tensors[f"{prefix}weight"])
+        own = dict(zip(("weight", "scalers", "factors", "mean"), parts, strict=True))
+        own |= {slot: values.lora.get(f"{name}.{slot}") for slot in ("lora_A", "lora_B", "lora_magnitude")}
+        own["seeds"] = values.seeds.get(name)
+        tensors |= {prefix + slot: tensor for slot, tensor in own.items() if tensor is not None}
+    return tensors
+
+
+def call(model: Model, site: Site, tensors: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+    return _call(model, site, site.seam.inner, tensors, args, kwargs)
+
+
+def run_outer(values: Values, site: Site, *args: Any, **kwargs: Any) -> Any:
+    return values.base.use(
+        site.name,
+        lambda weights: call(values.model, site, bind(values, site, weights), *args, **kwargs),
+        in_backward=isinstance(site.seam.inner, layers.Linear),
+    )
+
+
+def run_block(
+    values: Values, index: int, extra: Mapping[str, Any], hidden: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    model = values.model
+    site, training = model.skeleton.blocks[index], torch.is_grad_enabled()
+    kwargs |= extra
+    # Gemma 4 hands keys and values to later blocks by changing a dict. The block gets a copy of it as it
+    # is now, so that a recomputation neither sees nor overwrites what came later.
+    shared = {k: v for k, v in kwargs.items() if k.startswith("shared_") and isinstance(v, MutableMapping)}
+    before = {name: dict(mapping) for name, mapping in shared.items()}
+
+    def inner(tensors: dict[str, Tensor], hidden: Tensor) -> tuple[Any, dict[str, Any]]:
+        copies = {name: dict(mapping) for name, mapping in before.items()}
+        module = site.seam.inner
+        if model.compile and training and hidden.shape[1] <= layers.MLP_SLICE:
+            module = compiled.Compiled(module, model.skeleton.packed)
+        return _call(model, site, module, tensors, (hidden, *args), kwargs | copies), copies
+
+    def with_weights(weights: Mapping[str, Tensor]) -> Any:
+        # The checkpoint goes around the functional_call, with the tensors captured. Inside it, it would
+        # recompute after they were swapped back, and the gradients would be silently wrong.
+        run: Callable[..., Any] = functools.partial(inner, bind(values, site, weights))
+        if training and index < model.remat:
+            with _on_host() if "activations" in model.offload else contextlib.nullcontext():
+                output, changed = checkpoint(run, hidden, **layers.CHECKPOINT)
+        else:
+            output, changed = run(hidden)
+        for name, mapping in shared.items():
+            mapping.update(changed[name])
+        return output
+
+    return values.base.use(site.name, with_weights)
+
+
+def _call(model: Model, site: Site, module: nn.Module, tensors: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
+    layers.configure(dict.fromkeys(site.adaptable.values(), model.lora))
+    if module is not site.seam.inner:
+        tensors = {f"inner.{path}": tensor for path, tensor in tensors.items()}
+    return functional_call(module, tensors, args, kwargs, tie_weights=False)
+
+
+def _on_host() -> torch.autograd.graph.saved_tensors_hooks:
+    """Keep a checkpoint's input in host memory. Both copies are in stream order, so nothing waits."""
+
+    def pack(x: Tensor) -> tuple[Tensor, torch.device]:
+        host = torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda)
+        return host.copy_(x.detach(), non_blocking=True), x.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda s: s[0].to(s[1], non_blocking=True))

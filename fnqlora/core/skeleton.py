@@ -1,0 +1,192 @@
+"""transformers' own module, without weights, and with a seam wherever weights are handed in."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.initialization import no_init_weights
+from transformers.pytorch_utils import Conv1D
+
+from fnqlora.core import attend
+from fnqlora.core.layers import Adaptable, Embedding, Linear, RopeByExample, Seam, SlicedMLP
+from fnqlora.errors import UserError
+
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """A module that is called with its own weights: a block, an embedding, the head or another linear."""
+
+    name: str
+    seam: Seam
+    slots: dict[str, str]  # the name of a leaf or an adaptable module -> its path inside the seam
+    leaves: dict[str, str]  # the name of a weight -> the base leaf that holds it; a tied head's differs
+    adaptable: dict[str, Adaptable]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skeleton:
+    config: Any
+    backbone: nn.Module  # tokens to final hidden states
+    backbone_name: str
+    blocks: tuple[Site, ...]
+    outer: tuple[Site, ...]  # the embeddings and linear layers around the blocks
+    head: Site
+    loose: dict[str, str]  # leaves of no site, such as the final norm's -> their paths inside the backbone
+    shapes: dict[str, Tensor]  # every leaf of the base, dense, on the meta device
+    module_names: tuple[str, ...]  # of the stock model, a vision tower's included
+    attention: str  # the name of its implementation
+    rope_by_example: bool
+    logit_scale: float
+    logit_softcap: float
+
+    @property
+    def packed(self) -> bool:
+        """If not, each example has a padded row of its own, under transformers' attention."""
+        return self.attention == attend.NAME
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return (*self.outer, *self.blocks, self.head)
+
+    @property
+    def adaptable(self) -> dict[str, Adaptable]:
+        return {name: module for site in self.sites for name, module in site.adaptable.items()}
+
+    @property
+    def block_linears(self) -> list[str]:
+        return [n for site in self.blocks for n, m in site.adaptable.items() if isinstance(m, Linear)]
+
+    @property
+    def tied(self) -> str | None:
+        """The embedding whose weight the head shares, if any."""
+        owner = self.head.leaves[f"{self.head.name}.weight"].removesuffix(".weight")
+        return None if owner == self.head.name else owner
+
+
+def stock_model(config: Any, attention: str, dtype: torch.dtype) -> nn.Module:
+    """The class that transformers' Auto classes would load, uninitialised."""
+    for auto, known in (
+        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+        (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+    ):
+        if type(config) in known and not getattr(config, "is_encoder_decoder", False):
+            with no_init_weights(), torch.random.fork_rng(devices=[]):
+                model = auto.from_config(
+                    copy.deepcopy(config), attn_implementation=attention, dtype=dtype, trust_remote_code=False
+                )
+            model.tie_weights()
+            return model.eval().requires_grad_(False)
+    raise refusal(config, "it is not a causal language model")
+
+
+def refusal(config: Any, reason: str) -> UserError:
+    return UserError(
+        f"The architecture {config.model_type!r} cannot be trained: {reason}. "
+        "Pass a dense causal language model, such as a Llama, Qwen, Gemma, Mistral, Phi or Granite."
+    )
+
+
+def check_dense(config: Any) -> None:
+    text = config.get_text_config()
+    if any(getattr(text, name, None) not in (None, 0, 1) for name in _EXPERT_COUNTS):
+        raise refusal(config, "mixture-of-experts models are not supported")
+
+
+def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device) -> Skeleton:
+    # Only parameters go to the meta device. Buffers such as RoPE's frequencies are in no checkpoint.
+    hook = nn.modules.module.register_module_parameter_registration_hook(
+        lambda module, name, p: None if p.is_meta else nn.Parameter(p.to("meta"), requires_grad=False)
+    )
+    try:
+        model: Any = stock_model(config, attention, dtype)
+    finally:
+        hook.remove()
+    text = config.get_text_config()
+    names = {module: name for name, module in model.named_modules()}
+    backbone, head = model.get_decoder(), model.get_output_embeddings()
+    backbone = model.base_model if backbone is model else backbone
+    stacks = [m for m in backbone.children() if isinstance(m, nn.ModuleList) and len(m)]
+    if not stacks or not isinstance(head, nn.Linear) or backbone is model:
+        raise refusal(config, "it is not an embedding, a stack of blocks and a linear head")
+
+    weights = backbone.state_dict(prefix=f"{names[backbone]}.", keep_vars=True)
+    weights |= head.state_dict(prefix=f"{names[head]}.", keep_vars=True)
+    first = {id(tensor): name for name, tensor in reversed(weights.items())}
+    owners = {name: first[id(tensor)] for name, tensor in weights.items()}
+    shapes = {name: weights[name].detach().to("meta") for name in dict.fromkeys(owners.values())}
+    for name, buffer in backbone.named_buffers(remove_duplicate=False):
+        parent, _, attribute = name.rpartition(".")
+        setattr(backbone.get_submodule(parent), attribute, buffer.to(device))
+
+    def site(module: nn.Module) -> Site:
+        name = names[module]
+        inside = {names[m]: m for m in module.modules()}
+        swapped = {n: swap for n, m in inside.items() if (swap := _stand_in(m)) is not None}
+        for n, swap in swapped.items():
+            model.set_submodule(n, swap)
+            if isinstance(swap, Linear) and swap.transposed:
+                shapes[f"{n}.weight"] = shapes[f"{n}.weight"].T
+        leaves = {leaf: owner for leaf, owner in owners.items() if leaf.startswith(f"{name}.")}
+        slots = {n: n[len(name) + 1 :] for n in (*leaves, *swapped)}
+        if attention == attend.NAME and _is_plain_mlp(mlp := getattr(module, "mlp", None)):
+            module.mlp = SlicedMLP(mlp)  # type: ignore[arg-type]
+            slots = {n: f"mlp.inner.{p[4:]}" if p.startswith("mlp.") else p for n, p in slots.items()}
+        seam = Seam(swapped.get(name, module))
+        model.set_submodule(name, seam)
+        return Site(name, seam, slots, leaves, swapped)
+
+    stack = max(stacks, key=lambda m: sum(p.numel() for p in m.parameters()))
+    in_blocks = set(stack.modules())
+    around = [m for m in backbone.modules() if m not in in_blocks and _has_stand_in(m)]
+    blocks, outer, head_site = tuple(map(site, list(stack))), tuple(map(site, around)), site(head)
+    placed = {leaf for s in (*blocks, *outer, head_site) for leaf in s.leaves}
+    varying = [m for m in backbone.children() if _follows_length(m)]
+    for rope in varying:
+        model.set_submodule(names[rope], RopeByExample(rope))
+    if varying and attention != attend.NAME:
+        raise refusal(config, "its RoPE depends on the length, and its examples cannot be packed")
+
+    return Skeleton(
+        config=config,
+        backbone=backbone,
+        backbone_name=names[backbone],
+        blocks=blocks,
+        outer=outer,
+        head=head_site,
+        loose={leaf: leaf[len(names[backbone]) + 1 :] for leaf in shapes if leaf not in placed},
+        shapes=shapes,
+        module_names=tuple(names.values()),
+        attention=attention,
+        rope_by_example=bool(varying),
+        logit_scale=(getattr(text, "logit_scale", None) or 1.0) / getattr(text, "logits_scaling", 1.0),
+        logit_softcap=float(getattr(text, "final_logit_softcapping", None) or 0),
+    )
+
+
+def _has_stand_in(module: nn.Module) -> bool:
+    scaled = isinstance(module, nn.Embedding) and "Scaled" in type(module).__name__
+    return scaled or type(module) in (nn.Linear, Conv1D, nn.Embedding) or "FalconLinear" in str(type(module))
+
+
+def _stand_in(module: Any) -> Adaptable | None:
+    if not _has_stand_in(module):
+        return None
+    if isinstance(module, nn.Embedding):
+        return Embedding(module)
+    if isinstance(module, Conv1D):
+        return Linear(module.nx, module.nf, transposed=True)
+    return Linear(module.in_features, module.out_features, transposed=False)
+
+
+def _is_plain_mlp(module: Any) -> bool:
+    return type(module).__name__.endswith("MLP") and module.forward.__code__.co_argcount == 2
+
+
+def _follows_length(module: nn.Module) -> bool:
+    kinds = str(getattr(module, "rope_type", ""))  # one kind, or one for each type of layer
+    return "dynamic" in kinds or "longrope" in kinds

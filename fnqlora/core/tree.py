@@ -1,0 +1,161 @@
+"""Functions over trees: TensorDicts, dicts, lists and tuples of tensors, nested in any way."""
+
+import builtins
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import optree
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora.errors import UserError
+from fnqlora.ops import dtensors, nf4
+
+__all__ = ["combine", "copy", "describe", "equal", "leaves", "map", "named", "partition", "stack"]
+
+_NAMESPACE = "fnqlora"
+
+
+def _children(node: TensorDict) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
+    # Sorted, so that two trees pair up by name whatever order they were built in; "9" before "10".
+    items = dict(node.items())
+    keys = tuple(sorted(items, key=lambda k: k.zfill(8) if k.isdigit() else k))
+    return [items[k] for k in keys], keys, keys
+
+
+def _node(keys: Any, children: Iterable[Any]) -> TensorDict:
+    items = dict(zip(keys, children, strict=True))
+    if all(isinstance(child, Tensor | TensorDict) for child in items.values()):
+        return TensorDict._new_unsafe(items, torch.Size(), nested=False)  # checking costs more than a step's map
+    return TensorDict(items)
+
+
+optree.register_pytree_node(TensorDict, _children, _node, namespace=_NAMESPACE)  # type: ignore[arg-type]
+
+
+def flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    return optree.tree_flatten(tree, namespace=_NAMESPACE)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves, in the order of their names."""
+    return flatten(tree)[0]
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """The leaves by dotted name, such as `model.layers.0.self_attn.q_proj.lora_A`."""
+    values, spec = flatten(tree)
+    return dict(zip(_names(spec), values, strict=True))
+
+
+def nest(flat: Mapping[str, Any]) -> TensorDict:
+    """The inverse of `named`, for TensorDicts."""
+    groups: dict[str, dict[str, Any]] = {}
+    for name, leaf in flat.items():
+        head, _, rest = name.partition(".")
+        groups.setdefault(head, {})[rest] = leaf
+    return _node(groups, (group[""] if "" in group else nest(group) for group in groups.values()))
+
+
+def flatten_together(tree: Any, *rest: Any) -> tuple[list[list[Any]], optree.PyTreeSpec]:
+    """The leaves of each of several trees, which must have one structure."""
+    first, spec = flatten(tree)
+    columns = [first]
+    for other in rest:
+        values, other_spec = flatten(other)
+        if other_spec != spec:
+            odd = sorted(set(_names(spec)) ^ set(_names(other_spec)))
+            detail = f"only one has the leaf {odd[0]}" if odd else "they are made of different containers"
+            raise UserError(f"The trees differ: {detail}. Pass trees of one structure.")
+        columns.append(values)
+    return columns, spec
+
+
+def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """Apply `f` to corresponding leaves: `map(torch.add, a, b)`."""
+    columns, spec = flatten_together(tree, *rest)
+    return spec.unflatten(builtins.map(f, *columns))
+
+
+def partition(tree: TensorDict, predicate: Callable[[str, Tensor], bool]) -> tuple[TensorDict, TensorDict]:
+    """The leaves for which `predicate(name, leaf)` holds, and the others. `combine` undoes it."""
+    flat = named(tree)
+    chosen = {name: leaf for name, leaf in flat.items() if predicate(name, leaf)}
+    return nest(chosen), nest({name: leaf for name, leaf in flat.items() if name not in chosen})
+
+
+def combine(*trees: TensorDict) -> TensorDict:
+    """One tree with the leaves of all. A name may occur only once."""
+    flat: dict[str, Tensor] = {}
+    for part in builtins.map(named, trees):
+        if twice := flat.keys() & part.keys():
+            raise UserError(f"The leaf {min(twice)} is in two of the trees. Partition one of them first.")
+        flat |= part
+    return nest(flat)
+
+
+def stack(trees: Iterable[Any]) -> Any:
+    """Stack adapters, or batches padded to one shape, along a new first axis, for `vmap`."""
+    trees = list(trees)
+    stacked = map(lambda *xs: torch.stack(xs), *trees)
+    if isinstance(stacked, TensorDict):
+        stacked.batch_size = [len(trees)]
+    return stacked
+
+
+def copy(tree: Any) -> Any:
+    """A deep copy. An NF4 leaf keeps its bits, where `clone` would quantise it again."""
+    return map(lambda x: nf4.map_parts(lambda p: p.detach().clone(), x) if isinstance(x, Tensor) else x, tree)
+
+
+def equal(a: Any, b: Any) -> bool:
+    """Whether two trees have the same structure, dtypes and values."""
+
+    def same(x: Any, y: Any) -> bool:
+        if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+            return type(x) is type(y) and bool(x == y)
+        if (_dtype(x), x.shape) != (_dtype(y), y.shape):
+            return False
+        return all(torch.equal(p.cpu(), q.cpu()) for p, q in zip(_parts(x), _parts(y), strict=True))
+
+    (xs, a_spec), (ys, b_spec) = flatten(a), flatten(b)
+    return a_spec == b_spec and all(builtins.map(same, xs, ys))
+
+
+def nbytes(tree: Any) -> int:
+    """What the leaves occupy in this process."""
+    return sum(p.nbytes for leaf in leaves(tree) if isinstance(leaf, Tensor) for p in _parts(leaf))
+
+
+def describe(tree: Any) -> str:
+    """A table of the leaves with shape, dtype and bytes. Like blocks share a row."""
+    rows: dict[tuple[str, str, str], list[Tensor]] = {}
+    for name, leaf in named(tree).items():
+        pattern = ".".join("*" if part.isdigit() else part for part in name.split("."))
+        kind = (str(tuple(leaf.shape)), _dtype(leaf)) if isinstance(leaf, Tensor) else ("", repr(leaf))
+        rows.setdefault((pattern, *kind), []).append(leaf)
+    width = max((len(name) for name, _, _ in rows), default=0)
+    lines = [
+        f"{name:{width}} {len(group):3} x {shape:14} {dtype:9}{format_bytes(nbytes(group)):>10}"
+        for (name, shape, dtype), group in rows.items()
+    ]
+    return "\n".join([*lines, f"{len(leaves(tree))} leaves, {format_bytes(nbytes(tree))}"])
+
+
+def format_bytes(count: float) -> str:
+    power = min(3, max(0, int(count).bit_length() - 1) // 10)
+    return f"{count / 1024**power:.{min(power, 2)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def _names(spec: optree.PyTreeSpec) -> list[str]:
+    return [".".join(str(getattr(e, "field", e.entry)) for e in path) for path in spec.accessors()]
+
+
+def _parts(x: Tensor) -> tuple[Tensor, ...]:
+    x = dtensors.local(x)
+    return nf4.unwrap(x) if isinstance(x, nf4.NF4Tensor) else (x,)
+
+
+def _dtype(x: Tensor) -> str:
+    return "nf4" if isinstance(x, nf4.NF4Tensor) else str(x.dtype).removeprefix("torch.")

@@ -1,0 +1,58 @@
+"""A tiny model that needs no download, for unit tests of your own losses, optimizers and steps."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from tensordict import TensorDict
+
+from fnqlora.core import keys, skeleton, tree
+from fnqlora.core.lora_config import LoraConfig
+from fnqlora.core.model import Model
+from fnqlora.io import hub
+from fnqlora.io.load import choose_device, describe
+from fnqlora.io.tokenizer import byte_tokenizer as tiny_tokenizer
+from fnqlora.io.weights import to_leaf
+
+__all__ = ["save_tiny_model", "tiny_model", "tiny_tokenizer"]
+
+_DEFAULT_LORA = LoraConfig()
+
+
+def tiny_model(
+    lora: LoraConfig = _DEFAULT_LORA, *, quantize: str = "nf4", device: str = "cpu"
+) -> tuple[Model, TensorDict]:
+    """What `fq.load` returns, for a random two-block Llama in float32 that fits `tiny_tokenizer()`."""
+    config, weights = _tiny()
+    model = describe("tiny", config, lora, quantize, choose_device(device), torch.float32)
+    return model, tree.nest({name: to_leaf(model, name, x, model.device) for name, x in weights.items()})
+
+
+def save_tiny_model(path: str | os.PathLike[str]) -> Path:
+    """Write the same model and its tokenizer as a Hugging Face folder, for `--model` and `fq.load`."""
+    config, weights = _tiny()
+    config.save_pretrained(path)
+    tiny_tokenizer().save_pretrained(path)
+    safetensors.torch.save_file(weights, Path(path, hub.SINGLE), {"format": "pt"})
+    return Path(path)
+
+
+def _tiny() -> tuple[Any, dict[str, torch.Tensor]]:
+    config = transformers.LlamaConfig(
+        vocab_size=259,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        architectures=["LlamaForCausalLM"],
+    )
+    shapes = skeleton.build(config, "eager", torch.float32, torch.device("cpu")).shapes
+    generator = keys.generator(keys.key(0))
+    return config, {
+        name: torch.randn(x.shape, generator=generator) * x.shape[1] ** -0.5 if x.ndim > 1 else torch.ones(x.shape)
+        for name, x in shapes.items()
+    }
