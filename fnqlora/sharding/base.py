@@ -1,0 +1,161 @@
+"""A base that is spread over ranks or kept on the host, and fetched a unit at a time."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora.core import tree
+from fnqlora.core.model import Model
+from fnqlora.core.placed import Base
+from fnqlora.errors import UserError
+from fnqlora.ops import dtensors, nf4
+from fnqlora.sharding import world
+from fnqlora.sharding.spec import REST, Grid
+from fnqlora.sharding.units import HostUnit, ShardedUnit, Unit
+
+Reader = Callable[[str, torch.device], Tensor]  # a leaf by name, made on the given device
+
+
+def units_of(model: Model, grid: Grid) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Each site's unit, and each unit's leaves. Vectors are in no unit: every rank keeps them."""
+    skeleton = model.skeleton
+    around = (*skeleton.outer, skeleton.head)
+    owners = {site.name: site.leaves[f"{site.name}.weight"].removesuffix(".weight") for site in around}
+    unit_of = grid.units([site.name for site in skeleton.blocks], owners)
+    members: dict[str, dict[str, None]] = {}
+    for site in skeleton.sites if grid.gathers else ():
+        for leaf in site.leaves.values():
+            if skeleton.shapes[leaf].ndim > 1 and leaf not in model.host_leaves:
+                members.setdefault(unit_of[site.name], {})[leaf] = None
+    return unit_of, {unit: list(leaves) for unit, leaves in members.items()}
+
+
+def place(model: Model, read: Reader, grid: Grid) -> "TensorDict | PlacedBase":
+    """Read the leaves one at a time, in the same order on every rank, and keep only this rank's share."""
+    host = torch.device("cpu")
+    unit_of, members = units_of(model, grid)
+    units: dict[str, Unit] = {}
+    for name, names in members.items():
+        leaves = ((leaf, read(leaf, host if grid.spec.cpu_offload else model.device)) for leaf in names)
+        if grid.shard > 1:
+            mesh = world.shard_mesh(model.device, grid.shard)
+            units[name] = ShardedUnit(leaves, mesh, model.device, grid.spec.cpu_offload)
+        else:
+            units[name] = HostUnit(leaves, model.device)
+    in_units = {leaf for names in members.values() for leaf in names}
+    kept = {
+        name: read(name, host if name in model.host_leaves else model.device)
+        for name in model.skeleton.shapes
+        if name not in in_units
+    }
+    if grid.world_size == 1 and not units:
+        return tree.nest(kept)
+    return PlacedBase(model, grid, kept, {site: units[u] for site, u in unit_of.items() if u in units}, units.get(REST))
+
+
+def place_adapter(lora: TensorDict, grid: Grid, device: torch.device) -> TensorDict:
+    if not grid.shards_adapters:
+        return lora
+    mesh = world.shard_mesh(device, grid.world_size)
+    return tree.map(lambda x: dtensors.shard(x, mesh), lora)
+
+
+class PlacedBase(Base):
+    """A read-only base that owns its gather units. `fq.gather` gives the plain tree."""
+
+    def __init__(
+        self, model: Model, grid: Grid, kept: dict[str, Tensor], by_site: dict[str, Unit], rest: Unit | None
+    ) -> None:
+        self.grid, self.device = grid, model.device
+        self.leaves = types.MappingProxyType(model.base_shapes | kept)
+        self.units = list(dict.fromkeys(by_site.values()))
+        self.fetched_bytes = 0  # brought to the device so far
+        self._kept, self._by_site = kept, by_site
+        self._blocks = [by_site[site.name] for site in model.skeleton.blocks if site.name in by_site]
+        self._resident = {rest} if grid.spec.reshard_after_forward else set(self.units)
+        self._holds = 0
+
+    @property
+    def nbytes(self) -> int:
+        """What this rank stores between steps."""
+        return tree.nbytes(self._kept) + sum(unit.nbytes for unit in self.units)
+
+    def use(self, site: str, f: Callable[[Mapping[str, Tensor]], Any], in_backward: bool = True) -> Any:
+        if (unit := self._by_site.get(site)) is None:
+            return f(self._kept)
+        with self.holding():
+            output = f(self._kept | self._fetch(unit, +1))
+            if unit not in self._resident:
+                unit.release()
+        first = output[0] if isinstance(output, tuple) else output
+        if in_backward and isinstance(first, Tensor) and first.requires_grad:
+            first = first.clone() if first._is_view() else first  # changing a view in place drops its hooks
+            first.register_hook(lambda _: self._before_backward(unit))
+            output = (first, *output[1:]) if isinstance(output, tuple) else first
+        return output
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+        if not self._holds:
+            self._release()
+
+    def most(self, count: int) -> int:
+        return world.maximum(count)[0] if self.grid.world_size > 1 else count
+
+    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
+        if self.grid.world_size == 1:
+            return tensors
+        flat = torch.cat([x.reshape(-1) for x in tensors])
+        dist.all_reduce(flat)
+        parts = flat.split([x.numel() for x in tensors])
+        # A metric must not be a view: it would keep the whole buffer alive.
+        return [p.view(x.shape) if x.ndim else p[0].clone() for p, x in zip(parts, tensors, strict=True)]
+
+    def place_adapter(self, lora: TensorDict) -> TensorDict:
+        return place_adapter(lora, self.grid, self.device)
+
+    def gather(self) -> TensorDict:
+        def to_host(leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: nf4.map_parts(lambda p: p.detach().to("cpu", copy=True), x) for name, x in leaves.items()}
+
+        leaves = to_host(self._kept)
+        for unit in self.units:
+            leaves |= to_host(unit.fetch())
+            unit.release()
+        return tree.nest(leaves)
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        raise UserError("A placed base is read-only. Change fq.gather(base), and place that with fq.shard.")
+
+    def __repr__(self) -> str:
+        return f"PlacedBase({self.grid}; {tree.format_bytes(self.nbytes)} on this rank)"
+
+    def _fetch(self, unit: Unit, direction: int) -> dict[str, Tensor]:
+        """The unit's weights. The block that comes next in `direction` is started on its way."""
+        following = self._blocks.index(unit) + direction if unit in self._blocks else -1
+        for wanted in (unit, *self._blocks[max(0, following) : following + 1]):
+            self.fetched_bytes += 0 if wanted.gathered else wanted.nbytes * self.grid.shard
+            wanted.prefetch()
+        return unit.fetch()
+
+    def _before_backward(self, unit: Unit) -> None:
+        # Autograd runs nodes from the last made to the first, so it is done with every later unit.
+        self._release(but=unit)
+        self._fetch(unit, -1)
+        torch.autograd.Variable._execution_engine.queue_callback(self._release)
+
+    def _release(self, but: Unit | None = None) -> None:
+        for unit in self.units:
+            if unit is not but and not (self._holds and unit in self._resident):
+                unit.release()
