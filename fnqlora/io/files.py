@@ -1,0 +1,51 @@
+"""Writing so that a crash leaves the old contents or the new, never a mixture."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fnqlora.errors import UserError
+
+PARTIAL = ".partial-"
+
+
+def write_text(path: Path, text: str) -> None:
+    with staging(path.parent, path) as folder:
+        (folder / path.name).write_text(text, encoding="utf-8")
+        publish(folder / path.name, path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def staging(parent: Path, target: Path) -> Iterator[Path]:
+    """A scratch folder in `parent` to build `target` in. A failure to write becomes an error that names it."""
+    folder = parent / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+    except OSError as error:
+        raise UserError(f"{target} could not be written: {error}. Check the space and rights there.") from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(source: Path, target: Path) -> None:
+    """Flush a file or a folder to the disk, and then rename it."""
+    for path in (source, *source.rglob("*")):
+        if path.is_file():
+            with path.open("r+b") as stream:
+                os.fsync(stream.fileno())
+    os.replace(source, target)
+
+
+def require_empty(folder: Path, flag: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not empty, and is never overwritten. Pass another {flag}.")

@@ -1,0 +1,141 @@
+"""From a model's name to its description and its frozen base."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnqlora.core import probe, skeleton
+from fnqlora.core.lora_config import LoraConfig
+from fnqlora.core.model import Model
+from fnqlora.errors import UserError
+from fnqlora.io import hub
+from fnqlora.io.weights import Weights, random_leaf, to_leaf, transposed
+from fnqlora.sharding import world
+from fnqlora.sharding.base import place
+from fnqlora.sharding.spec import Grid, Placement
+
+_DEFAULT_LORA = LoraConfig()
+
+
+def load(
+    name: str | os.PathLike[str],
+    lora: LoraConfig = _DEFAULT_LORA,
+    *,
+    quantize: str = "nf4",
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    remat: bool | int | str = False,
+    compile: bool = False,
+    offload: Sequence[str] = (),
+    placement: Placement | None = None,
+    random_weights: bool = False,
+) -> tuple[Model, Any]:
+    """The description of a preset, a hub id or a folder, and its frozen base.
+
+    Args:
+        quantize: "nf4" or "none", for the blocks' linear weights.
+        device: the default is a GPU if there is one.
+        dtype: for computing, float32 or bfloat16. The default is bfloat16 on a GPU that has it.
+        remat: recompute blocks in backward: True or "all", or how many.
+        compile: run the blocks through `torch.compile` when training.
+        offload: keep on the host: "activations" (the inputs of recomputed blocks) and "embedding".
+        placement: spreads the base over torchrun's ranks. Without it this process is on its own.
+        random_weights: the true shapes with random values and no download, for dry runs.
+    """
+    grid = Placement().resolve(1) if placement is None else placement.resolve(world.size())
+    name = hub.canonical(name)
+    config = hub.load_config(name, shapes_suffice=random_weights)
+    model = describe(name, config, lora, quantize, choose_device(device), dtype, remat, compile, offload)
+    if placement is not None:
+        world.join(model.device)
+    model, weights = (model, None) if random_weights else open_weights(model)
+    return model, read_base(model, weights, grid)
+
+
+def describe(
+    name: str,
+    config: Any,
+    lora: LoraConfig,
+    quantize: str,
+    device: torch.device,
+    dtype: str | torch.dtype | None,
+    remat: bool | int | str = False,
+    compile: bool = False,
+    offload: Sequence[str] = (),
+) -> Model:
+    """The model, without reading a weight."""
+    offload = (offload,) if isinstance(offload, str) else tuple(offload)
+    if quantize not in ("nf4", "none"):
+        raise UserError(f"quantize is {quantize!r}. Pass 'nf4' or 'none'.")
+    if unknown := set(offload) - {"activations", "embedding"}:
+        raise UserError(f"offload names {min(unknown)!r}. Pass 'activations', 'embedding' or both.")
+    if not isinstance(compile, bool):
+        raise UserError(f"compile is {compile!r}. Pass True or False.")
+    dtype = choose_dtype(dtype, device)
+    bones = skeleton.build(config, probe.choose_attention(config), dtype, device)
+    return Model(name, bones, lora, quantize, device, dtype, count_remat(remat, len(bones.blocks)), compile, offload)
+
+
+def open_weights(model: Model) -> tuple[Model, Weights]:
+    """Download and check the files. A stored head that differs from its tied embedding unties them."""
+    weights, bones = Weights(hub.folder(model.name, weights=True)), model.skeleton
+    keys = weights.keys(bones)
+    head = weights.find(bones, f"{bones.head.name}.weight")
+    if bones.tied and head and weights.sample(head) != weights.sample(keys[f"{bones.tied}.weight"]):
+        bones.config.tie_word_embeddings = model.config.tie_word_embeddings = False
+        settings = model.quantize, model.device, model.dtype, model.remat, model.compile, model.offload
+        model = describe(model.name, bones.config, model.lora, *settings)
+    return model, weights
+
+
+def read_base(model: Model, weights: Weights | None, grid: Grid, on_leaf: Callable[[], None] = lambda: None) -> Any:
+    """Stream the base into its placement, from `weights` or at random."""
+    keys, flipped = weights.keys(model.skeleton) if weights else {}, transposed(model.skeleton)
+
+    def read(name: str, device: torch.device) -> Tensor:
+        on_leaf()
+        if weights is None:
+            return random_leaf(model, name, device)
+        dense = weights.read(keys[name])
+        leaf = to_leaf(model, name, dense.T if name in flipped else dense, device)
+        weights.check_finite(keys[name], leaf)
+        return leaf
+
+    return place(model, read, grid)
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(device).partition(":")[0] not in ("cpu", "cuda") or not (str(device).partition(":")[2] or "0").isdigit():
+        raise UserError(f"The device {device!r} is not supported. Pass cpu, cuda or cuda:N.")
+    device, count = torch.device(device), torch.cuda.device_count()
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= count:
+        raise UserError(f"The device {device} was asked for, but torch sees {count} GPUs. Pass --device cpu.")
+    own = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % count
+    return torch.device("cuda", own if device.index is None else device.index)
+
+
+def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if dtype is None or dtype == "auto":
+        fast = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.bfloat16 if fast else torch.float32
+    name = str(dtype).removeprefix("torch.")
+    if name not in ("float32", "bfloat16"):
+        raise UserError(f"The dtype {name} is not supported. Pass float32 or bfloat16.")
+    return getattr(torch, name)
+
+
+def count_remat(remat: bool | int | str, blocks: int) -> int:
+    if remat is True or remat == "all":
+        return blocks
+    if remat is False or remat == "none":
+        return 0
+    if not str(remat).isdigit():
+        raise UserError(f"--remat is {remat!r}. Pass none, all or a number of blocks.")
+    return min(int(remat), blocks)

@@ -1,0 +1,117 @@
+"""A Hugging Face folder with the adapter folded in, written one tensor at a time."""
+
+import fnmatch
+import json
+import math
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora.core.layers import Embedding
+from fnqlora.core.lora import merge_
+from fnqlora.core.model import Model, checked_lora
+from fnqlora.io import files, hub
+from fnqlora.io.weights import FLOATS, Stored, Weights, transposed
+from fnqlora.ops import nf4
+
+SHARD_BYTES = 5 * 10**9
+_COPIED = ("generation_config.json", "*processor_config.json")
+
+
+def save_merged(
+    path: Path,
+    model: Model,
+    weights: Weights,
+    lora: TensorDict,
+    tokenizer: Any,
+    *,
+    dequantized: bool,
+    dtype: torch.dtype | None,
+    stop: list[int],
+) -> None:
+    """Every stored tensor keeps its name, a vision tower's too. `dtype=None` keeps its dtype as well.
+
+    `stop` are the tokens that end a turn in the template that was trained with.
+    """
+    bones, adapter = model.skeleton, checked_lora(model, lora)
+    keys, flipped, modules = weights.keys(bones), transposed(bones), bones.adaptable
+    sources = {key: key for key in weights.stored}
+    config = hub.read_json(weights.folder / "config.json")
+    if bones.tied:
+        head, table = f"{bones.head.name}.weight", f"{bones.tied}.weight"
+        source, keys[head] = keys[table], weights.find(bones, head) or head
+        keys[table] = weights.find(bones, table) or table
+        sources.pop(keys[head], None)
+        sources |= dict.fromkeys((keys[table], keys[head]) if model.unties else (keys[table],), source)
+    leaves = {key: leaf for leaf, key in keys.items()}
+    for section in (config, config.get("text_config", {})):
+        if model.unties or not bones.tied:
+            section["tie_word_embeddings"] = False
+        if dtype is not None:
+            section.pop("torch_dtype", None)
+            section["dtype"] = str(dtype).removeprefix("torch.")
+
+    def merged(key: str) -> Tensor:
+        tensor, leaf = weights.read(sources[key]), leaves.get(key, "")
+        module = leaf.removesuffix(".weight")
+        requantize = dequantized and isinstance(model.base_shapes.get(leaf), nf4.NF4Tensor)
+        if not requantize and module not in model.targets:
+            return tensor
+        flip = leaf in flipped or isinstance(modules[module], Embedding)
+        weight = tensor.T if flip else tensor
+        weight = nf4.dequantize(nf4.quantize(weight)) if requantize else weight.to(torch.float32, copy=True)
+        if module in model.targets:
+            a, b = adapter[f"{module}.lora_A"], adapter[f"{module}.lora_B"]
+            merge_(weight, a, b, model.lora.scale, adapter.get(f"{module}.lora_magnitude"))
+        return weight.T if flip else weight
+
+    with files.staging(path.parent, path) as folder:
+        _write_shards(folder, {key: _as(weights.stored[s], dtype) for key, s in sources.items()}, merged)
+        for file in weights.folder.iterdir():
+            if any(fnmatch.fnmatch(file.name, pattern) for pattern in _COPIED):
+                shutil.copyfile(file, folder / file.name)
+        generation = folder / "generation_config.json"
+        settings = hub.read_json(generation) if generation.exists() else {}
+        generation.write_text(json.dumps(settings | {"eos_token_id": stop}, indent=2) + "\n")
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        tokenizer.save_pretrained(folder)
+        files.publish(folder, path)
+
+
+def _as(entry: Stored, dtype: torch.dtype | None) -> Stored:
+    if dtype is None or entry.dtype not in FLOATS:
+        return entry
+    code = next(code for code, known in FLOATS.items() if known == dtype)
+    return entry._replace(dtype=code, start=0, stop=math.prod(entry.shape) * dtype.itemsize)
+
+
+def _write_shards(folder: Path, entries: dict[str, Stored], make: Callable[[str], Tensor]) -> None:
+    """safetensors' own writer wants a whole shard in memory. The format is a JSON header, then the bytes."""
+    headers: list[dict[str, Any]] = [{}]
+    end = total = 0
+    for key, entry in entries.items():
+        size = entry.stop - entry.start
+        if end and end + size > SHARD_BYTES:
+            headers, end = [*headers, {}], 0
+        headers[-1][key] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + size]}
+        end, total = end + size, total + size
+
+    weight_map = {}
+    for number, header in enumerate(headers, 1):
+        name = f"model-{number:05}-of-{len(headers):05}.safetensors" if len(headers) > 1 else hub.SINGLE
+        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / name).open("wb") as stream:
+            stream.write(len(text).to_bytes(8, "little") + text)
+            for key in header:
+                tensor = make(key)
+                tensor = tensor.to(FLOATS.get(entries[key].dtype, tensor.dtype)).contiguous()
+                stream.write(tensor.view(-1).view(torch.uint8).numpy().data)
+                weight_map[key] = name
+    if len(headers) > 1:
+        (folder / hub.INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))

@@ -1,0 +1,39 @@
+"""Tokenizers: a model's own, or one of bytes that needs no download."""
+
+import os
+from typing import Any
+
+import tokenizers
+import transformers
+
+from fnqlora.errors import UserError
+from fnqlora.io import hub
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+    """The tokenizer of a preset, a hub id, a model's folder or an adapter's."""
+    folder = hub.folder(hub.canonical(name))
+    if not any((folder / file).exists() for file in _FILES):
+        raise UserError(f"{name} has no tokenizer. Save the model's tokenizer there, with save_pretrained.")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise UserError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+
+
+def tokenizer_at_hand(name: str) -> Any:
+    """For random weights: the model's tokenizer if it needs no download, or else the byte tokenizer."""
+    folder = hub.local_folder(name)
+    return load_tokenizer(folder) if folder and any((folder / f).exists() for f in _FILES) else byte_tokenizer()
+
+
+def byte_tokenizer() -> Any:
+    """259 tokens: padding, beginning, end, and one for each byte. It has no chat template."""
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    symbols = [*special.values(), *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)

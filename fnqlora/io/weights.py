@@ -1,0 +1,153 @@
+"""A model's safetensors files, checked as a whole and read one tensor at a time."""
+
+import hashlib
+import json
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors
+import torch
+from torch import Tensor
+
+from fnqlora.core.layers import Linear
+from fnqlora.core.model import Model
+from fnqlora.core.skeleton import Skeleton
+from fnqlora.errors import UserError
+from fnqlora.io import hub
+from fnqlora.ops import nf4
+
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_AGAIN = "Download or copy the model again."
+_SAMPLES, _SAMPLE_BYTES = 16, 2**16
+
+
+class Stored(NamedTuple):
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # in the file
+    stop: int
+
+
+class Weights:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.stored: dict[str, Stored] = {}
+        files = hub.weight_map(folder) if (folder / hub.INDEX).exists() else {}
+        if not files and not (folder / hub.SINGLE).exists():
+            pickled = "Its weights may be pickles, which are not loaded: " if any(folder.glob("*.bin")) else ""
+            raise UserError(
+                f"{folder} has no {hub.SINGLE}. {pickled}Pass a model in safetensors format, which "
+                "transformers' save_pretrained writes."
+            )
+        for name, file in files.items():
+            if not (folder / file).exists():
+                raise UserError(f"The shard {folder / file}, which holds {name}, is missing. {_AGAIN}")
+        for file in sorted(set(files.values())) or [hub.SINGLE]:
+            self.stored |= _header(folder / file)
+        self._listed = files
+
+    def keys(self, skeleton: Skeleton) -> dict[str, str]:
+        """The stored name of each leaf, once all are known to be there, in floating point and in shape."""
+        keys, flipped = {}, transposed(skeleton)
+        for leaf, expected in skeleton.shapes.items():
+            names = [leaf, *(n for n, owner in skeleton.head.leaves.items() if owner == leaf)]
+            key = next(filter(None, (self.find(skeleton, name) for name in names)), None)
+            if key is None:
+                place = self.folder / self._listed.get(leaf, hub.INDEX if self._listed else hub.SINGLE)
+                raise UserError(f"{place} lacks the tensor {leaf}, which config.json calls for. {_AGAIN}")
+            file, dtype, shape, _, _ = self.stored[key]
+            if expected.is_floating_point() and dtype not in FLOATS:
+                raise UserError(f"{key} in {file} is {dtype}: it is already quantised. Pass the original model.")
+            wanted = tuple(expected.T.shape if leaf in flipped else expected.shape)
+            if shape != wanted:
+                raise UserError(f"{key} in {file} has the shape {shape}, but config.json says {wanted}. {_AGAIN}")
+            keys[leaf] = key
+        return keys
+
+    def find(self, skeleton: Skeleton, name: str) -> str | None:
+        """Checkpoints put the text model under several prefixes, a multimodal one's especially."""
+        if name.startswith(f"{skeleton.head.name}."):
+            candidates = [name, f"language_model.{name}", f"embed_out.{name.rpartition('.')[2]}"]
+        else:
+            inside = name.removeprefix(f"{skeleton.backbone_name}.")
+            prefixes = ("model.language_model.", "language_model.model.", "model.", "")
+            candidates = [name, *(prefix + inside for prefix in prefixes)]
+        return next((key for key in candidates if key in self.stored), None)
+
+    def read(self, key: str) -> Tensor:
+        """A tensor backed by a mapping of its own, so that its pages leave memory when it is dropped."""
+        file = self.stored[key].file
+        try:
+            with safetensors.safe_open(file, "pt") as opened:
+                return opened.get_tensor(key)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{key} in {file} cannot be read: {error}. {_AGAIN}") from error
+
+    def sample(self, key: str) -> bytes:
+        """A digest of a tensor of up to 1 MiB, or of 1 MiB from evenly spaced places in a larger one."""
+        file, dtype, shape, start, stop = self.stored[key]
+        digest = hashlib.sha256(f"{dtype}{shape}".encode())
+        with file.open("rb") as stream:
+            for offset in range(start, stop, max(_SAMPLE_BYTES, (stop - start) // _SAMPLES)):
+                stream.seek(offset)
+                digest.update(stream.read(min(_SAMPLE_BYTES, stop - offset)))
+        return digest.digest()
+
+    def fingerprint(self) -> str:
+        """Identifies the config and the weights, wherever they lie and however they are split into files."""
+        config = hub.read_json(self.folder / "config.json")
+        config = {k: v for k, v in config.items() if k not in ("transformers_version", "_name_or_path")}
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        for key in sorted(self.stored):
+            digest.update(key.encode() + self.sample(key))
+        return digest.hexdigest()
+
+    def check_finite(self, key: str, leaf: Tensor) -> None:
+        # The mean of an NF4 weight's block maxima is finite only if every value is.
+        extremes = [nf4.unwrap(leaf).mean] if isinstance(leaf, nf4.NF4Tensor) else leaf.aminmax()
+        if not all(value.isfinite() for value in extremes):
+            raise UserError(f"{key} in {self.stored[key].file} holds values that are not finite. {_AGAIN}")
+
+
+def transposed(skeleton: Skeleton) -> set[str]:
+    return {f"{n}.weight" for n, m in skeleton.adaptable.items() if isinstance(m, Linear) and m.transposed}
+
+
+def to_leaf(model: Model, name: str, dense: Tensor, device: torch.device) -> Tensor:
+    """A stored tensor in the form that the base keeps it in."""
+    shape = model.base_shapes[name]
+    if isinstance(shape, nf4.NF4Tensor):
+        return nf4.quantize(dense.to(device))
+    return dense.to(device, shape.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def random_leaf(model: Model, name: str, device: torch.device) -> Tensor:
+    """A leaf of the true shape that depends on its name alone: normal for matrices, 1 for norms."""
+    shape = model.skeleton.shapes[name]
+    if shape.ndim < 2:
+        return torch.full_like(shape, 0 if name.endswith("bias") else 1, device=device)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    dense = torch.empty(shape.shape, dtype=shape.dtype, device=device).normal_(0, 0.02, generator=generator)
+    return nf4.quantize(dense) if isinstance(model.base_shapes[name], nf4.NF4Tensor) else dense
+
+
+def _header(file: Path) -> dict[str, Stored]:
+    """safetensors itself gives no offsets, and would not say which tensor a short file cuts."""
+    size = file.stat().st_size
+    try:
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            entries = json.loads(stream.read(length if length < size else 0))
+        entries.pop("__metadata__", None)
+        stored = {
+            name: Stored(file, e["dtype"], tuple(e["shape"]), *(8 + length + n for n in e["data_offsets"]))
+            for name, e in entries.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is truncated, or is no safetensors file. {_AGAIN}") from error
+    if cut := [name for name, entry in stored.items() if entry.stop > size]:
+        first = min(cut, key=lambda name: stored[name].start)
+        raise UserError(f"{file} is truncated: it ends after {size:,} bytes, inside {first}. {_AGAIN}")
+    return stored
