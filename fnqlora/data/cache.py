@@ -110,9 +110,7 @@ def _open(folder: Path, group: int) -> Dataset | None:
     return _dataset(arrays, record["digests"], group, record["template"], Stats(**fields))  # type: ignore
 
 
-def _dataset(
-    arrays: list[np.ndarray], digests: list[str], group: int, template: str | None, stats: Stats
-) -> Dataset:
+def _dataset(arrays: list[np.ndarray], digests: list[str], group: int, template: str | None, stats: Stats) -> Dataset:
     ids, mask, index = map(np.asarray, arrays)
     store = Store(ids, mask, index.reshape(-1, group, 3), _digest([digests, group]))
     return Dataset(store, np.arange(len(store.index)), template, stats)

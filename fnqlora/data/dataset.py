@@ -40,9 +40,7 @@ class Dataset:
     def __getitem__(self, item: int) -> tuple[Example, ...]:
         store = self.store
         spans = [slice(start, start + length) for start, length, _ in store.index[self.positions[item]]]
-        return tuple(
-            Example(np.array(store.ids[span], np.int64), np.array(store.mask[span])) for span in spans
-        )
+        return tuple(Example(np.array(store.ids[span], np.int64), np.array(store.mask[span])) for span in spans)
 
     def __iter__(self) -> Iterator[tuple[Example, ...]]:
         return (self[item] for item in range(len(self)))

@@ -85,9 +85,7 @@ class Encoder:
                     yield where, record, self._render(record, where)
             except BadRow as fault:
                 if not self.config.skip_bad_rows:
-                    hint = (
-                        " (--data.skip-bad-rows skips and counts such rows.)" if self.stats.rows > 1 else ""
-                    )
+                    hint = " (--data.skip-bad-rows skips and counts such rows.)" if self.stats.rows > 1 else ""
                     raise UserError(f"{source.name}, {place}: {fault}{hint}") from None
                 self._skipped = self._skipped or f"bad input, such as: {fault}"
                 count(self.stats.dropped, self._skipped, where)
@@ -186,9 +184,7 @@ def _chats(record: Chat | Pair) -> list[Chat]:
 
 def _texts(chat: Chat) -> Iterator[str]:
     for message, _ in chat.turns:
-        yield (
-            message["content"] if len(message) == 2 else json.dumps(message, ensure_ascii=False, default=str)
-        )
+        yield (message["content"] if len(message) == 2 else json.dumps(message, ensure_ascii=False, default=str))
     if chat.tools:
         yield json.dumps(chat.tools, ensure_ascii=False, default=str)
 

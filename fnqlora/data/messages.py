@@ -81,9 +81,7 @@ def _turn(value: object, field: str) -> Turn:
         message["tool_calls"] = [_call(call, f"{field}.tool_calls[{i}]") for i, call in enumerate(calls)]
     if reasoning := item.get("reasoning_content") or item.get("thinking") or item.get("reasoning"):
         message["reasoning_content"] = message["thinking"] = as_text(reasoning, f"{field}.reasoning_content")
-    message |= {
-        key: as_text(item[key], f"{field}.{key}") for key in ("name", "tool_call_id") if item.get(key)
-    }
+    message |= {key: as_text(item[key], f"{field}.{key}") for key in ("name", "tool_call_id") if item.get(key)}
     if item.get("weight") not in (None, 0, 1):
         raise BadRow(f"field '{field}.weight' must be 0 or 1, not {item['weight']!r}.")
     return Turn(message, role == "assistant" and item.get("weight") != 0)

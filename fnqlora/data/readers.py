@@ -75,9 +75,7 @@ def _encoding(path: Path, note: Note) -> str:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     if b"\0" in head:
-        raise UserError(
-            f"{path} holds NUL bytes: is it UTF-16 with no byte-order mark? Save it as UTF-8 text."
-        )
+        raise UserError(f"{path} holds NUL bytes: is it UTF-16 with no byte-order mark? Save it as UTF-8 text.")
     # A few broken bytes in UTF-8 are bad rows: to read the whole file as Windows-1252 would garble the rest.
     broken = wide = 0
     with io.TextIOWrapper(_open(path), "utf-8", errors="surrogateescape") as text:

@@ -30,8 +30,4 @@ def summary(dataset: Dataset) -> list[str]:
     names = ", ".join(stats.sources[:3]) + (f" and {len(stats.sources) - 3} more" * (len(stats.sources) > 3))
     template = f", template: {stats.template}" if stats.template else ""
     shapes = " + ".join(stats.shapes)
-    return [
-        f"{names}: {counted(stats.rows, 'row')}, shape: {shapes}{template}",
-        size(dataset),
-        *tallies(stats),
-    ]
+    return [f"{names}: {counted(stats.rows, 'row')}, shape: {shapes}{template}", size(dataset), *tallies(stats)]

@@ -36,9 +36,7 @@ MASKS = ("labels", "mask", "loss_mask", "assistant_masks", "completion_mask")
 PROMPTS = ("prompt", "question", "instruction", "input")
 AROUND = ("system", "tools", "functions")
 # Columns that describe a row, and are not a second half of it.
-METADATA = re.compile(
-    r"(.*[_ ])?(id|idx|index|url|source|meta|metadata|timestamp|date|held_out)|unnamed.*|__.*|#"
-)
+METADATA = re.compile(r"(.*[_ ])?(id|idx|index|url|source|meta|metadata|timestamp|date|held_out)|unnamed.*|__.*|#")
 PLACEHOLDER = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}')
 
 
@@ -145,9 +143,7 @@ def candidates(config: DataConfig, preference: bool) -> list[Shape]:
     """The shapes that the settings allow."""
     for flag, template in (("prompt", config.prompt), ("completion", config.completion)):
         if template is not None and not _placeholders(template):
-            raise UserError(
-                f'--data.{flag} {template!r} names no column. Put one in braces, as in "{{text}}".'
-            )
+            raise UserError(f'--data.{flag} {template!r} names no column. Put one in braces, as in "{{text}}".')
     named = _placeholders(config.prompt) + _placeholders(config.completion)
     if preference:
         if config.completion is not None or config.shape != "auto" or config.train_on_all:
@@ -188,9 +184,7 @@ def recognise(columns: Collection[str], shapes: list[Shape]) -> Shape:
     if len(fitting) > 1:
         raise BadRow(f"{found}, which can be read in more than one way. Pass {choices}.")
     if not fitting:
-        near = [
-            name for s in shapes if set(s.needs) & set(columns) for name in s.needs if name not in columns
-        ]
+        near = [name for s in shapes if set(s.needs) & set(columns) for name in s.needs if name not in columns]
         problem = f"field {near[0]!r} is missing: {found}" if near else f"{found}, which fit no known shape"
         raise BadRow(f"{problem}. Name the columns to use, as in {flags}.")
     if fitting[0].name == "text" and unused(fitting[0], columns):

@@ -98,9 +98,7 @@ def _hub(given: str, name: str, subset: str | None, split: str) -> Source:
     labels = {name: f.names for name, f in table.features.items() if isinstance(f, datasets.ClassLabel)}
 
     def named(row: dict[str, Any]) -> dict[str, Any]:
-        return from_arrow(row) | {
-            name: dict(enumerate(names)).get(row[name]) for name, names in labels.items()
-        }
+        return from_arrow(row) | {name: dict(enumerate(names)).get(row[name]) for name, names in labels.items()}
 
     digests = [file_digest(Path(file["filename"])) for file in table.cache_files]
     return Source(given, f"{digests}@{split}" if digests else None, lambda *_: _numbered(map(named, table)))

@@ -54,9 +54,7 @@ class Probe:
 
     def _message(self, message: Row, index: int) -> Row:
         if calls := message.get("tool_calls"):
-            return message | {
-                "tool_calls": [self._function(c, f"the tool calls of turn {index}") for c in calls]
-            }
+            return message | {"tool_calls": [self._function(c, f"the tool calls of turn {index}") for c in calls]}
         content, role = message["content"], message["role"]
         if not (word := FIRST_WORD.match(content)):
             return message
@@ -114,9 +112,7 @@ class SpanFinder:
             names = " and ".join(list(dict.fromkeys(lost))[:3])
             raise BadRow(f"the template ({template.name}) drops {names}. {template.cure}")
         if whole.text != text:
-            raise BadRow(
-                f"the turns cannot be found in what the template ({template.name}) writes. {template.cure}"
-            )
+            raise BadRow(f"the turns cannot be found in what the template ({template.name}) writes. {template.cure}")
 
         notes = []
         written = [m.get("reasoning_content", "").strip() for m, _ in chat.turns]

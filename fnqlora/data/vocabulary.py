@@ -30,9 +30,7 @@ class Vocabulary:
         self.control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
     def digest(self) -> str:
-        return hashlib.sha256(
-            json.dumps([self.backend.to_str(), self.named], default=str).encode()
-        ).hexdigest()
+        return hashlib.sha256(json.dumps([self.backend.to_str(), self.named], default=str).encode()).hexdigest()
 
     def encode(self, texts: list[str]) -> list[Any]:
         return self.backend.encode_batch(texts, add_special_tokens=False)

@@ -20,9 +20,7 @@ SHOWN = 1200  # characters of one stretch of a sample
 SIDES = ("chosen", "rejected")
 
 
-def show_data(
-    train: Dataset, held_out: Dataset | None, tokenizer: Any, *, samples: int, dump: Path | None
-) -> None:
+def show_data(train: Dataset, held_out: Dataset | None, tokenizer: Any, *, samples: int, dump: Path | None) -> None:
     if samples < 0:
         raise UserError(f"--samples must be 0 or more, not {samples}.")
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -69,9 +67,7 @@ def _highlighted(example: Example, tokenizer: Any) -> Text:
         so_far = tokenizer.decode(example.input_ids[:end].tolist(), clean_up_tokenization_spaces=False)
         piece, before = _printable(so_far[len(before) :]), so_far
         if len(piece) > SHOWN:
-            piece = (
-                f"{piece[: SHOWN // 2]} (... {len(piece) - SHOWN:,} characters ...) {piece[-SHOWN // 2 :]}"
-            )
+            piece = f"{piece[: SHOWN // 2]} (... {len(piece) - SHOWN:,} characters ...) {piece[-SHOWN // 2 :]}"
         text.append(f"[[{piece}]]" if target else piece, style="bold green" if target else "dim")
     return text
 

@@ -1,0 +1,58 @@
+"""Process-wide settings and readings. The command line makes them; importing fnqlora changes none."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+from fnqlora.sharding import world
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def configure(deterministic: bool = False) -> None:
+    transformers.logging.set_verbosity_error()
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # not glibc
+        # Keep freed memory: handing activations back and faulting them in again costs a sixth of a CPU step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def memory_to_plan_for(device: torch.device) -> int | None:
+    """All of a GPU, or a quarter of the host's memory, which other programs need too."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory if torch.cuda.is_available() else None
+    try:
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):
+        return None
+    with contextlib.suppress(OSError, ValueError):  # a container's limit
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // 4 // world.local_size()
+
+
+def peak_memory(device: torch.device) -> dict[str, int]:
+    if device.type == "cuda":
+        return {
+            "peak_memory_bytes": torch.cuda.max_memory_allocated(device),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
+    return {"peak_memory_bytes": _peak_resident()}
+
+
+def _peak_resident() -> int:
+    if sys.platform == "linux":  # getrusage would include the peak of the process that started this one
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
