@@ -83,7 +83,7 @@ def run_backbone(values: seam.Values, to_blocks: Mapping[str, Any], **inputs: An
 
 
 def layout_of(model: Model, batch: Batch) -> Layout:
-    rows = _to(model, batch.rows) if len(batch.rows) else None
+    rows = _to(model, batch.rows) if len(batch.rows) else torch.arange(len(batch.tokens), device=model.device)
     return Layout(batch.bounds.cpu(), _to(model, batch.bounds.clone()), rows)
 
 

@@ -86,10 +86,9 @@ def _packed(values: seam.Values, growing: Growing) -> Iterator[Tensor]:
     while True:
         cache.clear()
         batch = pack(list(growing.values()), share_prefixes=model.can_share_prefixes)
-        size = len(batch.tokens)
-        rows = batch.rows if len(batch.rows) else torch.arange(size)
-        paths = dict(zip(growing, rows.split(batch.bounds[1].diff().tolist()), strict=True))
-        yield run(batch.tokens, batch.positions, forward.layout_of(model, batch))[batch.bounds[0, 1:].long() - 1]
+        size, layout = len(batch.tokens), forward.layout_of(model, batch)
+        paths = dict(zip(growing, layout.rows.cpu().split(batch.bounds[1].diff().tolist()), strict=True))
+        yield run(batch.tokens, batch.positions, layout)[batch.bounds[0, 1:].long() - 1]
 
         # Long RoPE changes its frequencies at one length, where the cache has to be built again.
         while all(len(sequence) != switch for sequence in growing.values()):

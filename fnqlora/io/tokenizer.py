@@ -26,13 +26,16 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
 def tokenizer_at_hand(name: str) -> Any:
     """For random weights: the model's tokenizer if it needs no download, or else the byte tokenizer."""
     folder = hub.local_folder(name)
-    return load_tokenizer(folder) if folder and any((folder / f).exists() for f in _FILES) else byte_tokenizer()
+    if folder and any((folder / file).exists() for file in _FILES):
+        return load_tokenizer(folder)
+    return byte_tokenizer(hub.load_config(name, shapes_suffice=True).get_text_config().vocab_size)
 
 
-def byte_tokenizer() -> Any:
-    """259 tokens: padding, beginning, end, and one for each byte. It has no chat template."""
+def byte_tokenizer(size: int = 259) -> Any:
+    """Padding, beginning, end, a token for each byte, and unused ones up to `size`. It has no chat template."""
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     symbols = [*special.values(), *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    symbols += [f"<unused{i}>" for i in range(len(symbols), size)]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

@@ -19,7 +19,7 @@ class Layout(NamedTuple):
 
     host_bounds: Tensor  # (2, examples + 1) int32 on the CPU, so that reading it waits for no device
     bounds: Tensor  # the same on the device
-    rows: Tensor | None  # None when every example's keys are its own queries
+    rows: Tensor  # as many as the queries only if every example's keys are its own queries
 
 
 def attention(
@@ -34,11 +34,11 @@ def attention(
 
 @torch.library.custom_op("fnqlora::attention", mutates_args=())
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, bounds: Tensor, rows: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, bounds: Tensor, rows: Tensor,
     scale: float, window: int, softcap: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output, and the scores' log-sum-exp as (heads, tokens)."""
-    if rows is not None:
+    if len(rows) != len(q):
         k, v = k.index_select(0, rows), v.index_select(0, rows)
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     if attention_flash.supports(q, v, softcap):
@@ -49,16 +49,16 @@ def _forward(
 @torch.library.custom_op("fnqlora::attention_backward", mutates_args=())
 def _backward(
     grad: Tensor, out: Tensor, lse: Tensor,
-    q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, bounds: Tensor, rows: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, bounds: Tensor, rows: Tensor,
     scale: float, window: int, softcap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    keys, values = (k, v) if rows is None else (k.index_select(0, rows), v.index_select(0, rows))
+    keys, values = (k, v) if len(rows) == len(q) else (k.index_select(0, rows), v.index_select(0, rows))
     tensors = [t.contiguous() for t in (grad, out, lse, q, keys, values)]
     if attention_flash.supports(q, v, softcap):
         dq, dk, dv = attention_flash.backward(tensors, host_bounds, bounds, scale, window)
     else:
         dq, dk, dv = attention_tiled.backward(tensors, host_bounds, scale, window, softcap)
-    if rows is not None:  # a shared key sums its gradient over the examples, in float32
+    if len(rows) != len(q):  # a shared key sums its gradient over the examples, in float32
         dk = k.new_zeros(k.shape, dtype=torch.float32).index_add_(0, rows, dk.float())
         dv = v.new_zeros(v.shape, dtype=torch.float32).index_add_(0, rows, dv.float())
     return dq, dk.to(k.dtype), dv.to(v.dtype)
@@ -80,7 +80,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, bounds: Tensor, rows: Tensor | None,
+        q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, bounds: Tensor, rows: Tensor,
         scale: float, window: int, softcap: float,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         return _forward(q, k, v, host_bounds, bounds, rows, scale, window, softcap)

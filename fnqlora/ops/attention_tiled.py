@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-_TILE = 512
+_SMALLEST_TILE, _LARGEST_TILE = 64, 512
 
 
 def forward(
@@ -65,8 +65,10 @@ def _tiles(bounds: Tensor, window: int, like: Tensor) -> Iterator[tuple[slice, s
     """Queries, the keys that any of them sees, and the additive mask between the two."""
     queries, keys = bounds.tolist()
     for (q0, q1), (k0, k1) in zip(pairwise(queries), pairwise(keys), strict=True):
-        for start in range(q0, q1, _TILE):
-            stop = min(start + _TILE, q1)
+        # Small tiles skip more of the masked half, and large ones run nearer the matmul rate.
+        size = min(max(_SMALLEST_TILE, (k1 - k0) // 8), _LARGEST_TILE) if like.is_cpu else _LARGEST_TILE
+        for start in range(q0, q1, size):
+            stop = min(start + size, q1)
             own = k1 - (q1 - start)  # the first query's own key
             first, last = max(k0, own - window + 1) if window else k0, own + stop - start
             blocked = like.new_full((stop - start, last - first), -torch.inf)

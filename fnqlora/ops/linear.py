@@ -115,7 +115,7 @@ class _Linear(torch.autograd.Function):
         u, a, b, *weight = ctx.saved_tensors
         dx = du = db = None
         if b is not None:
-            du, db = grad @ b, (u.T @ grad).T
+            du, db = grad @ b.T.contiguous().T, (u.T @ grad).T  # other layouts are 2 to 5 times slower on CPUs
         if ctx.needs_input_grad[0]:
             dx = in_backward(_product, grad, du, a, *weight, ctx.in_features, False)
         return dx, du, None, db, None, None, None, None, None

@@ -112,7 +112,7 @@ def quantize(weight: Tensor) -> NF4Tensor:
     nearest = _nearest(weight.device)
     pieces = zip(blocks.split(rows), to_grid.split(rows), out.codes.split(rows * out.block // 2), strict=True)
     for piece, factor, packed in pieces:
-        cells = (piece * factor).add_(_GRID).clamp_(0, 2 * _GRID).int()
+        cells = (piece * factor).nan_to_num_().add_(_GRID).clamp_(0, 2 * _GRID).int()
         pairs = nearest.index_select(0, cells.view(-1)).view(torch.int16)  # little-endian
         packed.copy_((pairs << 4) | (pairs >> 8))
     return result

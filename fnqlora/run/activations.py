@@ -32,9 +32,14 @@ def trace(model: Model) -> Saved:
     meta = torch.device("meta")
     bones = skeleton.build(model.skeleton.config, model.skeleton.attention, model.dtype, meta)
     model = dataclasses.replace(model, skeleton=bones, device=meta, remat=0, compile=False, offload=())
-    # The difference of two lengths leaves out the weights, which are saved too.
-    short, long = _saved(model, _TOKENS), _saved(model, 2 * _TOKENS)
-    sizes = {name: (long[name] - short[name]) // _TOKENS for name in long}
+    try:  # The difference of two lengths leaves out the weights, which are saved too.
+        short, long = _saved(model, _TOKENS), _saved(model, 2 * _TOKENS)
+        sizes = {name: (long[name] - short[name]) // _TOKENS for name in long}
+    except RuntimeError:  # The model branches on values. Count what enters and leaves its linear layers.
+        sizes = {
+            site.name: sum(m.in_features + m.out_features for m in site.adaptable.values()) * model.dtype.itemsize
+            for site in bones.blocks
+        }
     mlps = [m for m in bones.blocks[0].seam.modules() if isinstance(m, SlicedMLP)]
     widths = [max(m.in_features, m.out_features) for mlp in mlps for m in mlp.modules() if hasattr(m, "lora_A")]
     blocks = tuple(sizes.pop(site.name, 0) for site in bones.blocks)

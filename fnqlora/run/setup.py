@@ -26,7 +26,7 @@ from fnqlora.sharding.base import units_of
 from fnqlora.sharding.spec import Grid
 
 # Compiling takes a minute or two. It is repaid in a run of more than about this many tokens x parameters.
-_WORTH_COMPILING = {"cpu": float("inf"), "cuda": 2e16}
+_WORTH_COMPILING = {"cpu": 3e13, "cuda": 2e16}
 
 
 @dataclasses.dataclass

@@ -1,0 +1,67 @@
+"""fnqlora beside TRL and torchtune on the CPU: SmolLM2-135M-Instruct, 8 examples a step, rank 8, float32.
+
+    pip install ".[bench]"
+    python -m venv tune && tune/bin/pip install torch torchtune==0.6.1 torchao==0.10.0
+    python benchmarks/cpu.py GSM8K_TEST.jsonl --torchtune tune/bin/python
+"""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import harness
+import tyro
+
+import fnqlora as fq
+from fnqlora.io import hub
+
+OURS = {
+    "fnqlora": [],
+    "fnqlora --share-prefixes off": ["--share-prefixes", "off"],
+    "fnqlora --quantize none": ["--quantize", "none"],
+    "fnqlora --compile on": ["--compile", "on"],
+    "fnqlora --lora.dora": ["--lora.dora"],
+}
+# The first of each is the fastest that --search found.
+TRL = [[], ["--micro-batch", 2], ["--micro-batch", 8, "--checkpointing"], ["--compile"]]
+TORCHTUNE = [[], ["--micro-batch", 2], ["--micro-batch", 4]]
+
+
+def main(data: Path, /, torchtune: str | None = None, steps: int = 7, search: bool = False, json: Path | None = None):
+    """
+    Args:
+        data: question/answer JSON Lines. Its first rows are used.
+        torchtune: the Python of an environment with torchtune.
+        steps: the first is a warm-up.
+        search: race the peers' settings against each other instead.
+        json: also write the results here.
+    """
+    model = hub.folder(hub.canonical("smollm2-135m"), weights=True)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        rows, examples = scratch / "rows.jsonl", scratch / "examples.json"
+        with data.open() as stream:
+            rows.write_text("".join(itertools.islice(stream, 8 * (steps + 1))))
+        tokens = harness.in_step_order(fq.data.load(rows, fq.load_tokenizer(model)), 8, steps, examples)
+
+        trainers = {}
+        for label, flags in list(OURS.items())[: 1 if search else None]:
+            common = "--model", model, "--data.path", rows, "--device", "cpu"
+            trainers[label] = harness.ours(*common, *flags, steps=steps, scratch=scratch)
+        for flags in TRL[: None if search else 1]:
+            trainers[" ".join(map(str, ["TRL", *flags]))] = harness.Trainer("with_trl", model, examples, *flags)
+        for flags in TORCHTUNE[: None if search else 1] if torchtune else ():
+            label = " ".join(map(str, ["torchtune, compiled", *flags]))
+            trainers[label] = harness.Trainer("with_torchtune", model, examples, *flags, python=torchtune)
+
+        before = harness.matmul_rate("cpu", 2048)
+        results = harness.race(trainers, tokens)
+        rate, flops = (before + harness.matmul_rate("cpu", 2048)) / 2, harness.needed_flops(model, examples)
+    for row in results.values():
+        row["share of matmul rate"] = row["tokens/s"] * flops / rate
+    print(f"The matmul rate is {rate / 1e9:.0f} GFLOP/s, and a token needs {flops / 1e6:.0f} MFLOP.\n")
+    harness.report(results, json)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,86 @@
+"""fnqlora beside transformers with PEFT and bitsandbytes on one GPU: true shapes, random weights, no download.
+
+    python benchmarks/gpu.py
+    python benchmarks/gpu.py --toy    # the same code on a tiny model, on the CPU
+"""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import harness
+import numpy as np
+import tyro
+
+import fnqlora as fq
+from fnqlora.io import hub
+
+LEAN = ("--remat", "all", "--offload", "activations", "embedding", "--compile", "off")
+
+
+class Case(NamedTuple):
+    model: str
+    lengths: list[int]  # of one step's examples
+    targets: float  # their share of the tokens
+    steps: int
+    flags: tuple = ("--compile", "on")
+    peer_micro_batch: int = 0  # 0: no peer
+
+
+CASES = {
+    "long": Case("llama2-7b", [2048] * 8, 1.0, 6, peer_micro_batch=2),
+    "short": Case("llama2-7b", np.random.default_rng(0).gamma(9, 22, 32).astype(int).tolist(), 0.55, 8, peer_micro_batch=16),
+    "lean": Case("llama3.1-8b", [2048] * 2, 1.0, 3, (*LEAN, "--micro-tokens", 4096)),
+    "64k": Case("llama3.1-8b", [64_000], 1.0, 2, LEAN),
+}
+
+
+def main(cases: tuple[str, ...] = tuple(CASES), toy: bool = False, json: Path | None = None):
+    device, results = "cpu" if toy else "cuda", {}
+    rate = harness.matmul_rate(device, 256 if toy else 8192)
+    print(f"The matmul rate is {rate / 1e12:.2f} TFLOP/s.\n")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        for label in cases:
+            case = CASES[label]
+            if toy:
+                lengths, model = [max(8, n // 64) for n in case.lengths], fq.testing.save_tiny_model(scratch / "tiny")
+                case = case._replace(model=str(model), lengths=lengths, steps=2, flags=LEAN)
+            for trainer, row in run(case, device, scratch, rate).items():
+                results[f"{label}: {trainer}"] = row
+    harness.report(results, json)
+
+
+def run(case: Case, device: str, scratch: Path, rate: float) -> dict:
+    """One process at a time, since each may need most of the GPU."""
+    config = hub.load_config(hub.canonical(case.model), shapes_suffice=True)
+    config.save_pretrained(scratch / "shape")
+    rows, examples, size = scratch / "rows.jsonl", scratch / "examples.json", len(case.lengths)
+    harness.write_random_tokens(rows, case.lengths * (case.steps + 1), 259, targets=case.targets)
+    dataset = fq.data.load(rows, fq.testing.tiny_tokenizer(), fq.data.DataConfig(max_length=max(case.lengths)))
+    tokens = harness.in_step_order(dataset, size, case.steps, examples)
+
+    flags = "--model", case.model, "--random-weights", "--device", device, "--batch-size", size, *case.flags
+    flags += "--data.path", rows, "--data.max-length", max(case.lengths)
+    peer = "with_peft", scratch / "shape", examples, "--micro-batch", case.peer_micro_batch, "--device", device
+    attempts = {"fnqlora": [lambda: harness.ours(*flags, steps=case.steps, scratch=scratch)]}
+    if case.peer_micro_batch:  # checkpointing slows it down, so it is only for when memory runs out
+        attempts["PEFT"] = [lambda: harness.Trainer(*peer), lambda: harness.Trainer(*peer, "--checkpointing")]
+
+    results, flops = {}, harness.needed_flops(case.model, examples)
+    for name, starts in attempts.items():
+        for start in starts:
+            try:
+                results[name] = row = harness.race({name: start()}, tokens)[name]
+            except RuntimeError as error:
+                print(error)
+                results[name] = {"failed": str(error).strip().splitlines()[-1][:120]}
+                continue
+            row["ratio"] = results["fnqlora"].get("tokens/s", 0) / row["tokens/s"]
+            row["share of matmul rate"] = row["tokens/s"] * flops / rate
+            break
+    return results
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

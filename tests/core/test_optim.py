@@ -1,0 +1,43 @@
+import pytest
+import torch
+import transformers
+
+import fnqlora as fq
+from tests.helpers import assert_close
+
+SCHEDULES = {
+    "cosine": (fq.optim.warmup_cosine_decay_schedule(0, 0.1, 3, 10), "cosine"),
+    "linear": (fq.optim.warmup_linear_decay_schedule(0, 0.1, 3, 10), "linear"),
+    "constant": (fq.optim.warmup_constant_schedule(0, 0.1, 3), "constant_with_warmup"),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_clipped_adamw_with_lora_plus_equals_torchs(name):
+    generator = torch.Generator().manual_seed(0)
+    params = {"lora_A": torch.randn(3, 4, generator=generator), "lora_B": torch.randn(5, generator=generator)}
+    theirs = {key: x.clone().requires_grad_() for key, x in params.items()}
+    groups = [{"params": [theirs["lora_A"]]}, {"params": [theirs["lora_B"]], "lr": 0.4}]
+    reference = torch.optim.AdamW(groups, 0.1, (0.8, 0.95), 1e-3, weight_decay=0.1)
+    scheduler = transformers.get_scheduler(SCHEDULES[name][1], reference, 3, 10)
+    adamw = fq.optim.adamw(SCHEDULES[name][0], 0.8, 0.95, 1e-3, weight_decay=0.1)
+    optimizer = fq.optim.chain(fq.optim.clip_by_global_norm(4.0), adamw, fq.optim.lora_plus(4))
+    state = optimizer.init(params)
+
+    for _ in range(10):
+        grads = fq.tree.map(lambda x: torch.randn(x.shape, generator=generator), params)
+        updates, state = optimizer.update(grads, state, params)
+        params = fq.optim.apply_updates(params, updates)
+        for key, p in theirs.items():
+            p.grad = grads[key]
+        torch.nn.utils.clip_grad_norm_(theirs.values(), 4.0)
+        reference.step()
+        scheduler.step()
+        assert_close(params, theirs)
+
+
+def test_bad_settings():
+    with pytest.raises(fq.UserError, match="learning rate"):
+        fq.optim.adamw(-1e-3)
+    with pytest.raises(fq.UserError, match="max_norm"):
+        fq.optim.clip_by_global_norm(0)

@@ -1,0 +1,205 @@
+import dataclasses
+
+import pytest
+import torch
+
+import fnqlora as fq
+from fnqlora.core import forward, layers
+from tests import helpers
+from tests.helpers import assert_close, examples, gradients, trained_lora
+
+EVERYTHING = ("all-linear", "lm_head", "embed_tokens")
+SGD = fq.optim.scale_by_learning_rate(1.0)  # shows the gradient's scale, which Adam would hide
+SEQUENCES, MASKS = examples()
+BATCH = fq.pack(SEQUENCES, MASKS)
+
+
+def setup(optimizer=SGD, **settings):
+    model, base = fq.testing.tiny_model(fq.LoraConfig(rank=4, **settings))
+    return model, base, fq.init_state(trained_lora(model, base), optimizer, fq.key(1))
+
+
+@pytest.mark.parametrize("quantize", ["nf4", "none"])
+@pytest.mark.parametrize("settings", [{}, {"dora": True}, {"rslora": True, "targets": ("q_proj", "layers.1.mlp.up_proj")}])
+def test_steps_equal_peft_with_torchs_adamw(tiny, tmp_path, quantize, settings):
+    model, base = fq.load(tiny, fq.LoraConfig(rank=4, **settings), quantize=quantize, device="cpu")
+    optimizer = fq.optim.chain(fq.optim.clip_by_global_norm(1.0), fq.optim.adamw(1e-3, weight_decay=0.1))
+    first = trained_lora(model, base)
+    state = fq.init_state(first, optimizer, fq.key(1))
+    peft = helpers.in_peft(tiny, model, base, first, tmp_path).train()
+    theirs = helpers.peft_leaves(peft)
+    reference = torch.optim.AdamW(theirs.values(), 1e-3, weight_decay=0.1)
+    for step in range(4):
+        sequences, masks = examples(seed=step)
+        state, metrics = fq.train_step(model, optimizer, base, state, [fq.pack(sequences, masks)])
+        reference.zero_grad()
+        (loss := helpers.stock_loss(peft, sequences, masks)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs.values(), 1.0)
+        reference.step()
+        assert_close([metrics["loss"], metrics["grad_norm"]], [loss, norm])
+    assert_close(state.lora, theirs)
+    assert not any(fq.tree.leaves(fq.tree.map(lambda a, b: (a == b).all(), first, state.lora)))
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_adapters_on_the_head_and_embedding_equal_pefts(tiny, tmp_path, dora, monkeypatch):
+    monkeypatch.setattr(forward, "ADAPTED_HEAD_LOGITS", 259 * 6)
+    model, base, state = setup(targets=EVERYTHING, dora=dora)
+    peft = helpers.in_peft(tiny, model, base, state.lora, tmp_path)
+    helpers.stock_loss(peft, SEQUENCES, MASKS).backward()
+    assert_close(fq.apply(model, base, state.lora, BATCH), helpers.stock_logits(peft, SEQUENCES))
+    assert_close(gradients(model, base, state.lora, BATCH)[1], {n: p.grad for n, p in helpers.peft_leaves(peft).items()})
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_dropout_equals_pefts_under_the_same_mask(tiny, tmp_path, dora, monkeypatch):
+    def every_third(x, *_):
+        return x * (torch.arange(x.shape[-1]) % 3 > 0) * 1.5
+
+    monkeypatch.setattr(layers.hashing, "dropout", every_third)
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: every_third(x))
+    model, base, state = setup(dropout=0.3, dora=dora)
+    peft = helpers.in_peft(tiny, model, base, state.lora, tmp_path).train()
+    helpers.stock_loss(peft, SEQUENCES, MASKS).backward()
+    ours = gradients(model, base, state.lora, BATCH, fq.key(0))[1]
+    assert_close(ours, {name: p.grad for name, p in helpers.peft_leaves(peft).items()})
+
+
+@pytest.mark.parametrize("settings", [{}, {"dora": True, "targets": EVERYTHING}])
+def test_a_new_adapter_changes_nothing(settings):
+    model, base, _ = setup(**settings)
+    assert_close(fq.apply(model, base, fq.init_lora(fq.key(0), model, base), BATCH), fq.apply(model, base, None, BATCH))
+
+
+@pytest.mark.parametrize("division", [[[0], [1], [2], [3]], [[3, 1], [2, 0]], [[2], [0, 3, 1]]])
+def test_any_division_into_micro_batches_equals_the_whole(division):
+    model, base, state = setup(dropout=0.3, targets=EVERYTHING)
+    parts = [fq.pack([SEQUENCES[i] for i in ids], [MASKS[i] for i in ids], ids=ids) for ids in division]
+    assert_close(fq.train_step(model, SGD, base, state, parts), fq.train_step(model, SGD, base, state, [BATCH]))
+
+
+def test_dropout_follows_the_key_the_step_and_the_example():
+    model, base, state = setup(dropout=0.3)
+    variants = [(state, BATCH), (state._replace(key=fq.key(2)), BATCH), (state._replace(step=state.step + 1), BATCH)]
+    variants.append((state, fq.pack(SEQUENCES, MASKS, ids=[4, 5, 6, 7])))
+    losses = {float(fq.train_step(model, SGD, base, s, [batch])[1]["loss"]) for s, batch in variants}
+    without = fq.loss(model, base, state.lora, BATCH)
+    assert len(losses | {float(without)}) == 5
+    assert without == fq.loss(fq.with_lora(model, fq.LoraConfig(rank=4)), base, state.lora, BATCH)
+
+
+@pytest.mark.parametrize("options", [{"remat": 1}, {"remat": 2}, {"remat": 2, "offload": ("activations", "embedding")}])
+def test_rematerialised_equals_plain_and_saves_less(options):
+    model, base, state = setup(dropout=0.3, dora=True)
+
+    def run(model):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
+            return gradients(model, base, state.lora, BATCH, fq.key(0)), sum(saved)
+
+    (plain, more), (lean, less) = run(model), run(dataclasses.replace(model, **options))
+    assert fq.tree.equal(plain, lean) and less < 0.7 * more
+
+
+@pytest.mark.parametrize("remat", [0, 2])
+def test_an_mlp_in_slices_equals_the_whole(remat, monkeypatch):
+    model, base, state = setup(dropout=0.3)
+    whole = gradients(model, base, state.lora, BATCH, fq.key(0))
+    monkeypatch.setattr(layers, "MLP_SLICE", 16)
+    assert_close(gradients(dataclasses.replace(model, remat=remat), base, state.lora, BATCH, fq.key(0)), whole)
+
+
+def test_shared_prefixes_change_nothing_and_are_refused_with_dropout():
+    model, base, state = setup(targets=EVERYTHING)
+    sequences = [SEQUENCES[2] + s for s in SEQUENCES] + [SEQUENCES[2], SEQUENCES[2] + SEQUENCES[0][:7], SEQUENCES[1]]
+    plain, shared = fq.pack(sequences), fq.pack(sequences, share_prefixes=True)
+    assert len(shared.tokens) < len(plain.tokens) / 2
+    assert_close(*(fq.apply(model, base, state.lora, batch) for batch in (shared, plain)))
+    assert_close(*(fq.train_step(model, SGD, base, state, [batch]) for batch in (shared, plain)))
+    with pytest.raises(fq.UserError, match="dropout"):
+        fq.train_step(setup(targets=EVERYTHING, dropout=0.1)[0], SGD, base, state, [shared])
+
+
+def test_a_step_is_pure():
+    optimizer, random_state = fq.optim.adamw(1e-2), torch.get_rng_state()
+    model, base, state = setup(optimizer, dropout=0.3)
+    before = fq.tree.copy((base, state, BATCH))
+    first, second = (fq.train_step(model, optimizer, base, state, [BATCH, BATCH]) for _ in range(2))
+    assert fq.tree.equal(first, second) and fq.tree.equal((base, state, BATCH), before)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not any(x.requires_grad for x in fq.tree.leaves((first, state)))
+
+
+def test_models_over_one_skeleton_do_not_disturb_each_other():
+    model, base, state = setup()
+    model = dataclasses.replace(model, remat=2)
+    other = fq.with_lora(model, fq.LoraConfig(rank=4, alpha=1))
+    both = fq.value_and_grad(lambda p: fq.loss(model, base, p, BATCH) + fq.loss(other, base, p, BATCH))(state.lora)
+    assert_close(both, fq.tree.map(torch.add, *(gradients(m, base, state.lora, BATCH) for m in (model, other))))
+
+
+@pytest.mark.parametrize("spoil", [lambda t: t * torch.nan, lambda t: t + torch.inf, lambda t: (t - t.detach()).sqrt()])
+def test_what_is_not_finite_never_reaches_the_adapter(spoil):
+    optimizer = fq.optim.adamw(1e-2)
+    model, base, state = setup(optimizer)
+    loss_fn = lambda *args: (spoil(fq.loss(*args)), 1, {})  # noqa: E731
+    new, metrics = fq.train_step(model, optimizer, base, state, [BATCH], loss_fn=loss_fn)
+    assert metrics["skipped"] and new.step == 1 and fq.tree.equal(new[:2], state[:2])
+
+
+def test_batches_without_targets():
+    model, base, state = setup()
+    empty = fq.pack([[4, 5]], [[0, 0]])
+    assert fq.loss(model, base, state.lora, empty) == 0
+    assert fq.train_step(model, SGD, base, state, [empty])[1]["skipped"]
+    assert_close(*(fq.train_step(model, SGD, base, state, b)[0] for b in ([empty, BATCH], [BATCH])))
+
+
+def test_a_users_loss_accumulates_with_its_aux():
+    def squared(model, base, lora, batch, key):
+        logprobs = fq.token_logprobs(model, base, lora, batch, key)
+        return logprobs.square().sum(), batch.target_weights.sum(), {"nll": -logprobs.sum()}
+
+    model, base, state = setup()
+    parts = [fq.pack([s], [m]) for s, m in zip(SEQUENCES, MASKS, strict=True)]
+    new, metrics = fq.train_step(model, SGD, base, state, parts, loss_fn=squared)
+    loss, grads = fq.value_and_grad(lambda p: fq.token_logprobs(model, base, p, BATCH).square().mean())(state.lora)
+    assert_close([metrics["loss"], metrics["nll"]], [loss, fq.loss(model, base, state.lora, BATCH)])
+    assert_close(new.lora, fq.tree.map(torch.sub, state.lora, grads))
+
+
+@pytest.mark.parametrize("from_adapter", [False, True])
+def test_dpo_equals_a_direct_computation_with_peft(tiny, tmp_path, from_adapter):
+    model, base, state = setup()
+    sequences = [SEQUENCES[0] + [7, 8], SEQUENCES[0] + [9], SEQUENCES[2] + [5], SEQUENCES[2] + [6, 6, 6]]
+    masks = [[int(i >= n) for i in range(len(s))] for s, n in zip(sequences, (13, 13, 20, 20), strict=True)]
+    start = trained_lora(model, base, seed=1) if from_adapter else None
+    reference = helpers.in_peft(tiny, model, base, start, tmp_path) if from_adapter else helpers.stock(tiny, base)
+    policy = helpers.in_peft(tiny, model, base, state.lora, tmp_path)
+    ratios = helpers.stock_logprobs(policy, sequences, masks) - helpers.stock_logprobs(reference, sequences, masks)
+    (loss := -torch.nn.functional.logsigmoid(0.5 * (ratios[::2] - ratios[1::2])).mean()).backward()
+
+    batch = fq.pack(sequences, masks, groups=[0, 0, 1, 1], share_prefixes=True)
+    new, metrics = fq.train_step(model, SGD, base, state, [batch], loss_fn=fq.dpo_loss(0.5, start))
+    assert_close(metrics["loss"], loss)
+    grads = {name: p.grad for name, p in helpers.peft_leaves(policy).items()}
+    assert_close(fq.tree.map(torch.sub, state.lora, new.lora), grads, 1e-4)
+    with pytest.raises(fq.UserError, match="pairs"):
+        fq.train_step(model, SGD, base, state, [fq.pack(sequences)], loss_fn=fq.dpo_loss())
+
+
+def test_a_wrong_tree_names_its_leaf():
+    model, base, state = setup()
+    name = "model.layers.1.mlp.up_proj"
+    flat, nest = fq.tree.named(state.lora), fq.tree.nest
+    for lora in (
+        {k: v for k, v in flat.items() if k != f"{name}.lora_A"},
+        flat | {f"{name}.lora_C": torch.ones(1)},
+        flat | {f"{name}.lora_B": torch.ones(128, 5)},
+    ):
+        with pytest.raises(fq.UserError, match=f"{name}.lora_"):
+            fq.loss(model, base, nest(lora), BATCH)
+    with pytest.raises(fq.UserError, match=f"{name}.weight"):
+        fq.loss(model, nest(fq.tree.named(base) | {f"{name}.weight": torch.ones(2, 2)}), None, BATCH)
+    with pytest.raises(fq.UserError, match="vocabulary"):
+        fq.loss(model, base, None, fq.pack([[1, 259]]))

@@ -1,0 +1,89 @@
+"""The CPU's equalities on a GPU, within bfloat16's rounding. Nothing here downloads."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import fnqlora as fq
+from fnqlora.ops import nf4
+from tests import families, helpers
+from tests.helpers import assert_close, examples, gradients, trained_lora
+
+pytestmark = pytest.mark.cuda
+SEQUENCES, MASKS = examples((200, 5, 77, 2))
+BATCH = fq.pack(SEQUENCES, MASKS)
+ROUNDING = 8e-2
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (576, 576), (6, 10), (3, 5)])
+def test_the_codec_equals_the_cpus(shape):
+    w = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    on_cpu = nf4.quantize(w)
+    for dtype in torch.float32, torch.bfloat16:
+        assert torch.equal(nf4.dequantize(on_cpu.to("cuda"), dtype).cpu(), nf4.dequantize(on_cpu, dtype))
+    assert_close(nf4.dequantize(nf4.quantize(w.cuda())), nf4.dequantize(on_cpu), 1e-3)
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 2 * ROUNDING)])
+def test_gradients_equal_the_cpus(name, dtype, tolerance, tmp_path):
+    folder, config = families.save(name, tmp_path), fq.LoraConfig(dropout=0.1)
+    on_cpu, on_gpu = fq.load(folder, config, device="cpu"), fq.load(folder, config, device="cuda", dtype=dtype)
+    lora = trained_lora(*on_cpu)
+    ours = gradients(*on_gpu, lora.to("cuda"), BATCH, fq.key(0))
+    assert_close(ours, gradients(*on_cpu, lora, BATCH, fq.key(0)), tolerance)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"remat": True},
+        {"remat": True, "offload": ("activations", "embedding")},
+        {"compile": True, "remat": 1},
+        {"placement": fq.Placement(cpu_offload=True)},
+    ],
+)
+def test_ways_to_run_agree(tiny, options):
+    config = fq.LoraConfig(dora=True, dropout=0.1)
+    plain, other = fq.load(tiny, config), fq.load(tiny, config, **options)
+    lora = trained_lora(*plain)
+    assert_close(gradients(*other, lora, BATCH, fq.key(0)), gradients(*plain, lora, BATCH, fq.key(0)), ROUNDING)
+
+
+def test_divisions_shared_prefixes_and_transforms_agree(tiny):
+    model, base = fq.load(tiny)
+    lora, sgd = trained_lora(model, base), fq.optim.scale_by_learning_rate(1.0)
+    state, sequences = fq.init_state(lora, sgd, fq.key(0)), [SEQUENCES[2] + s for s in SEQUENCES]
+    expected = gradients(model, base, lora, fq.pack(sequences))[1]
+    for batches in [fq.pack([s]) for s in sequences], [fq.pack(sequences, share_prefixes=True)]:
+        new, _ = fq.train_step(model, sgd, base, state, batches)
+        assert_close(fq.tree.map(torch.sub, lora, new.lora), expected, ROUNDING)
+    assert_close(torch.func.grad(lambda p: fq.loss(model, base, p, fq.pack(sequences)))(lora), expected, ROUNDING)
+
+
+def test_a_step_does_not_wait_for_the_device(tiny):
+    model, base = fq.load(tiny, fq.LoraConfig(dropout=0.1))
+    optimizer = fq.optim.chain(fq.optim.clip_by_global_norm(1.0), fq.optim.adamw(1e-3))
+    state = fq.init_state(trained_lora(model, base), optimizer, fq.key(0))
+    state, first = fq.train_step(model, optimizer, base, state, [BATCH])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        state, second = fq.train_step(dataclasses.replace(model, remat=1), optimizer, base, state, [BATCH])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert second["loss"] < first["loss"]
+
+
+def test_a_deterministic_run_repeats_and_generates(flags, tmp_path, cli):
+    for name in "ab":
+        arguments = *flags, "--device", "cuda", "--deterministic", "--max-steps", 4, "--out", tmp_path / name
+        helpers.finish(helpers.start("train.py", *arguments))
+    assert fq.tree.equal(helpers.adapter_file(tmp_path / "a"), helpers.adapter_file(tmp_path / "b"))
+    assert "Adapter" in cli("generate", tmp_path / "a", "--prompt", "Hi", "--compare", "--max-new-tokens", 8)
+
+
+def test_sharding_over_the_gpus_that_there_are(tmp_path):
+    """With one GPU, two ranks share it over gloo."""
+    ranks = max(2, torch.cuda.device_count())
+    assert "all equal" in helpers.finish(helpers.start("-m", "tests.sharding.ranks", tmp_path, "cuda", ranks=ranks))
