@@ -40,9 +40,7 @@ def turns(*pairs):
     return [{"role": role, "content": content} for role, content in pairs]
 
 
-EXCHANGES = turns(
-    ("user", "Ask one"), ("assistant", "Reply one"), ("user", "Ask two"), ("assistant", "Reply two")
-)
+EXCHANGES = turns(("user", "Ask one"), ("assistant", "Reply one"), ("user", "Ask two"), ("assistant", "Reply two"))
 CASES = {
     "one exchange": {"messages": EXCHANGES[:2]},
     "two exchanges": {"messages": EXCHANGES},
@@ -106,9 +104,7 @@ def check(source, reference, row):
         marked = transformers(reference, return_assistant_tokens_mask=True)
         if marked["input_ids"] == ids.tolist():
             theirs = stretches(tokenizer, marked["input_ids"], marked["assistant_masks"])
-            return (
-                ("right, equal to the markers", "") if ours == theirs else ("differs", f"{ours} | {theirs}")
-            )
+            return ("right, equal to the markers", "") if ours == theirs else ("differs", f"{ours} | {theirs}")
     return "right", ""
 
 

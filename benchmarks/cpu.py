@@ -1,8 +1,8 @@
 """fnqlora beside TRL and torchtune on the CPU: SmolLM2-135M-Instruct, 8 examples a step, rank 8, float32.
 
-    pip install ".[bench]"
-    python -m venv tune && tune/bin/pip install torch torchtune==0.6.1 torchao==0.10.0
-    python benchmarks/cpu.py GSM8K_TEST.jsonl --torchtune tune/bin/python
+pip install ".[bench]"
+python -m venv tune && tune/bin/pip install torch torchtune==0.6.1 torchao==0.10.0
+python benchmarks/cpu.py GSM8K_TEST.jsonl --torchtune tune/bin/python
 """
 
 import itertools
@@ -22,18 +22,15 @@ OURS = {
     "fnqlora --compile on": ["--compile", "on"],
     "fnqlora --lora.dora": ["--lora.dora"],
 }
-# The first of each is the fastest that --search found.
-TRL = [[], ["--micro-batch", 2], ["--micro-batch", 8, "--checkpointing"], ["--compile"]]
-TORCHTUNE = [[], ["--micro-batch", 2], ["--micro-batch", 4]]
+MICRO_BATCHES = (1, 2)  # the peers pad, so larger ones waste more
 
 
-def main(data: Path, /, torchtune: str | None = None, steps: int = 7, search: bool = False, json: Path | None = None):
+def main(data: Path, /, torchtune: str | None = None, steps: int = 5, json: Path | None = None):
     """
     Args:
         data: question/answer JSON Lines. Its first rows are used.
         torchtune: the Python of an environment with torchtune.
         steps: the first is a warm-up.
-        search: race the peers' settings against each other instead.
         json: also write the results here.
     """
     model = hub.folder(hub.canonical("smollm2-135m"), weights=True)
@@ -45,14 +42,14 @@ def main(data: Path, /, torchtune: str | None = None, steps: int = 7, search: bo
         tokens = harness.in_step_order(fq.data.load(rows, fq.load_tokenizer(model)), 8, steps, examples)
 
         trainers = {}
-        for label, flags in list(OURS.items())[: 1 if search else None]:
+        for label, flags in OURS.items():
             common = "--model", model, "--data.path", rows, "--device", "cpu"
             trainers[label] = harness.ours(*common, *flags, steps=steps, scratch=scratch)
-        for flags in TRL[: None if search else 1]:
-            trainers[" ".join(map(str, ["TRL", *flags]))] = harness.Trainer("with_trl", model, examples, *flags)
-        for flags in TORCHTUNE[: None if search else 1] if torchtune else ():
-            label = " ".join(map(str, ["torchtune, compiled", *flags]))
-            trainers[label] = harness.Trainer("with_torchtune", model, examples, *flags, python=torchtune)
+        for size in MICRO_BATCHES:
+            peer = model, examples, "--micro-batch", size
+            trainers[f"TRL, batch {size}"] = harness.Trainer("with_trl", *peer)
+            if torchtune:
+                trainers[f"torchtune, batch {size}"] = harness.Trainer("with_torchtune", *peer, python=torchtune)
 
         before = harness.matmul_rate("cpu", 2048)
         results = harness.race(trainers, tokens)

@@ -53,9 +53,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
 
-    print(
-        "| Rows | Tokens | First start | For each row | Peak memory | Second start |\n" + "| --- " * 6 + "|"
-    )
+    print("| Rows | Tokens | First start | For each row | Peak memory | Second start |\n" + "| --- " * 6 + "|")
     results = []
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FNQLORA_CACHE"] = folder

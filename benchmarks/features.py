@@ -1,6 +1,6 @@
 """What single features cost or gain on the CPU, each through the command line.
 
-    python benchmarks/features.py prefix lengths planner sweep ranks loading save true-size
+python benchmarks/features.py prefix lengths planner sweep ranks loading save true-size
 """
 
 import json
@@ -49,7 +49,9 @@ def predicted(*flags):
 
 
 def rows(scratch, lengths, vocabulary=49_152, **options):
-    path = harness.write_random_tokens(Path(tempfile.mkdtemp(dir=scratch), "rows.jsonl"), lengths, vocabulary, **options)
+    path = harness.write_random_tokens(
+        Path(tempfile.mkdtemp(dir=scratch), "rows.jsonl"), lengths, vocabulary, **options
+    )
     return "--device", "cpu", "--data.path", path, "--data.max-length", 8000
 
 
@@ -80,7 +82,9 @@ def lengths(scratch):
     results = {}
     for length in 800, 2000, 4000, 8000:
         flags = *rows(scratch, [length], targets=0.5), "--remat", "all"
-        results[f"{length} tokens"] = harness.race({"": harness.ours(*flags, steps=1, scratch=scratch)}, [length], 0)[""]
+        results[f"{length} tokens"] = harness.race({"": harness.ours(*flags, steps=1, scratch=scratch)}, [length], 0)[
+            ""
+        ]
         results[f"{length} tokens"]["predicted GiB"] = predicted(*flags, "--max-steps", 2)["peak_bytes"] / GIB
     return results
 
@@ -161,7 +165,9 @@ def true_size(scratch):
 
 
 if __name__ == "__main__":
-    known = {f.__name__.replace("_", "-"): f for f in (prefix, lengths, planner, sweep, ranks, loading, save, true_size)}
+    known = {
+        f.__name__.replace("_", "-"): f for f in (prefix, lengths, planner, sweep, ranks, loading, save, true_size)
+    }
     if not sys.argv[1:] or set(sys.argv[1:]) - known.keys():
         sys.exit(__doc__)
     for chosen in sys.argv[1:]:

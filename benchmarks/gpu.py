@@ -1,7 +1,7 @@
 """fnqlora beside transformers with PEFT and bitsandbytes on one GPU: true shapes, random weights, no download.
 
-    python benchmarks/gpu.py
-    python benchmarks/gpu.py --toy    # the same code on a tiny model, on the CPU
+python benchmarks/gpu.py
+python benchmarks/gpu.py --toy    # the same code on a tiny model, on the CPU
 """
 
 import tempfile
@@ -29,7 +29,9 @@ class Case(NamedTuple):
 
 CASES = {
     "long": Case("llama2-7b", [2048] * 8, 1.0, 6, peer_micro_batch=2),
-    "short": Case("llama2-7b", np.random.default_rng(0).gamma(9, 22, 32).astype(int).tolist(), 0.55, 8, peer_micro_batch=16),
+    "short": Case(
+        "llama2-7b", np.random.default_rng(0).gamma(9, 22, 32).astype(int).tolist(), 0.55, 8, peer_micro_batch=16
+    ),
     "lean": Case("llama3.1-8b", [2048] * 2, 1.0, 3, (*LEAN, "--micro-tokens", 4096)),
     "64k": Case("llama3.1-8b", [64_000], 1.0, 2, LEAN),
 }

@@ -30,12 +30,18 @@ FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4}),
     "llama3.1": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
     "llama3.1-old-spelling": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
-    "llama-dynamic-rope": ("llama", {"max_position_embeddings": 8, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+    "llama-dynamic-rope": (
+        "llama",
+        {"max_position_embeddings": 8, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+    ),
     "mistral": ("mistral", {"sliding_window": 6}),
     "phi3": ("phi3", {"sliding_window": 6}),
     "phi3-long-rope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONG}),
     "gemma": ("gemma", {"head_dim": 16, "num_key_value_heads": 1}),
-    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8}),
+    "gemma2": (
+        "gemma2",
+        GEMMA | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    ),
     "gemma3": ("gemma3_text", GEMMA | {"layer_types": ALTERNATING}),
     "gemma4": (
         "gemma4_text",
@@ -75,7 +81,9 @@ def save(name, folder, **changes):
     if name.endswith("old-spelling"):
         config = json.loads((folder / "config.json").read_text())
         rope = config.pop("rope_parameters")
-        (folder / "config.json").write_text(json.dumps(config | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}))
+        (folder / "config.json").write_text(
+            json.dumps(config | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope})
+        )
     return folder
 
 

@@ -50,7 +50,9 @@ def stock(folder, base=None, attention="eager"):
     """transformers' own model, with the dequantised weights of `base` if that is given."""
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation=attention)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation=attention
+    )
     for name, leaf in fq.tree.named(base).items():
         if isinstance(leaf, nf4.NF4Tensor):
             dense = leaf.get_original_weight().cpu()
@@ -119,7 +121,9 @@ def start(*arguments, ranks=0):
     """Python in a process of its own, or under torchrun."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
     command = [sys.executable, *(launcher if ranks else []), *arguments]
-    return subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        list(map(str, command)), cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def finish(process, fails=False):

@@ -20,7 +20,9 @@ args = parser.parse_args()
 dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
 
 with torch.device(args.device):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(args.config), dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(args.config), dtype=dtype
+    )
 for name in [n for n, m in model.model.layers.named_modules() if isinstance(m, torch.nn.Linear)]:
     weight = model.model.layers.get_submodule(name).weight.data
     layer = bnb.nn.Linear4bit(*weight.T.shape, bias=False, compute_dtype=dtype, quant_type="nf4", device="meta")

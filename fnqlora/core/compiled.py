@@ -10,20 +10,22 @@ from torch.utils import _pytree
 
 from fnqlora.core.layers import Linear, Wrapper
 
+_SETTINGS = {
+    "recompile_limit": 256,  # unlike blocks, other adapters and other models all add graphs to one function
+    # Dropout's seeds reach a layer as a buffer, and their length varies.
+    "force_nn_module_property_static_shapes": False,
+    "force_parameter_static_shapes": False,
+}
+
 
 class Compiled(Wrapper):
     """Runs a block compiled. It is called inside `functional_call`, so weights are inputs of the graph."""
-
-    def __init__(self, inner: nn.Module, packed: bool) -> None:
-        super().__init__(inner)
-        self.packed = packed
 
     def forward(self, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if not hidden.requires_grad:  # the first block would otherwise need a graph of its own
             hidden = hidden.detach().requires_grad_()
         _mark_varying(self.inner, hidden, args, kwargs)
-        # Unlike blocks, other adapters and other models all add graphs to the same function.
-        with torch._dynamo.config.patch(recompile_limit=256, force_nn_module_property_static_shapes=False):
+        with torch._dynamo.config.patch(_SETTINGS):
             return _compiled()(self.inner, hidden, args, kwargs)
 
 

@@ -66,7 +66,7 @@ def run_block(
         copies = {name: dict(mapping) for name, mapping in before.items()}
         module = site.seam.inner
         if model.compile and training and hidden.shape[1] <= layers.MLP_SLICE:
-            module = compiled.Compiled(module, model.skeleton.packed)
+            module = compiled.Compiled(module)
         return _call(model, site, module, tensors, (hidden, *args), kwargs | copies), copies
 
     def with_weights(weights: Mapping[str, Tensor]) -> Any:

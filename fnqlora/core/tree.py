@@ -8,6 +8,7 @@ import optree
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.utils import _pytree
 
 from fnqlora.errors import UserError
 from fnqlora.ops import dtensors, nf4
@@ -15,6 +16,13 @@ from fnqlora.ops import dtensors, nf4
 __all__ = ["combine", "copy", "describe", "equal", "leaves", "map", "named", "partition", "stack"]
 
 _NAMESPACE = "fnqlora"
+
+
+class Tree(TensorDict):
+    """A TensorDict that prints as a table."""
+
+    def __repr__(self) -> str:
+        return describe(self)
 
 
 def _children(node: TensorDict) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
@@ -27,11 +35,17 @@ def _children(node: TensorDict) -> tuple[list[Any], tuple[str, ...], tuple[str, 
 def _node(keys: Any, children: Iterable[Any]) -> TensorDict:
     items = dict(zip(keys, children, strict=True))
     if all(isinstance(child, Tensor | TensorDict) for child in items.values()):
-        return TensorDict._new_unsafe(items, torch.Size(), nested=False)  # checking costs more than a step's map
-    return TensorDict(items)
+        return Tree._new_unsafe(items, torch.Size(), nested=False)  # checking costs more than a step's map
+    return Tree(items)
 
 
-optree.register_pytree_node(TensorDict, _children, _node, namespace=_NAMESPACE)  # type: ignore[arg-type]
+for _kind in TensorDict, Tree:
+    optree.register_pytree_node(_kind, _children, _node, namespace=_NAMESPACE)  # type: ignore[arg-type]
+# torch.func goes by exact types, so it is told to treat a Tree as it does a TensorDict.
+_plain = _pytree.SUPPORTED_NODES[TensorDict]
+_pytree.register_pytree_node(
+    Tree, _plain.flatten_fn, _plain.unflatten_fn, flatten_with_keys_fn=_plain.flatten_with_keys_fn
+)
 
 
 def flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
@@ -64,9 +78,9 @@ def flatten_together(tree: Any, *rest: Any) -> tuple[list[list[Any]], optree.PyT
     columns = [first]
     for other in rest:
         values, other_spec = flatten(other)
-        if other_spec != spec:
+        if not _alike(spec, other_spec):
             odd = sorted(set(_names(spec)) ^ set(_names(other_spec)))
-            detail = f"only one has the leaf {odd[0]}" if odd else "they are made of different containers"
+            detail = f"only one has the leaf {odd[0]}" if odd else "their leaves are in another order"
             raise UserError(f"The trees differ: {detail}. Pass trees of one structure.")
         columns.append(values)
     return columns, spec
@@ -120,7 +134,7 @@ def equal(a: Any, b: Any) -> bool:
         return all(torch.equal(p.cpu(), q.cpu()) for p, q in zip(_parts(x), _parts(y), strict=True))
 
     (xs, a_spec), (ys, b_spec) = flatten(a), flatten(b)
-    return a_spec == b_spec and all(builtins.map(same, xs, ys))
+    return _alike(a_spec, b_spec) and all(builtins.map(same, xs, ys))
 
 
 def nbytes(tree: Any) -> int:
@@ -146,6 +160,10 @@ def describe(tree: Any) -> str:
 def format_bytes(count: float) -> str:
     power = min(3, max(0, int(count).bit_length() - 1) // 10)
     return f"{count / 1024**power:.{min(power, 2)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def _alike(a: optree.PyTreeSpec, b: optree.PyTreeSpec) -> bool:
+    return a == b or a.paths() == b.paths()  # a user's TensorDict pairs up with a Tree
 
 
 def _names(spec: optree.PyTreeSpec) -> list[str]:

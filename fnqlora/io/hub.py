@@ -1,7 +1,9 @@
 """From what the user calls a model to a folder and a config, with a reason and a cure when that fails."""
 
+import contextlib
 import copy
 import difflib
+import functools
 import hashlib
 import json
 import os
@@ -17,7 +19,7 @@ from fnqlora.errors import UserError
 from fnqlora.io.presets import PRESETS
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 _PASS_INSTEAD = "Pass the original, unquantised model in safetensors format; fnqlora quantises it itself."
 
 
@@ -51,7 +53,7 @@ def folder(name: str, *, weights: bool = False) -> Path:
     if weights:
         wanted = set(weight_map(path).values()) if (path / INDEX).exists() else {SINGLE}
         if not all((path / file).exists() for file in wanted):
-            _download(name, sorted(wanted), revision=path.name)
+            _download(name, tuple(sorted(wanted)), revision=path.name)
     return path
 
 
@@ -116,16 +118,17 @@ def _adapter_error(name: str, path: Path) -> UserError:
     return UserError(f"{name} holds an adapter, not a model. Pass --model {base} --lora.init-from {adapter}")
 
 
-def _download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
+@functools.cache
+def _download(repo: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
     locks = Path(huggingface_hub.constants.HF_HUB_CACHE, ".locks")
     lock = filelock.FileLock(locks / f"fnqlora-{hashlib.sha256(repo.encode()).hexdigest()[:16]}.lock")
     try:
         # One rank downloads while the others wait, and they then find the files there.
-        with lock if os.access(locks.parent, os.W_OK) or not locks.parent.exists() else open(os.devnull):
+        with lock if os.access(locks.parent, os.W_OK) or not locks.parent.exists() else contextlib.nullcontext():
             if revision is None:
                 with huggingface_hub.utils.disable_progress_bars():
-                    return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns))
-            return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, revision=revision))
+                    return Path(huggingface_hub.snapshot_download(repo, allow_patterns=list(patterns)))
+            return Path(huggingface_hub.snapshot_download(repo, allow_patterns=list(patterns), revision=revision))
     except hub_errors.HFValidationError as error:
         raise UserError(f"{repo!r} is neither a folder nor a valid hub id (owner/name).") from error
     except (OSError, hub_errors.HfHubHTTPError) as error:

@@ -52,4 +52,4 @@ def _lengths(host_bounds: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor, int, 
 
 
 def _options(scale: float, window: int) -> dict[str, Any]:
-    return {"scale": scale, "window_size_left": window - 1, "window_size_right": 0 if window else -1}
+    return {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}

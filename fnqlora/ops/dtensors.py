@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from fnqlora.ops.custom import transforms
+
 
 def local(x: Tensor) -> Tensor:
     """This rank's rows of `x`."""
@@ -65,4 +67,7 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _squares(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(tensors)).square().sum() if tensors else torch.zeros(())
+    if not tensors:
+        return torch.zeros(())
+    norms = [x.norm() for x in tensors] if transforms() else torch._foreach_norm(tensors)  # vmap has no foreach
+    return torch.stack(norms).square().sum()

@@ -1,6 +1,7 @@
 """What each block saves for backward, found by running the real forward pass on the meta device."""
 
 import collections
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -30,12 +31,15 @@ class Saved:
 
 def trace(model: Model) -> Saved:
     meta = torch.device("meta")
-    bones = skeleton.build(model.skeleton.config, model.skeleton.attention, model.dtype, meta)
+    config = copy.deepcopy(model.skeleton.config)
+    if model.skeleton.rope_by_example:  # it reads positions, which are not there, and changes no size
+        config.get_text_config().rope_parameters["rope_type"] = "default"
+    bones = skeleton.build(config, model.skeleton.attention, model.dtype, meta)
     model = dataclasses.replace(model, skeleton=bones, device=meta, remat=0, compile=False, offload=())
     try:  # The difference of two lengths leaves out the weights, which are saved too.
         short, long = _saved(model, _TOKENS), _saved(model, 2 * _TOKENS)
         sizes = {name: (long[name] - short[name]) // _TOKENS for name in long}
-    except RuntimeError:  # The model branches on values. Count what enters and leaves its linear layers.
+    except RuntimeError:  # The model needs values. Count what enters and leaves its linear layers.
         sizes = {
             site.name: sum(m.in_features + m.out_features for m in site.adaptable.values()) * model.dtype.itemsize
             for site in bones.blocks
@@ -49,9 +53,16 @@ def trace(model: Model) -> Saved:
 def _saved(model: Model, tokens: int) -> collections.Counter[str]:
     base = _Recorder(model)
     lora = tree.nest({name: x.clone().requires_grad_() for name, x in model.lora_shapes.items()})
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(base.record, lambda x: x):
+    with _WithoutValues(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(base.record, lambda x: x):
         token_logprobs(model, base, lora, pack([[0] * tokens]), keys.key(0))
     return base.sizes
+
+
+class _WithoutValues(torch.overrides.TorchFunctionMode):
+    """transformers asks whether each row is one sequence. A meta tensor cannot say, so say yes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return True if func is Tensor.__bool__ and args[0].is_meta else func(*args, **(kwargs or {}))
 
 
 class _Recorder(PlainBase):

@@ -82,14 +82,17 @@ def fit(job: Job) -> TrainState:
             saver.save(state)
             save_adapter(folder / "adapter", model, state.lora, job.shared.trained_tokenizer)
         if world.rank() == 0:
-            files.write_json(folder / record.NAME, dataclasses.asdict(job.record) | {"finished": finished})
             report.write_run(folder, job.record)
-        saver.finish()
+            try:
+                saver.finish()
+            finally:  # the adapter is whole even if the last checkpoint is not
+                files.write_json(folder / record.NAME, dataclasses.asdict(job.record) | {"finished": finished})
         stop = world.maximum(max(received, default=0))[0]  # and no rank leaves before the files are whole
 
     if finished:
         display.say(f"The adapter is in {folder / 'adapter'}, and a report in {folder / report.NAME}")
-    if stop and (not finished or job.config.out != str(folder)):
+    in_sweep = config.out != str(folder)
+    if stop and (in_sweep or not finished):
         display.say(f"Saved step {int(state.step)}. To go on, run:", f"  {resume_command(job.config.out or '')}")
         raise SystemExit(128 + stop)
     return state

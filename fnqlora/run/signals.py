@@ -21,9 +21,9 @@ def deferred() -> Iterator[list[int]]:
     def handle(number: int, _: Any) -> None:
         if signal.SIGINT in received:
             os._exit(128 + signal.SIGINT)
-        if not received and world.rank() == 0:
-            os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to stop at once.\n")
         received.append(number)
+        if len(received) == 1 and world.rank() == 0:
+            os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to stop at once.\n")
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}

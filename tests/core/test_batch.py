@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 import fnqlora as fq
 
 # Few symbols, so that prefixes are often shared.
-EXAMPLES = st.lists(st.lists(st.tuples(st.sampled_from([1, 1, 1, 2]), st.booleans()), min_size=1, max_size=12), min_size=1, max_size=6)
+EXAMPLES = st.lists(
+    st.lists(st.tuples(st.sampled_from([1, 1, 1, 2]), st.booleans()), min_size=1, max_size=12), min_size=1, max_size=6
+)
 
 
 @given(EXAMPLES, st.sampled_from([{}, {"share_prefixes": True}, {"pad_to": 80}]))

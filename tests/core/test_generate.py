@@ -25,6 +25,8 @@ def test_sampling_follows_the_key_and_the_nucleus():
     options = {"max_new_tokens": 1, "key": fq.key(0), "temperature": 0.2, "top_p": float(probabilities.sum()) - 1e-3}
     counts = collections.Counter(t for (t,) in fq.generate(model, base, None, PROMPTS[:1] * 400, **options))
     shares = torch.tensor([counts[int(t)] / 400 for t in tokens])
-    assert counts.keys() == set(tokens.tolist()) and torch.allclose(shares, probabilities / probabilities.sum(), atol=0.07)
+    assert counts.keys() == set(tokens.tolist()) and torch.allclose(
+        shares, probabilities / probabilities.sum(), atol=0.07
+    )
     with pytest.raises(fq.UserError, match="key"):
         fq.generate(model, base, None, PROMPTS, temperature=0.5)

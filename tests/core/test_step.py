@@ -2,9 +2,11 @@ import dataclasses
 
 import pytest
 import torch
+import transformers
 
 import fnqlora as fq
 from fnqlora.core import forward, layers
+from fnqlora.io.load import describe
 from tests import helpers
 from tests.helpers import assert_close, examples, gradients, trained_lora
 
@@ -20,7 +22,9 @@ def setup(optimizer=SGD, **settings):
 
 
 @pytest.mark.parametrize("quantize", ["nf4", "none"])
-@pytest.mark.parametrize("settings", [{}, {"dora": True}, {"rslora": True, "targets": ("q_proj", "layers.1.mlp.up_proj")}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"dora": True}, {"rslora": True, "targets": ("q_proj", "layers.1.mlp.up_proj")}]
+)
 def test_steps_equal_peft_with_torchs_adamw(tiny, tmp_path, quantize, settings):
     model, base = fq.load(tiny, fq.LoraConfig(rank=4, **settings), quantize=quantize, device="cpu")
     optimizer = fq.optim.chain(fq.optim.clip_by_global_norm(1.0), fq.optim.adamw(1e-3, weight_decay=0.1))
@@ -48,7 +52,9 @@ def test_adapters_on_the_head_and_embedding_equal_pefts(tiny, tmp_path, dora, mo
     peft = helpers.in_peft(tiny, model, base, state.lora, tmp_path)
     helpers.stock_loss(peft, SEQUENCES, MASKS).backward()
     assert_close(fq.apply(model, base, state.lora, BATCH), helpers.stock_logits(peft, SEQUENCES))
-    assert_close(gradients(model, base, state.lora, BATCH)[1], {n: p.grad for n, p in helpers.peft_leaves(peft).items()})
+    assert_close(
+        gradients(model, base, state.lora, BATCH)[1], {n: p.grad for n, p in helpers.peft_leaves(peft).items()}
+    )
 
 
 @pytest.mark.parametrize("dora", [False, True])
@@ -186,6 +192,18 @@ def test_dpo_equals_a_direct_computation_with_peft(tiny, tmp_path, from_adapter)
     assert_close(fq.tree.map(torch.sub, state.lora, new.lora), grads, 1e-4)
     with pytest.raises(fq.UserError, match="pairs"):
         fq.train_step(model, SGD, base, state, [fq.pack(sequences)], loss_fn=fq.dpo_loss())
+
+
+@pytest.mark.parametrize("settings", [{}, {"dora": True, "dropout": 0.1, "targets": EVERYTHING}])
+def test_a_step_reads_no_value_from_its_device(tiny, settings):
+    """On the meta device any wait for a value fails, as does any tensor left on the CPU."""
+    config = transformers.AutoConfig.from_pretrained(tiny)
+    model = describe("tiny", config, fq.LoraConfig(**settings), "nf4", torch.device("meta"), "bfloat16", remat=1)
+    base, schedule = fq.tree.nest(model.base_shapes), fq.optim.warmup_cosine_decay_schedule(0, 1, 2, 9)
+    optimizer = fq.optim.chain(fq.optim.clip_by_global_norm(1.0), fq.optim.adamw(schedule, weight_decay=0.1))
+    state = fq.init_state(fq.init_lora(fq.key(0), model, base), optimizer, fq.key(1))
+    state, metrics = fq.train_step(model, optimizer, base, state, [BATCH, BATCH])
+    assert all(x.is_meta for x in fq.tree.leaves((state.lora, state.opt_state, metrics))) and state.step == 1
 
 
 def test_a_wrong_tree_names_its_leaf():

@@ -30,6 +30,6 @@ def test_map_pairs_leaves_by_name():
 
 def test_trees_and_models_print_with_dtype_and_bytes():
     model, base = fq.testing.tiny_model()
-    (line,) = (line for line in fq.tree.describe(base).splitlines() if "up_proj" in line)
+    (line,) = (line for line in repr(base).splitlines() if "up_proj" in line)
     assert line.split() == ["model.layers.*.mlp.up_proj.weight", "2", "x", "(128,", "64)", "nf4", "8.3", "KiB"]
     assert "107,200 parameters" in repr(model) and "float32" in repr(model)

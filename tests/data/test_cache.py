@@ -14,9 +14,7 @@ CONFIG = DataConfig(max_length=60)
 @pytest.fixture
 def builds(monkeypatch):
     folders, create = [], cache._create
-    monkeypatch.setattr(
-        cache, "_create", lambda folder, build: (folders.append(folder), create(folder, build))
-    )
+    monkeypatch.setattr(cache, "_create", lambda folder, build: (folders.append(folder), create(folder, build)))
     return folders
 
 

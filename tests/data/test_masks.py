@@ -20,8 +20,7 @@ EXPECTED = {
     "mistral": "<s>[INST] A [/INST]«A</s>»[INST] C [/INST]«D</s>»",
     "gemma": "<s><start_of_turn>user\nA<end_of_turn>\n<start_of_turn>model\n«A<end_of_turn>»\n"
     "<start_of_turn>user\nC<end_of_turn>\n<start_of_turn>model\n«D<end_of_turn>»\n",
-    "phi3": "<s><|user|>\nA<|end|>\n<|assistant|>\n«A<|end|>»\n"
-    "<|user|>\nC<|end|>\n<|assistant|>\n«D<|end|>»\n</s>",
+    "phi3": "<s><|user|>\nA<|end|>\n<|assistant|>\n«A<|end|>»\n<|user|>\nC<|end|>\n<|assistant|>\n«D<|end|>»\n</s>",
     "qwen3": "<s><|im_start|>user\nA<|im_end|>\n<|im_start|>assistant\n«A<|im_end|>»\n"
     "<|im_start|>user\nC<|im_end|>\n<|im_start|>assistant\n«<think></think>D<|im_end|>»\n",
     "glm": "<s><|user|>\nA<|assistant|>\n«A<|user|>»\nC<|assistant|>\n«D<|user|>»",
@@ -79,9 +78,7 @@ def test_the_plain_template_keeps_the_prompts_tokens_whatever_the_reply_starts_w
 def test_a_sentencepiece_tokenizer(style, targets):
     pieces = ["<unk>", "<s>", "</s>", *"▁\n[]/:ACDINSTUaeinrst", "▁A", "▁D"]
     vocab, merges = {piece: index for index, piece in enumerate(pieces)}, [("▁", "A"), ("▁", "D")]
-    tokenizer = LlamaTokenizer(
-        vocab=vocab, merges=merges, add_bos_token=True, chat_template=STYLES.get(style)
-    )
+    tokenizer = LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True, chat_template=STYLES.get(style))
     ((ids, mask),) = load([{"messages": TURNS}], tokenizer)[0]
     assert tokenizer.convert_ids_to_tokens(ids[mask].tolist()) == targets
     assert ids[0] == tokenizer.bos_token_id != ids[1]
@@ -148,9 +145,7 @@ def test_what_a_template_drops_or_refuses_is_an_error_with_a_cure(style, row, fa
 
 def test_the_built_in_templates_render_tools(tokenizer):
     call = '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
-    chatml, plain = (
-        load([TOOL_ROW], tokenizer, DataConfig(template=name))[0][0] for name in ("chatml", "plain")
-    )
+    chatml, plain = (load([TOOL_ROW], tokenizer, DataConfig(template=name))[0][0] for name in ("chatml", "plain"))
     assert shown(tokenizer, chatml) == (
         '<|im_start|>system\nTools: [{"name": "f"}]<|im_end|>\n<|im_start|>user\nA<|im_end|>\n'
         f"<|im_start|>assistant\n«{call}<|im_end|>»\n<|im_start|>tool\n2<|im_end|>\n"

@@ -23,9 +23,7 @@ def test_the_held_out_share_is_seeded_and_disjoint(tokenizer, write):
     config = DataConfig(path=write("a.jsonl", jsonl(ROWS)), eval_fraction=0.25)
     (train, held_out), again, other = (prepare(config, tokenizer, seed=seed) for seed in (0, 0, 1))
     assert len(held_out) == 5
-    assert sorted(replies(tokenizer, train) + replies(tokenizer, held_out)) == sorted(
-        r["answer"] for r in ROWS
-    )
+    assert sorted(replies(tokenizer, train) + replies(tokenizer, held_out)) == sorted(r["answer"] for r in ROWS)
     assert train.fingerprint == again[0].fingerprint != other[0].fingerprint
 
 

@@ -84,9 +84,7 @@ def test_parquet_adds_no_null_arguments_to_tool_calls(tokenizer, write):
 def test_a_hub_dataset(tokenizer, monkeypatch):
     datasets = pytest.importorskip("datasets")
     found = datasets.Dataset.from_dict({"question": ["A"], "answer": [1]})
-    hub = {
-        ("owner/name", "main", "test"): found.cast_column("answer", datasets.ClassLabel(names=["no", "yes"]))
-    }
+    hub = {("owner/name", "main", "test"): found.cast_column("answer", datasets.ClassLabel(names=["no", "yes"]))}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: hub[name, subset, split])
     expected = load([{"question": "A", "answer": "yes"}], tokenizer)
     assert load("owner/name:main@test", tokenizer).fingerprint == expected.fingerprint

@@ -38,10 +38,7 @@ def test_alpaca_input_and_a_system_column(tokenizer):
 def test_templates_over_columns(tokenizer):
     config = DataConfig(prompt="{{Sort}} {My Text}", completion='{"label": "{kind}"}')
     data = load([{"my text": "{kind}", "kind": "K"}], tokenizer, config)
-    assert (
-        data.fingerprint
-        == load([{"messages": chat("{Sort} {kind}", '{"label": "K"}')}], tokenizer).fingerprint
-    )
+    assert data.fingerprint == load([{"messages": chat("{Sort} {kind}", '{"label": "K"}')}], tokenizer).fingerprint
 
 
 @pytest.mark.parametrize(
@@ -124,9 +121,7 @@ def test_only_the_last_reply_of_a_pair_is_a_target(tokenizer, row):
 
 
 def test_a_pair_shares_its_prompt_when_a_reply_merges_with_it(tokenizer):
-    chosen, rejected = load(
-        [{"prompt": "A", "chosen": "\n\nY", "rejected": "N"}], tokenizer, preference=True
-    )[0]
+    chosen, rejected = load([{"prompt": "A", "chosen": "\n\nY", "rejected": "N"}], tokenizer, preference=True)[0]
     start = chosen.mask.argmax()
     assert rejected.mask.argmax() == start and chosen.input_ids[start] != rejected.input_ids[start]
     assert chosen.input_ids[:start].tolist() == rejected.input_ids[:start].tolist()

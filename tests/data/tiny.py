@@ -32,9 +32,7 @@ CHATML_PROMPT = prompt("<|im_start|>assistant\n")
 LLAMA3_TURN = "{{ '<|start_header_id|>' + m.role + '<|end_header_id|>\n\n' + m.content|trim + '<|eot_id|>' }}"
 LLAMA3_HEADER = "<|start_header_id|>assistant<|end_header_id|>\n\n"
 STYLES = {
-    "chatml": each_turn(
-        "{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}", after=CHATML_PROMPT
-    ),
+    "chatml": each_turn("{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}", after=CHATML_PROMPT),
     "llama2": each_turn(
         "{% if m.role == 'user' %}{{ bos_token + '[INST] ' + m.content|trim + ' [/INST]' }}"
         "{% elif m.role == 'assistant' %}{{ ' ' + m.content|trim + ' ' + eos_token }}{% endif %}"

@@ -31,7 +31,9 @@ def edit(folder, change):
 def test_float16_shards_equal_transformers_on_the_dequantised_weights(shards):
     model, base = fq.load(shards, device="cpu")
     assert len(list(shards.glob("*.safetensors"))) > 2 and "nf4" in fq.tree.describe(base)
-    assert_close(fq.apply(model, base, None, BATCH), helpers.stock_logits(helpers.stock(shards, base), helpers.examples()[0]))
+    assert_close(
+        fq.apply(model, base, None, BATCH), helpers.stock_logits(helpers.stock(shards, base), helpers.examples()[0])
+    )
 
 
 @pytest.mark.parametrize(

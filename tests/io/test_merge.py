@@ -19,7 +19,9 @@ TABLES = ["--lora.targets", "all-linear", "lm_head", "embed_tokens"]
 def test_transformers_loads_the_merged_model(family, options, flags, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(merge, "SHARD_BYTES", 40_000)
     folder, run = tmp_path / "model", tmp_path / "run"
-    families.save_config(families.multimodal("gemma3") if family == "multimodal" else families.config_of(family), folder)
+    families.save_config(
+        families.multimodal("gemma3") if family == "multimodal" else families.config_of(family), folder
+    )
     output = cli("train", *flags, "--model", folder, *options, "--optim.lr", 0.02, "--out", run)
     assert ("unties" in output) == bool(options)
 

@@ -16,7 +16,9 @@ def case(share, device="cpu", dtype=torch.float32, **options):
     rows = batch.rows if share else torch.arange(len(batch.tokens))
     generator = torch.Generator().manual_seed(0)
     qkv = [torch.randn(len(batch.tokens), heads, 16, generator=generator) for heads in (4, 2, 2)]
-    return [x.to(device, dtype).requires_grad_() for x in qkv], Layout(batch.bounds, batch.bounds.to(device), rows.to(device))
+    return [x.to(device, dtype).requires_grad_() for x in qkv], Layout(
+        batch.bounds, batch.bounds.to(device), rows.to(device)
+    )
 
 
 def plain(q, k, v, layout, window, softcap):

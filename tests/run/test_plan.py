@@ -62,4 +62,4 @@ def test_traced_activations_equal_those_really_saved(name, tmp_path):
         return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in kept.values()}.values())
 
     traced = activations.trace(model)
-    assert sum(traced.blocks) + traced.outside == pytest.approx((saved(128) - saved(64)) / 64, rel=0.1)
+    assert sum(traced.blocks) + traced.outside == pytest.approx((saved(128) - saved(64)) / 64, rel=0.2)

@@ -64,7 +64,9 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(number, ranks, flags
     finally:
         process.send_signal(number)
     output = finish(process, fails=True)
-    assert output.count(f"{'torchrun --nproc-per-node 2' if ranks else 'python'} train.py --resume --out {tmp_path}") == 1
+    assert (
+        output.count(f"{'torchrun --nproc-per-node 2' if ranks else 'python'} train.py --resume --out {tmp_path}") == 1
+    )
     assert (tmp_path / "checkpoints" / str(helpers.metrics(tmp_path)[-1]["step"])).is_dir()
     assert "unfinished" in cli("export", tmp_path, "--to", tmp_path / "export")
 

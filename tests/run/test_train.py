@@ -15,12 +15,23 @@ from tests import helpers
 def test_a_run_learns_and_fills_its_folder(flags, cli, tmp_path):
     run = tmp_path / "<b>run"
     options = "--epochs", 4, "--data.eval-fraction", 0.2, "--eval-every", 3, "--profile", "--log-to", "tensorboard"
-    output = cli("train", *flags, *options, "--data.prompt", "<script>{question}", "--data.completion", "{answer}", "--out", run)
+    output = cli(
+        "train", *flags, *options, "--data.prompt", "<script>{question}", "--data.completion", "{answer}", "--out", run
+    )
     assert "float32 on cpu" in output and "step 8/8" in output and "tokens/s" in output
 
     rows, held_out = helpers.metrics(run), helpers.metrics(run, "eval_loss")
     assert [row["step"] for row in rows] == list(range(1, 9)) and [row["step"] for row in held_out] == [0, 3, 6, 8]
-    assert rows[0].keys() == {"step", "loss", "grad_norm", "lr", "tokens", "target_tokens", "seconds", "peak_memory_bytes"}
+    assert rows[0].keys() == {
+        "step",
+        "loss",
+        "grad_norm",
+        "lr",
+        "tokens",
+        "target_tokens",
+        "seconds",
+        "peak_memory_bytes",
+    }
     assert held_out[-1]["eval_loss"] < held_out[0]["eval_loss"] and rows[0]["lr"] == pytest.approx(3e-3)
     page = (run / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script" not in page and "<b>" not in page and "Gradient norm" in page
@@ -55,11 +66,15 @@ def test_the_built_in_task_and_a_new_folder_for_each_run(tiny, cli, tmp_path, mo
 
 
 def test_generate_and_exact_match_after_learning_by_heart(tiny, cli, tmp_path):
-    rows = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "yes"}, {"prompt": "b", "completion": "no"}])
+    rows = helpers.write_jsonl(
+        tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "yes"}, {"prompt": "b", "completion": "no"}]
+    )
     options = "--max-steps", 60, "--optim.lr", 0.02, "--lora.targets", "all-linear", "lm_head"
     cli("train", "--model", tiny, "--data.path", rows, *options, "--out", run := tmp_path / "run")
     assert cli("generate", run, "--prompt", "a") == "yes\n"
-    assert cli("generate", run / "adapter", "--prompt", "b", "--compare", "--max-new-tokens", 9).endswith("Adapter\nno\n")
+    assert cli("generate", run / "adapter", "--prompt", "b", "--compare", "--max-new-tokens", 9).endswith(
+        "Adapter\nno\n"
+    )
     scores = json.loads(cli("eval", run, "--data.path", rows, "--exact-match", "--json"))
     assert (scores["base"]["exact_match"], scores["adapter"]["exact_match"]) == (0, 1)
     assert "no held-out set" in cli("eval", run, fails=True)
@@ -96,12 +111,16 @@ def test_a_folder_in_use_is_never_overwritten(flags, tiny, cli, tmp_path):
     assert "holds another run" in cli("train", *flags, "--out", run, fails=True)
     for other in tmp_path, model:
         assert "never overwritten" in cli("train", *flags, "--resume", "--out", other, fails=True)
-    assert "has 8" in cli("train", *flags, "--lora.init-from", run, "--lora.rank", 4, "--out", tmp_path / "new", fails=True)
+    assert "has 8" in cli(
+        "train", *flags, "--lora.init-from", run, "--lora.rank", 4, "--out", tmp_path / "new", fails=True
+    )
     assert helpers.contents(tmp_path) == before
 
 
 def test_a_diverging_run_stops_and_saves_no_adapter(flags, cli, tmp_path):
-    assert "Lower --optim.lr" in cli("train", *flags, "--optim.lr", 1e18, "--max-steps", 20, "--out", tmp_path, fails=True)
+    assert "Lower --optim.lr" in cli(
+        "train", *flags, "--optim.lr", 1e18, "--max-steps", 20, "--out", tmp_path, fails=True
+    )
     assert helpers.metrics(tmp_path)[-1]["skipped"] and "NaN" not in (tmp_path / "metrics.jsonl").read_text()
     assert not (tmp_path / "adapter").exists()
 

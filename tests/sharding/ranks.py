@@ -60,7 +60,9 @@ def compare(folder, placement, lora=None, quantize="nf4", **options):
 
     for seed in 1, 2:  # a call honours the adapter that it is passed, the second time too
         other = trained_lora(*alone, seed)
-        assert_close(gradients(model, base, fq.shard(model, other, placement), BATCH), gradients(*alone, other, BATCH), TOLERANCE)
+        assert_close(
+            gradients(model, base, fq.shard(model, other, placement), BATCH), gradients(*alone, other, BATCH), TOLERANCE
+        )
     return model, base, state, alone
 
 
@@ -109,7 +111,9 @@ def properties(model, base, state, alone):
     changed = fq.tree.map(lambda x: 2 * x if x.ndim == 1 else x, alone[1])
     placed = fq.shard(model, changed if rank == 0 else None, fq.Placement())
     assert_close(fq.apply(model, placed, None, BATCH), fq.apply(alone[0], changed, None, BATCH), TOLERANCE)
-    assert fq.generate(model, base, None, [[5, 6]], max_new_tokens=3) == fq.generate(*alone, None, [[5, 6]], max_new_tokens=3)
+    assert fq.generate(model, base, None, [[5, 6]], max_new_tokens=3) == fq.generate(
+        *alone, None, [[5, 6]], max_new_tokens=3
+    )
     with pytest.raises(fq.UserError, match="read-only"):
         base["lm_head"] = None
     with pytest.raises(fq.UserError, match="leaf"):

@@ -5,7 +5,13 @@ import fnqlora as fq
 
 @pytest.mark.parametrize(
     ("settings", "ranks", "expected"),
-    [({}, 1, (1, 1)), ({}, 8, (8, 1)), ({"shard": 1}, 4, (1, 4)), ({"shard": 2}, 6, (2, 3)), ({"replicate": 2}, 8, (4, 2))],
+    [
+        ({}, 1, (1, 1)),
+        ({}, 8, (8, 1)),
+        ({"shard": 1}, 4, (1, 4)),
+        ({"shard": 2}, 6, (2, 3)),
+        ({"replicate": 2}, 8, (4, 2)),
+    ],
 )
 def test_resolving(settings, ranks, expected):
     grid = fq.Placement(**settings).resolve(ranks)

@@ -1,0 +1,75 @@
+"""The manual's examples and the notebooks, run on a tiny model."""
+
+import re
+import shlex
+
+import nbclient
+import nbformat
+import pytest
+
+from fnqlora import cli as command_line
+from fnqlora.io.presets import PRESETS, Preset
+from tests import helpers
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each fnqlora command in the page's shell examples."""
+    for block in blocks(page, "sh"):
+        for line in re.split(r"\n|&&", block.replace("\\\n", " ")):
+            if match := re.search(r"(train\.py|\bfnqlora )(.*)", line):
+                yield ["train"] * (match[1] == "train.py") + shlex.split(match[2], comments=True)
+
+
+@pytest.fixture
+def workspace(tiny, sums, tmp_path, monkeypatch):
+    """A directory with the files that the manual names, where the default model is the tiny one."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(PRESETS, "smollm2-135m", Preset(str(tiny), {}))
+    (tmp_path / "train.jsonl").write_text(sums.read_text())
+    (tmp_path / "tickets.csv").write_text("text,category\n" + "".join(f"card {n},lost\n" for n in range(20)))
+    helpers.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello.", "rejected": "No."}])
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, workspace, cli):
+    """Commands that need no large model, several ranks or a GPU are run, and then the Python. Others are parsed."""
+    for name, *flags in commands(page):
+        kind = command_line.COMMANDS[name][0]
+        config = command_line.tyro.cli(kind, args=flags)
+        files = [*getattr(config, "data", command_line.TrainConfig().data).path]
+        small = getattr(config, "model", None) in (None, "smollm2-135m") and all(
+            (workspace / f).exists() for f in files
+        )
+        if name == "plan" or (small and "--placement.shard" not in flags):
+            cli(name, *flags)
+    namespace = {}
+    for block in blocks(page, "python"):
+        exec(block, namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run_and_are_committed_with_their_plots(path, monkeypatch):
+    def plots():
+        return sum(
+            "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+        )
+
+    monkeypatch.setenv("FNQLORA_TOY", "1")
+    notebook = nbformat.read(path, as_version=4)
+    committed = plots()
+    nbclient.execute(notebook, cwd=ROOT, timeout=600)
+    assert plots() == committed > 0
