@@ -135,6 +135,8 @@ def checked_lora(model: Model, lora: TensorDict | None) -> dict[str, Tensor]:
         return {}
     leaves = tree.named(lora)
     check_leaves("adapter", leaves, model.lora_shapes)
+    if stray := [name for name, x in leaves.items() if x.device.type != model.device.type]:
+        raise UserError(f"The adapter leaf {stray[0]} is not on {model.device}. Move the tree with .to(model.device).")
     if any(isinstance(x, dtensors.DTensor) and x.requires_grad for x in leaves.values()):
         raise UserError("A sharded adapter cannot require grad. Differentiate with fq.value_and_grad.")
     return dict(zip(leaves, dtensors.gather(list(leaves.values())), strict=True))

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from fnqlora.core.lora_config import LoraConfig
 from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError
+from fnqlora.io.presets import PRESETS
 from fnqlora.sharding.spec import Placement
 
 Switch = Literal["auto", "on", "off"]
@@ -150,7 +151,11 @@ def to_json(config: TrainConfig) -> dict[str, Any]:
     data, lora = settings["data"], settings["lora"]
     data |= {name: [absolute(path) for path in data[name]] for name in ("path", "eval_path")}
     data["template"], lora["init_from"] = absolute(data["template"]), absolute(lora["init_from"])
-    return settings | {"model": absolute(config.model), "out": None, "resume": False}
+    return settings | {
+        "model": config.model if config.model in PRESETS else absolute(config.model),
+        "out": None,
+        "resume": False,
+    }
 
 
 def from_json(settings: dict[str, Any], kind: Any = TrainConfig) -> Any:

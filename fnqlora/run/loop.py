@@ -3,24 +3,19 @@
 import contextlib
 import dataclasses
 import math
-import os
-import shlex
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fnqlora.core import tree
 from fnqlora.core.batch import Batch
 from fnqlora.core.step import TrainState, evaluate, train_step
 from fnqlora.errors import UserError
 from fnqlora.io import checkpoint, files
 from fnqlora.io.adapter import save_adapter
-from fnqlora.run import display, machine, metrics, plan, record, report, setup, signals
+from fnqlora.run import display, machine, metrics, notices, record, report, signals
 from fnqlora.run.job import Job
 from fnqlora.run.saver import Saver
 from fnqlora.sharding import world
@@ -35,8 +30,8 @@ class Diverged(UserError):
 def fit(job: Job) -> TrainState:
     """Train to the end and save the adapter. On a signal, save a checkpoint and exit."""
     config, folder, total = job.config, job.folder, job.record.steps
-    _announce(job)
-    with _advice_when_out_of_memory(job):
+    notices.announce(job)
+    with notices.advice_when_out_of_memory(job):
         base, state = job.shared.base, job.first_state()
     model, optimizer, loss_fn = job.model, job.optimizer, job.loss_fn
     _open_folder(job)
@@ -44,7 +39,7 @@ def fit(job: Job) -> TrainState:
     eval_every, skipped, stop = _eval_interval(job), 0, 0
 
     with (
-        _advice_when_out_of_memory(job),
+        notices.advice_when_out_of_memory(job),
         signals.deferred() as received,
         metrics.logger(folder, job.resumed, config.log_to, job.record.settings) as log,
     ):
@@ -93,43 +88,9 @@ def fit(job: Job) -> TrainState:
         display.say(f"The adapter is in {folder / 'adapter'}, and a report in {folder / report.NAME}")
     in_sweep = config.out != str(folder)
     if stop and (in_sweep or not finished):
-        display.say(f"Saved step {int(state.step)}. To go on, run:", f"  {resume_command(job.config.out or '')}")
+        display.say(f"Saved step {int(state.step)}. To go on, run:", f"  {notices.resume_command(job)}")
         raise SystemExit(128 + stop)
     return state
-
-
-def resume_command(out: str) -> str:
-    script = sys.argv[0] if sys.argv[0].endswith("train.py") else None
-    command = "sweep" if Path(out, record.SWEEP).exists() else "train"
-    if world.size() == 1:
-        start = ["python", script] if script else ["fnqlora", command]
-    else:
-        start = ["torchrun", "--nproc-per-node", str(world.local_size())]
-        if world.size() > world.local_size():
-            address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-            start += ["--nnodes", str(world.size() // world.local_size()), "--rdzv-backend", "c10d"]
-            start += ["--rdzv-endpoint", address]
-        start += [script] if script else ["-m", "fnqlora", command]
-    return shlex.join([*start, "--resume", "--out", out])
-
-
-def _announce(job: Job) -> None:
-    model, chosen = job.model, job.record.chosen
-    display.say(
-        repr(model),
-        f"{job.record.steps:,} steps of {job.config.batch_size} examples into {job.folder}: {chosen['placement']}",
-        f"  micro-batches of up to {chosen['micro_tokens']:,} tokens, remat {model.remat} of "
-        f"{len(model.skeleton.blocks)} blocks, compile {'on' if model.compile else 'off'}, shared prefixes "
-        f"{'on' if chosen['share_prefixes'] else 'off'}, predicted peak {tree.format_bytes(job.plan.peak_bytes)}",
-    )
-    if model.unties:
-        display.warn(
-            "The head and the embedding are tied, and the adapter makes them differ, so it cannot be merged "
-            "into one tied weight. fnqlora export unties them; PEFT's own merge would be wrong."
-        )
-    budget = setup.budget(job.config, model.device)
-    if budget and (job.config.memory_gb or model.device.type == "cuda") and not job.plan.fits(budget):
-        display.warn(f"This run may not fit in {tree.format_bytes(budget)}. {plan.advice(job.plan, budget)}")
 
 
 def _open_folder(job: Job) -> None:
@@ -179,8 +140,11 @@ def _eval_interval(job: Job) -> int:
 
 
 def _evaluate(job: Job, state: TrainState) -> metrics.Row:
-    assert job.shared.held_out is not None
-    batches = job.batches(job.shared.held_out, range(len(job.shared.held_out)))
+    held_out = job.shared.held_out
+    assert held_out is not None
+    # No more examples in one pass than in a step: each gathers its own copy of a shared prefix's keys.
+    items, size = range(len(held_out)), job.config.batch_size
+    batches = [batch for i in items[::size] for batch in job.batches(held_out, items[i : i + size])]
     results = evaluate(job.model, job.shared.base, state.lora, batches, job.loss_fn)
     row = {f"eval_{k}": float(v) for k, v in results.items() if k not in ("weight", "tokens", "target_tokens")}
     display.say(f"Held-out loss at step {int(state.step)}: {row['eval_loss']:.4f}")
@@ -197,18 +161,3 @@ def _profiler(job: Job) -> Iterator[Callable[[], None]]:
     with torch.profiler.profile(schedule=schedule, on_trace_ready=lambda p: p.export_chrome_trace(str(path))) as p:
         yield p.step
     display.say(f"A trace is in {path}. Open it at https://ui.perfetto.dev")
-
-
-@contextlib.contextmanager
-def _advice_when_out_of_memory(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
-            raise
-        # The prediction was too low, so aim well under it.
-        budget = min(setup.budget(job.config, job.model.device) or math.inf, 0.8 * job.plan.peak_bytes)
-        raise UserError(
-            f"The {job.model.device.type} device ran out of memory. {plan.advice(job.plan, budget)}\n"
-            f"Add flags to: {resume_command(job.config.out or '')}"
-        ) from error
