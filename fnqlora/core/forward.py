@@ -88,8 +88,8 @@ def layout_of(model: Model, batch: Batch) -> Layout:
 
 
 def check_tokens(model: Model, tokens: Tensor) -> None:
-    vocabulary = model.skeleton.head.seam.inner.out_features
-    if tokens.is_cpu and (largest := int(tokens.max())) >= vocabulary:  # type: ignore[operator]
+    vocabulary = model.skeleton.head_shape[0]
+    if tokens.is_cpu and (largest := int(tokens.max())) >= vocabulary:
         raise UserError(
             f"Token {largest} is outside the vocabulary of {model.name}, which has {vocabulary} entries. "
             "Tokenise with the model's own tokenizer."

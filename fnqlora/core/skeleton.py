@@ -62,6 +62,11 @@ class Skeleton:
         return [n for site in self.blocks for n, m in site.adaptable.items() if isinstance(m, Linear)]
 
     @property
+    def head_shape(self) -> torch.Size:
+        """The vocabulary and the width."""
+        return self.shapes[self.head.leaves[f"{self.head.name}.weight"]].shape
+
+    @property
     def tied(self) -> str | None:
         """The embedding whose weight the head shares, if any."""
         owner = self.head.leaves[f"{self.head.name}.weight"].removesuffix(".weight")
@@ -99,9 +104,7 @@ def check_dense(config: Any) -> None:
 
 def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device) -> Skeleton:
     # Only parameters go to the meta device. Buffers such as RoPE's frequencies are in no checkpoint.
-    hook = nn.modules.module.register_module_parameter_registration_hook(
-        lambda module, name, p: None if p.is_meta else nn.Parameter(p.to("meta"), requires_grad=False)
-    )
+    hook = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
     try:
         model: Any = stock_model(config, attention, dtype)
     finally:
@@ -166,6 +169,10 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
         logit_scale=(getattr(text, "logit_scale", None) or 1.0) / getattr(text, "logits_scaling", 1.0),
         logit_softcap=float(getattr(text, "final_logit_softcapping", None) or 0),
     )
+
+
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
 def _has_stand_in(module: nn.Module) -> bool:

@@ -110,7 +110,7 @@ def choose(path: Path, step: int | None, warn: Callable[[str], None]) -> int | N
     known = steps(path)
     if step is not None and step not in known:
         raise UserError(f"{path} has no checkpoint of step {step}. It has: {', '.join(map(str, known)) or 'none'}.")
-    problems = []
+    problems: list[str] = []
     for candidate in reversed(known) if step is None else [step]:
         if (problem := _damage(path, candidate)) is None:
             for message in problems:

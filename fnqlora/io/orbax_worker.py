@@ -62,7 +62,7 @@ def _serve() -> None:
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)
         try:
-            reply = None, _handle(*request)
+            reply: tuple[str | None, Any] = None, _handle(*request)
         except Exception as error:
             reply = f"{type(error).__name__}: {error!s:.300}", None
         pickle.dump(reply, replies, protocol=5)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fnqlora.core import keys, skeleton, tree
 from fnqlora.core.batch import pack
 from fnqlora.core.forward import token_logprobs
-from fnqlora.core.layers import SlicedMLP
+from fnqlora.core.layers import Linear, SlicedMLP
 from fnqlora.core.model import Model
 from fnqlora.core.placed import PlainBase
 from fnqlora.core.skeleton import Site
@@ -45,7 +45,7 @@ def trace(model: Model) -> Saved:
             for site in bones.blocks
         }
     mlps = [m for m in bones.blocks[0].seam.modules() if isinstance(m, SlicedMLP)]
-    widths = [max(m.in_features, m.out_features) for mlp in mlps for m in mlp.modules() if hasattr(m, "lora_A")]
+    widths = [max(m.in_features, m.out_features) for mlp in mlps for m in mlp.modules() if isinstance(m, Linear)]
     blocks = tuple(sizes.pop(site.name, 0) for site in bones.blocks)
     return Saved(blocks, sum(sizes.values()), sum(widths) * model.dtype.itemsize * 4 // 3)
 

@@ -146,8 +146,8 @@ def to_json(config: TrainConfig) -> dict[str, Any]:
     def absolute(name: Any) -> Any:
         return os.path.abspath(name) if name and os.path.exists(name) else name
 
-    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(TrainConfig)}
-    settings = {k: dataclasses.asdict(v) if dataclasses.is_dataclass(v) else v for k, v in settings.items()}  # type: ignore[arg-type]
+    names = {field.name for field in dataclasses.fields(TrainConfig)}  # not those that a command adds
+    settings = {name: value for name, value in dataclasses.asdict(config).items() if name in names}
     data, lora = settings["data"], settings["lora"]
     data |= {name: [absolute(path) for path in data[name]] for name in ("path", "eval_path")}
     data["template"], lora["init_from"] = absolute(data["template"]), absolute(lora["init_from"])
@@ -170,7 +170,7 @@ def from_json(settings: dict[str, Any], kind: Any = TrainConfig) -> Any:
 
 def as_flags(settings: dict[str, Any], prefix: str = "--") -> dict[str, Any]:
     """Nested settings by the names of their flags."""
-    flags = {}
+    flags: dict[str, Any] = {}
     for name, value in settings.items():
         flag = prefix + name.replace("_", "-")
         flags |= as_flags(value, f"{flag}.") if isinstance(value, dict) else {flag: value}

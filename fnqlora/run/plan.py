@@ -92,8 +92,7 @@ class Plan:
 
     def _activations(self) -> int:
         model, rows, item = self.model, self.rows, self.model.dtype.itemsize
-        head = model.skeleton.head.seam.inner
-        width, vocabulary = head.in_features, head.out_features
+        vocabulary, width = model.skeleton.head_shape
         sliced = self.saved.mlp * (rows > MLP_SLICE)
         blocks = [rows * (size - sliced) for size in self.saved.blocks]
         on_host = self.device == "cuda" and "activations" in model.offload

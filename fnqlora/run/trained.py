@@ -47,9 +47,9 @@ def open_run(flags: RunFlags, quantize: str | None, device: torch.device, dtype:
     if saved is None and flags.step is not None:
         raise UserError(f"{run} is an adapter, which has no checkpoints. Leave --step out, or pass the run.")
     stored = saved.settings["model"] if saved else hub.read_json(run / adapter.CONFIG).get("base_model_name_or_path")
-    if not (flags.model or stored):
+    if not (given := flags.model or stored):
         raise UserError(f"{run / adapter.CONFIG} does not name its base model. Pass --model.")
-    name = hub.canonical(flags.model or stored)
+    name = hub.canonical(given)
     config = hub.load_config(name, shapes_suffice=bool(saved and saved.settings["random_weights"]))
     quantize = quantize or (saved.settings["quantize"] if saved else "nf4")
     model = load.describe(name, config, LoraConfig(), quantize, device, dtype)
