@@ -80,7 +80,7 @@ def prefix(scratch):
 def lengths(scratch):
     """Memory against the length of one example, with rematerialisation."""
     results = {}
-    for length in 800, 2000, 4000, 8000:
+    for length in 800, 4000, 8000:
         flags = *rows(scratch, [length], targets=0.5), "--remat", "all"
         results[f"{length} tokens"] = harness.race({"": harness.ours(*flags, steps=1, scratch=scratch)}, [length], 0)[
             ""
@@ -109,14 +109,14 @@ def sweep(scratch):
 
 
 def ranks(scratch):
-    """One process and two, with one thread each, in turn."""
+    """One process and two, with one thread each."""
     flags, results = (*rows(scratch, GSM_LIKE, targets=0.55), "--max-steps", 3), {}
-    for turn, count in enumerate((1, 2, 2, 1), 1):
-        out = scratch / f"ranks-{turn}"
+    for count in 1, 2:
+        out = scratch / f"ranks-{count}"
         start = "--no-python", "env", "OMP_NUM_THREADS=1", sys.executable, "-m", "fnqlora"
         torchrun(count, *start, "train", *flags, "--out", out)
         steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()][1:]
-        results[f"turn {turn}: {count} ranks"] = {
+        results[f"{count} ranks"] = {
             "tokens/s": sum(row["tokens"] for row in steps) / sum(row["seconds"] for row in steps),
             "peak GiB": steps[-1]["peak_memory_bytes"] / GIB,
         }
@@ -156,11 +156,10 @@ def true_size(scratch):
     """Llama-2-7B's shapes from a 13.5 GB checkpoint: steps of 256 tokens, then a merged export."""
     folder = write_checkpoint(scratch / "7b", hub.load_config(hub.canonical("llama2-7b"), shapes_suffice=True))
     flags = *rows(scratch, [256] * 2, 259), "--model", folder, "--lora.rank", 8, "--batch-size", 1
-    train = fnqlora("train", *flags, "--out", scratch / "run")
-    steps = [json.loads(line)["seconds"] for line in (scratch / "run" / "metrics.jsonl").read_text().splitlines()]
-    plan = predicted(*flags)
-    train |= {"outside steps s": train["seconds"] - sum(steps), "step s": steps[-1], "remat": plan["remat"]}
-    train["predicted GiB"] = plan["peak_bytes"] / GIB
+    began = time.time()
+    train, plan = fnqlora("train", *flags, "--out", scratch / "run"), predicted(*flags)
+    loaded = (scratch / "run" / "tokenizer").stat().st_mtime  # written just before the first step
+    train |= {"loaded after s": loaded - began, "remat": plan["remat"], "predicted GiB": plan["peak_bytes"] / GIB}
     return {"train": train, "export": fnqlora("export", scratch / "run", "--format", "merged", "--to", scratch / "out")}
 
 

@@ -5,6 +5,7 @@ Here JAX sees only the CPU, and takes neither the training process's memory nor 
 """
 
 import atexit
+import contextlib
 import os
 import pickle
 import subprocess
@@ -49,8 +50,8 @@ def call(folder: Path, step: int, arrays: dict[str, Any] | None = None) -> Any:
 @atexit.register
 def _stop() -> None:
     if _worker is not None:
-        _worker.kill()
-        _worker.wait()
+        with contextlib.suppress(BrokenPipeError), _worker:  # closes its pipes, and waits
+            _worker.kill()
 
 
 def _serve() -> None:

@@ -1,7 +1,7 @@
 """Predicting a run's memory and traffic from the shapes of its trees, and choosing settings that fit."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from fnqlora.core.layers import MLP_SLICE
 from fnqlora.core.model import Model
 from fnqlora.ops import logprobs
 from fnqlora.run.activations import Saved
+from fnqlora.run.workload import Work, Workload
 from fnqlora.sharding.base import units_of
 from fnqlora.sharding.spec import REST, Grid
 
@@ -20,6 +21,7 @@ GIB = 2**30
 _MICRO_TOKENS = {"cpu": (768, 384), "cuda": (8192, 4096, 2048)}
 # Python with its libraries on the CPU; the CUDA context, which no allocator statistic shows, on a GPU.
 _RUNTIME = {"cpu": int((0.9 if torch.version.cuda else 0.6) * GIB), "cuda": int(0.6 * GIB)}
+_HOST_SLACK = 1.25  # resident memory also counts the holes that freed activations leave in the heap
 _HEADROOM = {"cpu": 1.0, "cuda": 0.92}  # the share of a device that fragmentation leaves usable
 
 
@@ -32,15 +34,14 @@ class Plan:
     device: str  # "cpu" or "cuda": the one planned for, which this machine need not have
     saved: Saved
     micro_tokens: int
-    # From ranks and micro_tokens to the rows of the largest micro-batch, and their number in a step.
-    workload: Callable[[int, int], tuple[int, int]]
+    workload: Workload
 
     def but(self, **model_settings: Any) -> "Plan":
         return dataclasses.replace(self, model=dataclasses.replace(self.model, **model_settings))
 
     @property
-    def rows(self) -> int:
-        return self.workload(self.grid.world_size, self.micro_tokens)[0]
+    def work(self) -> Work:
+        return self.workload(self.grid.world_size, self.micro_tokens)
 
     def memory(self) -> dict[str, int]:
         """The bytes at the peak, by kind."""
@@ -64,7 +65,7 @@ class Plan:
     def traffic(self) -> dict[str, int]:
         """The bytes that one rank brings together in a step."""
         spec, adapter = self.grid.spec, tree.nbytes(self.model.lora_shapes)
-        passes = self.workload(self.grid.world_size, self.micro_tokens)[1]
+        passes = self.work.passes
         sizes, blocks = self._units(), {site.name for site in self.model.skeleton.blocks}
         again = {u: passes * (1 + (u in blocks)) for u in sizes if u != REST and spec.reshard_after_forward}
         return {
@@ -91,7 +92,7 @@ class Plan:
         return stored, rest + (passing if self.grid.spec.reshard_after_forward else sum(units.values()) + block)
 
     def _activations(self) -> int:
-        model, rows, item = self.model, self.rows, self.model.dtype.itemsize
+        model, rows, item = self.model, self.work.rows, self.model.dtype.itemsize
         vocabulary, width = model.skeleton.head_shape
         sliced = self.saved.mlp * (rows > MLP_SLICE)
         blocks = [rows * (size - sliced) for size in self.saved.blocks]
@@ -105,7 +106,8 @@ class Plan:
         logits = 10 * min(rows, tile_rows) * min(vocabulary, tile_columns)
         logits = 16 * ADAPTED_HEAD_LOGITS if model.skeleton.head.name in model.targets else logits
         kept = sum(blocks[model.remat :]) + inputs
-        return int(kept + max(working + dense, rows * self.saved.outside + logits))
+        peak = kept + max(working + dense, rows * self.saved.outside + logits)
+        return int(peak * (1 if self.device == "cuda" else _HOST_SLACK))
 
 
 def choose(plan: Plan, budget: float | None, *, micro_tokens: bool, remat: bool) -> Plan:
@@ -114,12 +116,19 @@ def choose(plan: Plan, budget: float | None, *, micro_tokens: bool, remat: bool)
     for size in sizes:
         plan = dataclasses.replace(plan, micro_tokens=size)
         if plan.fits(budget):
-            return plan
+            return _widened(plan, budget) if micro_tokens else plan
     low, high = (0, len(plan.model.skeleton.blocks)) if remat else (plan.model.remat,) * 2
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if plan.but(remat=middle).fits(budget) else (middle + 1, high)
     return plan.but(remat=high)
+
+
+def _widened(plan: Plan, budget: float | None) -> Plan:
+    """Each micro-batch computes a shared prefix again, so a long one is worth larger micro-batches."""
+    wider = (dataclasses.replace(plan, micro_tokens=plan.micro_tokens * factor) for factor in (2, 4, 8))
+    fitting = [plan, *(candidate for candidate in wider if candidate.fits(budget))]
+    return next(p for p in fitting if p.work.computed <= 1.15 * fitting[-1].work.computed)
 
 
 def advice(plan: Plan, budget: float) -> str:

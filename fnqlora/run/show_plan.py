@@ -41,7 +41,7 @@ def summarise(config: PlanCommand) -> dict[str, Any]:
         "placement": str(chosen.grid),
         "assumed_length": None if config.data.path else config.data.max_length,
         "micro_tokens": chosen.micro_tokens,
-        "largest_micro_batch": chosen.rows,
+        "largest_micro_batch": chosen.work.rows,
         "remat": chosen.model.remat,
         "blocks": len(model.skeleton.blocks),
         "memory_bytes": chosen.memory(),

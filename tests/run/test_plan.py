@@ -49,6 +49,13 @@ def test_less_memory_means_more_remat_and_the_advice_fits(plan, cli):
     assert plan(*flags, *shlex.split(plan(*flags)["advice"].partition("with: ")[2]))["fits"]
 
 
+def test_a_long_shared_prefix_gets_larger_micro_batches(plan, tiny, tmp_path):
+    rows = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [5] * 500 + [6 + i] * 100} for i in range(8)])
+    flags = "--model", tiny, "--device", "cpu", "--data.path", rows, "--memory-gb", 4
+    assert plan(*flags)["largest_micro_batch"] == 500 + 8 * 100
+    assert plan(*flags, "--share-prefixes", "off")["largest_micro_batch"] == 600
+
+
 @pytest.mark.parametrize("name", ["llama2", "gemma4", "qwen3.5", "phi3-long-rope", "bloom"])
 def test_traced_activations_equal_those_really_saved(name, tmp_path):
     more = {} if name in ("gemma4", "qwen3.5") else {"num_hidden_layers": 5}

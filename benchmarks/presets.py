@@ -1,0 +1,23 @@
+"""The planner's predictions for the presets on 80 GiB GPUs, at rank 8 with examples of 2,048 tokens."""
+
+import harness
+
+from fnqlora.io.presets import PRESETS
+from fnqlora.run.commands import PlanCommand
+from fnqlora.run.show_plan import summarise
+
+LEAN = {"remat": "all", "micro_tokens": 2048, "offload": ("activations", "embedding")}
+
+results = {}
+for name, devices in [*((name, 1) for name in PRESETS), ("llama3.1-70b", 8)]:
+    common = {"model": name, "device": "cuda", "devices": devices, "batch_size": 8 * devices, "memory_gb": 80}
+    default, lean = summarise(PlanCommand(**common)), summarise(PlanCommand(**common, **LEAN))
+    results[f"`{name}`" + f" on {devices} GPUs" * (devices > 1)] = {
+        "parameters": f"{default['parameters']:,}",
+        "base GiB": default["memory_bytes"]["base"] / 2**30,
+        "micro-tokens": default["micro_tokens"],
+        "remat": default["remat"],
+        "peak GiB": default["peak_bytes"] / 2**30,
+        "lean peak GiB": lean["peak_bytes"] / 2**30,
+    }
+harness.report(results, None)
