@@ -40,6 +40,7 @@ def fit(job: Job) -> TrainState:
 
     with (
         notices.advice_when_out_of_memory(job),
+        machine.trimming() if model.remat and model.device.type == "cpu" else contextlib.nullcontext(),
         signals.deferred() as received,
         metrics.logger(folder, job.resumed, config.log_to, job.record.settings) as log,
     ):

@@ -2,8 +2,12 @@
 
 import contextlib
 import ctypes
+import functools
 import os
+import platform
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -16,14 +20,29 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def configure(deterministic: bool = False) -> None:
     transformers.logging.set_verbosity_error()
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # not glibc
+    if libc := _glibc():
         # Keep freed memory: handing activations back and faulting them in again costs a sixth of a CPU step.
-        libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+
+
+@contextlib.contextmanager
+def trimming() -> Iterator[None]:
+    """Hand the heap's holes back twice a second. Recomputed blocks leave many, which would stay resident."""
+    done = threading.Event()
+
+    def trim() -> None:
+        while not done.wait(0.5) and (libc := _glibc()):
+            libc.malloc_trim(0)
+
+    threading.Thread(target=trim, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def memory_to_plan_for(device: torch.device) -> int | None:
@@ -46,6 +65,11 @@ def peak_memory(device: torch.device) -> dict[str, int]:
             "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
         }
     return {"peak_memory_bytes": _peak_resident()}
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def _peak_resident() -> int:

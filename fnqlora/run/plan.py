@@ -20,7 +20,7 @@ GIB = 2**30
 # Micro-batch sizes to try, the fastest first. Below the last, dequantising costs more than recomputing.
 _MICRO_TOKENS = {"cpu": (768, 384), "cuda": (8192, 4096, 2048)}
 # Python with its libraries on the CPU; the CUDA context, which no allocator statistic shows, on a GPU.
-_RUNTIME = {"cpu": int((0.9 if torch.version.cuda else 0.6) * GIB), "cuda": int(0.6 * GIB)}
+_RUNTIME = {"cpu": int((1.0 if torch.version.cuda else 0.7) * GIB), "cuda": int(0.6 * GIB)}
 _HOST_SLACK = 1.25  # resident memory also counts the holes that freed activations leave in the heap
 _HEADROOM = {"cpu": 1.0, "cuda": 0.92}  # the share of a device that fragmentation leaves usable
 
