@@ -9,19 +9,20 @@ import harness
 import torch
 from torchao.quantization import to_nf4
 
-from fnqlora.ops import nf4
+from fnqlora.ops import formats
+from fnqlora.ops.formats import nf4
 
 weight = torch.randn(4096, 4096, generator=torch.Generator().manual_seed(0))
-ours, theirs = nf4.quantize(weight), to_nf4(weight)
+ours, theirs = nf4.encode(weight), to_nf4(weight)
 packed, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
 JOBS = {  # each returns a new tensor
     "quantise": {
-        "fnqlora": lambda: nf4.quantize(weight),
+        "fnqlora": lambda: nf4.encode(weight),
         "torchao": lambda: to_nf4(weight),
         "bitsandbytes": lambda: bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True),
     },
     "dequantise": {
-        "fnqlora": lambda: nf4.dequantize(ours),
+        "fnqlora": lambda: formats.dequantize(ours),
         "torchao": theirs.get_original_weight,
         "bitsandbytes": lambda: bnb.dequantize_4bit(packed, state),
     },

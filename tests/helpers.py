@@ -8,9 +8,9 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from torchao.quantization import NF4Tensor
 
 import fnqlora as fq
-from fnqlora.ops import nf4
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,7 +55,7 @@ def stock(folder, base=None, attention="eager"):
         folder, dtype=torch.float32, attn_implementation=attention
     )
     for name, leaf in fq.tree.named(base).items():
-        if isinstance(leaf, nf4.NF4Tensor):
+        if isinstance(leaf, NF4Tensor):
             dense = leaf.get_original_weight().cpu()
             conv1d = hasattr(model.get_submodule(name.removesuffix(".weight")), "nf")
             model.get_parameter(name).data.copy_(dense.T if conv1d else dense)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fnqlora as fq
-from fnqlora.ops import nf4
+from fnqlora.ops import formats
+from fnqlora.ops.formats import nf4
 from tests import families, helpers
 from tests.helpers import assert_close, examples, gradients, trained_lora
 
@@ -19,10 +20,10 @@ ROUNDING = 8e-2
 @pytest.mark.parametrize("shape", [(4096, 4096), (576, 576), (6, 10), (3, 5)])
 def test_the_codec_equals_the_cpus(shape):
     w = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    on_cpu = nf4.quantize(w)
+    on_cpu = nf4.encode(w)
     for dtype in torch.float32, torch.float16, torch.bfloat16:
-        assert torch.equal(nf4.dequantize(on_cpu.to("cuda"), dtype).cpu(), nf4.dequantize(on_cpu, dtype))
-    assert_close(nf4.dequantize(nf4.quantize(w.cuda())), nf4.dequantize(on_cpu), 1e-3)
+        assert torch.equal(formats.dequantize(on_cpu.to("cuda"), dtype).cpu(), formats.dequantize(on_cpu, dtype))
+    assert_close(formats.dequantize(nf4.encode(w.cuda())), formats.dequantize(on_cpu), 1e-3)
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)

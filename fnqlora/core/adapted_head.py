@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fnqlora import compat
 from fnqlora.core import layers
 from fnqlora.core.model import Model
-from fnqlora.ops import custom, linear, logprobs, matmul
+from fnqlora.ops import formats, linear, logprobs
 
 
 def target_logprobs(
@@ -28,7 +29,7 @@ def target_logprobs(
     results = []
     for i in (slice(start, start + rows) for start in range(0, max(1, len(hidden)), rows)):
         score = functools.partial(_score, model, hidden[i], a, None if seeds is None else seeds[i])
-        score = score if custom.transforms() else functools.partial(checkpoint, score, **layers.CHECKPOINT)
+        score = score if compat.transforms() else functools.partial(checkpoint, score, **layers.CHECKPOINT)
         picked, sums = zip(*(score(tile, targets[i] - n * columns) for n, tile in enumerate(tiles)), strict=True)
         results.append(torch.stack(picked).sum(0) - torch.stack(sums).logsumexp(0))
     return torch.cat(results)
@@ -39,7 +40,7 @@ def _score(
 ) -> tuple[Tensor, Tensor]:
     """The logit of each target that is in the tile, or else 0, and the log-sum-exp of the tile's logits."""
     x, size, skeleton = hidden.to(model.dtype), len(tile["weight"]), model.skeleton
-    layer = linear.Layer(matmul.Frozen(tile["weight"]), size, a.to(model.dtype), tile["lora_B"], seeds)
+    layer = linear.Layer(formats.frozen(tile["weight"]), size, a.to(model.dtype), tile["lora_B"], seeds)
     if model.lora.dora:
         raw = layers.dora(x, [layer], [tile["lora_magnitude"]], model.lora.dropout)
     else:

@@ -6,16 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
+from fnqlora import compat
 from fnqlora.core.layers import Linear, Wrapper
-
-_SETTINGS = {
-    "recompile_limit": 256,  # unlike blocks, other adapters and other models all add graphs to one function
-    # Dropout's seeds reach a layer as a buffer, and their length varies.
-    "force_nn_module_property_static_shapes": False,
-    "force_parameter_static_shapes": False,
-}
 
 
 class Compiled(Wrapper):
@@ -25,7 +18,7 @@ class Compiled(Wrapper):
         if not hidden.requires_grad:  # the first block would otherwise need a graph of its own
             hidden = hidden.detach().requires_grad_()
         _mark_varying(self.inner, hidden, args, kwargs)
-        with torch._dynamo.config.patch(_SETTINGS):
+        with compat.general_graphs():
             return _compiled()(self.inner, hidden, args, kwargs)
 
 
@@ -40,8 +33,8 @@ def _compiled() -> Callable[..., Any]:
 
 def _mark_varying(block: nn.Module, hidden: Tensor, args: Any, kwargs: Any) -> None:
     """Declare the axes that change from batch to batch, so that the first graph is already general."""
-    mark = torch._dynamo.maybe_mark_dynamic
-    for x in _pytree.tree_leaves((hidden, args, kwargs)):
+    mark = compat.mark_dynamic
+    for x in compat.pytree_leaves((hidden, args, kwargs)):
         if isinstance(x, Tensor) and x.ndim >= 2 and x.shape[:2] == hidden.shape[:2]:
             mark(x, 1)
     for x in kwargs.get("packed_layout", ()):

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
 
+from fnqlora import compat
 from fnqlora.core.model import Model
 from fnqlora.ops import dtensors
 
@@ -59,6 +59,6 @@ def select_(condition: Tensor, new: list[Any], old: Sequence[Any]) -> None:
 
     for run in runs:
         candidates, kept = ([dtensors.local(side[i]) for i in run] for side in (new, old))
-        chosen = torch.where(condition, _flatten_dense_tensors(candidates), _flatten_dense_tensors(kept))
+        chosen = torch.where(condition, compat.flatten_and_join(candidates), compat.flatten_and_join(kept))
         for i, part, like in zip(run, chosen.split([x.numel() for x in candidates]), candidates, strict=True):
             new[i] = dtensors.from_local(part.view(like.shape), new[i])

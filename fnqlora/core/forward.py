@@ -9,12 +9,13 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.func import functional_call
 
+from fnqlora import compat
 from fnqlora.core import adapted_head, keys, layers, operands, seam
 from fnqlora.core.batch import Batch
 from fnqlora.core.model import Model, checked_base, checked_lora
 from fnqlora.core.placed import Base, PlainBase
 from fnqlora.errors import UserError
-from fnqlora.ops import custom, hashing, logprobs
+from fnqlora.ops import hashing, logprobs
 from fnqlora.ops.attention import Layout
 
 
@@ -108,7 +109,7 @@ def _prepare(
         cause = "dropout" if dropout else "this architecture"
         raise UserError(f"With {cause}, examples cannot share a prefix. Pack without share_prefixes.")
 
-    transforms = custom.transforms()
+    transforms = compat.transforms()
     if "Jvp" in transforms:
         raise UserError("Forward-mode derivatives are not implemented. Use torch.func.grad or vjp.")
     if transforms and (model.remat or model.compile or not isinstance(base, PlainBase)):
@@ -116,7 +117,7 @@ def _prepare(
             "torch.func cannot transform a model that uses remat, compile or a placement. "
             "Use fq.value_and_grad, or load the model without them."
         )
-    if not torch._C._functorch.is_functorch_wrapped_tensor(batch.tokens):
+    if not compat.is_transformed(batch.tokens):
         check_tokens(model, batch.tokens)
     elif "Vmap" in transforms and not model.can_share_prefixes:
         raise UserError(f"{model.name} cannot be vmapped over batches. Loop over them instead.")

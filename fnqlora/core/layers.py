@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
+from fnqlora import compat
 from fnqlora.core.lora_config import LoraConfig
-from fnqlora.ops import custom, linear, matmul, rowwise
+from fnqlora.ops import formats, linear, rowwise
 
 MLP_SLICE = 8192  # tokens
 
@@ -36,17 +37,14 @@ class Adaptable(nn.Module):
 class Linear(Adaptable):
     """y = g * (W x + s B A x) + bias, where g is 1, or for DoRA magnitude / |W + s B A| row by row."""
 
-    weight: Tensor  # dense or NF4; for the compiler, NF4 codes beside the next three
-    scalers: Tensor | None
-    factors: Tensor | None
-    mean: Tensor | None
+    weight: Tensor  # a leaf of any format; for the compiler, its first part, beside the others
     bias: Tensor | None
     seeds: Tensor | None  # a random word for each token, when there is dropout
 
     def __init__(self, in_features: int, out_features: int, transposed: bool) -> None:
         super().__init__(in_features, out_features)
         self.transposed = transposed  # whether checkpoints store the weight as (in, out), as GPT-2's do
-        self.add_slots("weight", "scalers", "factors", "mean", "bias", "seeds")
+        self.add_slots(*formats.SLOTS, "bias", "seeds")
 
     def forward(self, inputs: Tensor) -> Tensor:
         return project(inputs.reshape(-1, self.in_features), [self]).view(*inputs.shape[:-1], self.out_features)
@@ -54,9 +52,9 @@ class Linear(Adaptable):
 
 def project(x: Tensor, modules: Sequence[Linear]) -> Tensor:
     """The outputs, side by side, of linear layers that share the input `x` of shape (tokens, in)."""
-    slots: list[Any] = [module._buffers for module in modules]  # as attributes, each costs a Python call
+    slots = [compat.buffers(module) for module in modules]
     layers = [
-        linear.Layer(_frozen(own), module.out_features, own["lora_A"], own["lora_B"], own["seeds"])
+        linear.Layer(formats.from_slots(own), module.out_features, own["lora_A"], own["lora_B"], own["seeds"])
         for module, own in zip(modules, slots, strict=True)
     ]
     config = modules[0].lora
@@ -87,12 +85,6 @@ def dora(x: Tensor, layers: Sequence[linear.Layer], magnitudes: Sequence[Tensor 
     return _joined(outputs)
 
 
-def _frozen(slots: Mapping[str, Any]) -> matmul.Frozen:
-    if slots["scalers"] is None:
-        return matmul.frozen(slots["weight"])
-    return matmul.Frozen(slots["weight"], slots["scalers"], slots["factors"], slots["mean"])
-
-
 def _joined(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
@@ -115,7 +107,7 @@ class Embedding(Adaptable):
             a, b = self.lora_A, self.lora_B
             adapted = rows + nn.functional.embedding(flat, a.T) @ b.T
             if self.lora_magnitude is not None:
-                table = matmul.Frozen(self.weight.to(ids.device).T)
+                table = formats.frozen(self.weight.to(ids.device).T)
                 adapted = adapted * (self.lora_magnitude / linear.row_norms(table, a, b))
             rows = adapted.to(rows.dtype)
         numbers = torch.arange(len(flat), device=ids.device).view(ids.shape)
@@ -161,7 +153,7 @@ class RopeByExample(Wrapper):
         parts = []
         for positions in position_ids.tensor_split(starts, 1):
             fresh = copy.copy(self.inner)
-            fresh._buffers = {name: b.clone() for name, b in self.inner.named_buffers(remove_duplicate=False)}
+            compat.set_buffers(fresh, {name: x.clone() for name, x in compat.buffers(self.inner).items()})
             parts.append(fresh(x, positions, *args, **kwargs))
         return tuple(torch.cat(tables, 1) for tables in zip(*parts, strict=True))
 
@@ -170,7 +162,7 @@ class SlicedMLP(Wrapper):
     """Takes a long row through a token-wise MLP in slices, and recomputes each in backward."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or x.shape[1] <= MLP_SLICE or custom.transforms():
+        if torch.compiler.is_compiling() or x.shape[1] <= MLP_SLICE or compat.transforms():
             return self.inner(x)
         # Captured now, because backward runs after the enclosing functional_call has swapped them back.
         tensors = dict(self.inner.named_buffers(remove_duplicate=False))

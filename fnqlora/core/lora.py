@@ -12,7 +12,7 @@ from fnqlora.core.layers import Embedding
 from fnqlora.core.model import Model, checked_base
 from fnqlora.core.placed import Base
 from fnqlora.core.skeleton import Site
-from fnqlora.ops import linear, matmul
+from fnqlora.ops import formats, linear
 
 
 def init_lora(key: Tensor, model: Model, base: TensorDict | Base) -> TensorDict:
@@ -37,7 +37,7 @@ def init_lora(key: Tensor, model: Model, base: TensorDict | Base) -> TensorDict:
             weight = weights[site.leaves[f"{name}.weight"]]
             weight = weight.to(model.device).T if isinstance(modules[name], Embedding) else weight
             a, b = leaves[f"{name}.lora_A"], leaves[f"{name}.lora_B"]
-            leaves[f"{name}.lora_magnitude"] = linear.row_norms(matmul.frozen(weight), a, b)  # B A is still 0
+            leaves[f"{name}.lora_magnitude"] = linear.row_norms(formats.frozen(weight), a, b)  # B A is still 0
 
     for site in model.skeleton.sites if model.lora.dora else ():
         source.use(site.name, functools.partial(set_magnitudes, site))

@@ -9,13 +9,14 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.core import tree
 from fnqlora.core.layers import Embedding
 from fnqlora.core.lora_config import ALL_LINEAR, LoraConfig
 from fnqlora.core.placed import Base, as_base
 from fnqlora.core.skeleton import Skeleton
 from fnqlora.errors import UserError
-from fnqlora.ops import dtensors, nf4
+from fnqlora.ops import dtensors, formats
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -60,8 +61,9 @@ class Model:
     @functools.cached_property
     def base_shapes(self) -> dict[str, Tensor]:
         """The base's leaves on the meta device."""
-        quantized = {f"{name}.weight" for name in self.skeleton.block_linears if self.quantize == "nf4"}
-        return {n: nf4.empty(x.shape, "meta") if n in quantized else x for n, x in self.skeleton.shapes.items()}
+        shapes, format = self.skeleton.shapes, formats.FORMATS[self.quantize]
+        linears = (f"{name}.weight" for name in self.skeleton.block_linears)
+        return shapes | {name: format.abstract(shapes[name]) for name in linears}
 
     @functools.cached_property
     def lora_shapes(self) -> dict[str, Tensor]:
@@ -102,7 +104,7 @@ class Model:
         return (
             f"Model {self.name}: {self.config.model_type}, {len(self.skeleton.blocks)} blocks, "
             f"{str(self.dtype).removeprefix('torch.')} on {self.device}\n"
-            f"  base     {size(self.base_shapes)}, {'nf4' if self.quantize == 'nf4' else 'not quantised'}\n"
+            f"  base     {size(self.base_shapes)}, {'not quantised' if self.quantize == 'none' else self.quantize}\n"
             f"  adapter  {size(self.lora_shapes)}, float32, rank {self.lora.rank} "
             f"{'DoRA' if self.lora.dora else 'LoRA'} on {len(self.targets)} modules"
         )
@@ -121,13 +123,15 @@ def matching(target: str, names: list[str] | tuple[str, ...]) -> list[str]:
 def checked_base(model: Model, base: TensorDict | Base) -> Base:
     result = as_base(base)
     linears = set(model.skeleton.block_linears)
-    with torch._C.DisableTorchFunctionSubclass():  # or each look at an NF4 leaf's shape is a call into torchao
+    with compat.without_subclass_hooks():  # or each look at an NF4 leaf's shape is a call into torchao
         check_leaves("base", result.leaves, model.skeleton.shapes)
         for name, leaf in result.leaves.items():
             if leaf.requires_grad:
                 raise UserError(f"The base leaf {name} requires grad, but the base is frozen. Detach it.")
-            if isinstance(leaf, nf4.NF4Tensor) and name.removesuffix(".weight") not in linears:
-                raise UserError(f"The base leaf {name} is NF4. Only the blocks' linear weights can be.")
+            if formats.is_quantized(leaf) and name.removesuffix(".weight") not in linears:
+                raise UserError(
+                    f"The base leaf {name} is {formats.of(leaf).NAME.upper()}. Only the blocks' linear weights can be."
+                )
     return result
 
 
@@ -157,7 +161,7 @@ def check_leaves(what: str, found: Mapping[str, Tensor], expected: Mapping[str, 
         leaf = found[name]
         if not isinstance(leaf, Tensor):
             raise UserError(f"The {what} leaf {name} is a {type(leaf).__name__}, not a tensor. {cure}")
-        if leaf.shape != want.shape or (leaf.dtype != want.dtype and not isinstance(leaf, nf4.NF4Tensor)):
+        if leaf.shape != want.shape or (leaf.dtype != want.dtype and not formats.is_quantized(leaf)):
             raise UserError(
                 f"The {what} leaf {name} is {tuple(leaf.shape)} {leaf.dtype}, "
                 f"where {tuple(want.shape)} {want.dtype} is expected. {cure}"

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.core import tree
 from fnqlora.core.schedules import (
     Schedule,
@@ -105,14 +106,14 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Grad
     def update(updates: Any, state: AdamState, params: Any = None) -> tuple[Any, AdamState]:
         (g, mu, nu), rebuild = _lists(updates, state.mu, state.nu)
         steps = state.steps + 1
-        mu = torch._foreach_lerp(mu, g, 1 - b1)
-        nu = torch._foreach_mul(nu, b2)
-        torch._foreach_addcmul_(nu, g, g, 1 - b2)
-        divisor = torch._foreach_sqrt(nu)
-        torch._foreach_div_(divisor, (1 - b2 ** steps.double()).sqrt().float())
-        torch._foreach_add_(divisor, eps)
-        torch._foreach_mul_(divisor, (1 - b1 ** steps.double()).float())
-        return rebuild(torch._foreach_div(mu, divisor)), AdamState(steps, rebuild(mu), rebuild(nu))
+        mu = compat.foreach_lerp(mu, g, 1 - b1)
+        nu = compat.foreach_mul(nu, b2)
+        compat.foreach_addcmul_(nu, g, g, 1 - b2)
+        divisor = compat.foreach_sqrt(nu)
+        compat.foreach_div_(divisor, (1 - b2 ** steps.double()).sqrt().float())
+        compat.foreach_add_(divisor, eps)
+        compat.foreach_mul_(divisor, (1 - b1 ** steps.double()).float())
+        return rebuild(compat.foreach_div(mu, divisor)), AdamState(steps, rebuild(mu), rebuild(nu))
 
     return GradientTransformation(init, _ShapeBlind(update))
 
@@ -126,7 +127,7 @@ def add_decayed_weights(weight_decay: float) -> GradientTransformation:
         if params is None:
             raise UserError("Weight decay needs the parameters. Call update(grads, state, params).")
         (u, p), rebuild = _lists(updates, params)
-        return rebuild(torch._foreach_add(u, p, alpha=weight_decay))
+        return rebuild(compat.foreach_add(u, p, alpha=weight_decay))
 
     return _stateless(decay)
 
@@ -150,14 +151,14 @@ def lora_plus(ratio: float) -> GradientTransformation:
     def boost(updates: Any, _: Any) -> Any:
         (u,), rebuild = _lists(updates)
         factors = [ratio if name.endswith("lora_B") else 1.0 for name in tree.named(updates)]
-        return rebuild(torch._foreach_mul(u, factors))
+        return rebuild(compat.foreach_mul(u, factors))
 
     return _stateless(boost)
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
     (p, u), rebuild = _lists(params, updates)
-    return rebuild(torch._foreach_add(p, u))
+    return rebuild(compat.foreach_add(p, u))
 
 
 def global_norm(updates: Any) -> Tensor:
@@ -167,7 +168,7 @@ def global_norm(updates: Any) -> Tensor:
 
 def scale(updates: Any, factor: Tensor) -> Any:
     (u,), rebuild = _lists(updates)
-    return rebuild(torch._foreach_mul(u, factor))
+    return rebuild(compat.foreach_mul(u, factor))
 
 
 def _stateless(f: Callable[[Any, Any], Any]) -> GradientTransformation:

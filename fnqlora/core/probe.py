@@ -18,7 +18,7 @@ from fnqlora.core.forward import apply
 from fnqlora.core.layers import Linear
 from fnqlora.core.lora_config import LoraConfig
 from fnqlora.core.model import Model
-from fnqlora.ops import nf4
+from fnqlora.ops import formats
 
 _VOCABULARY, _LENGTHS = 96, (11, 7)
 _ALWAYS = {"vocab_size": _VOCABULARY, "vocab_size_per_layer_input": _VOCABULARY, "pad_token_id": 0}
@@ -106,7 +106,7 @@ def _trees(
     for name in model.targets:
         leaf, module = f"{name}.weight", modules[name]
         flip = isinstance(module, Linear) and module.transposed
-        base[leaf] = nf4.quantize(base[leaf].T if flip else base[leaf])
-        merged = nf4.dequantize(base[leaf]) + model.lora.scale * lora[f"{name}.lora_B"] @ lora[f"{name}.lora_A"]
+        base[leaf] = formats.of(model.base_shapes[leaf]).encode(base[leaf].T if flip else base[leaf], model.dtype)
+        merged = formats.dequantize(base[leaf]) + model.lora.scale * lora[f"{name}.lora_B"] @ lora[f"{name}.lora_A"]
         stock.get_parameter(leaf).copy_(merged.T if flip else merged)
     return base, lora

@@ -15,9 +15,7 @@ from fnqlora.core.model import Model
 from fnqlora.core.operands import Operands
 from fnqlora.core.placed import Base
 from fnqlora.core.skeleton import Site
-from fnqlora.ops import nf4
-
-_NF4_SLOTS = ("weight", "scalers", "factors", "mean")
+from fnqlora.ops import formats
 
 
 class Values(NamedTuple):
@@ -30,12 +28,12 @@ class Values(NamedTuple):
 
 
 def bind(values: Values, site: Site, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The site's tensors by their paths inside it. For the compiler, an NF4 weight becomes its plain parts."""
+    """The site's tensors by their paths inside it. For the compiler, a weight becomes its plain parts."""
     tensors = {site.slots[name]: weights[leaf] for name, leaf in site.leaves.items()}
     for name in site.adaptable:
         prefix = site.slots[name] and f"{site.slots[name]}."
-        if values.model.compile and isinstance(weight := tensors[f"{prefix}weight"], nf4.NF4Tensor):
-            tensors.update(zip([prefix + slot for slot in _NF4_SLOTS], nf4.unwrap(weight), strict=True))
+        if values.model.compile:
+            tensors |= {prefix + slot: part for slot, part in formats.to_slots(tensors[f"{prefix}weight"]).items()}
         for slot, operand in values.lora.get(name, {}).items():
             tensors[prefix + slot] = operand
         if name in values.seeds:

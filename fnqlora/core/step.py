@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.core import flat, keys, optim, tree
 from fnqlora.core.batch import Batch, pack
 from fnqlora.core.losses import LossFn, cross_entropy
@@ -162,7 +163,7 @@ def _add_up(placed: Base, batches: list[Batch], f: Callable[[Batch], Any]) -> An
         for batch, real in _rounds(placed, batches):
             values, spec = tree.flatten(f(batch))
             values = values if real else [torch.zeros_like(x) for x in values]
-            totals = list(torch._foreach_add(totals, values)) if totals else values
+            totals = list(compat.foreach_add(totals, values)) if totals else values
             del values
     return spec.unflatten(placed.sum(totals))
 

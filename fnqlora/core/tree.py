@@ -9,15 +9,14 @@ import optree
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.utils import _pytree
 
+from fnqlora import compat
 from fnqlora.errors import UserError
-from fnqlora.ops import dtensors, nf4
+from fnqlora.ops import dtensors, formats
 
 __all__ = ["combine", "copy", "describe", "equal", "leaves", "map", "named", "partition", "stack"]
 
 _NAMESPACE = "fnqlora"
-_NO_BATCH = torch.Size()
 
 
 class Tree(TensorDict):
@@ -29,7 +28,7 @@ class Tree(TensorDict):
 
 def _children(node: TensorDict) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
     # Sorted, so that two trees pair up by name whatever order they were built in; "9" before "10".
-    items = node._tensordict
+    items = compat.tensordict_items(node)
     keys = _sorted(tuple(items))
     return list(builtins.map(items.__getitem__, keys)), keys, keys
 
@@ -44,16 +43,12 @@ def _node(keys: Any, children: Iterable[Any]) -> TensorDict:
     for child in items.values():
         if not isinstance(child, (Tensor, Tree, TensorDict)):
             return Tree(items)
-    return Tree._new_unsafe(items, _NO_BATCH, nested=False)  # checking costs more than a step's map
+    return compat.unchecked_tensordict(Tree, items)  # checking costs more than a step's map
 
 
 for _kind in TensorDict, Tree:
     optree.register_pytree_node(_kind, _children, _node, namespace=_NAMESPACE)  # type: ignore[arg-type]
-# torch.func goes by exact types, so it is told to treat a Tree as it does a TensorDict.
-_plain = _pytree.SUPPORTED_NODES[TensorDict]
-_pytree.register_pytree_node(
-    Tree, _plain.flatten_fn, _plain.unflatten_fn, flatten_with_keys_fn=_plain.flatten_with_keys_fn
-)
+compat.register_pytree_like(Tree, TensorDict)
 
 
 def flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
@@ -144,8 +139,8 @@ def stack(trees: Iterable[Any]) -> Any:
 
 
 def copy(tree: Any) -> Any:
-    """A deep copy. An NF4 leaf keeps its bits, where `clone` would quantise it again."""
-    return map(lambda x: nf4.map_parts(lambda p: p.detach().clone(), x) if isinstance(x, Tensor) else x, tree)
+    """A deep copy. A quantised leaf keeps its bits, where `clone` would quantise it again."""
+    return map(lambda x: formats.map_parts(lambda p: p.detach().clone(), x) if isinstance(x, Tensor) else x, tree)
 
 
 def equal(a: Any, b: Any) -> bool:
@@ -197,9 +192,8 @@ def _names(spec: optree.PyTreeSpec) -> tuple[str, ...]:
 
 
 def _parts(x: Tensor) -> tuple[Tensor, ...]:
-    x = dtensors.local(x)
-    return nf4.unwrap(x) if isinstance(x, nf4.NF4Tensor) else (x,)
+    return formats.parts(dtensors.local(x))
 
 
 def _dtype(x: Tensor) -> str:
-    return "nf4" if isinstance(x, nf4.NF4Tensor) else str(x.dtype).removeprefix("torch.")
+    return formats.of(x).NAME if formats.is_quantized(x) else str(x.dtype).removeprefix("torch.")

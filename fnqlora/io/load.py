@@ -13,6 +13,7 @@ from fnqlora.core.model import Model
 from fnqlora.errors import UserError
 from fnqlora.io import hub, preflight
 from fnqlora.io.weights import Weights, random_leaf, to_leaf, transposed
+from fnqlora.ops.formats import FORMATS
 from fnqlora.sharding import world
 from fnqlora.sharding.base import place
 from fnqlora.sharding.spec import Grid, Placement
@@ -72,8 +73,8 @@ def describe(
 ) -> Model:
     """The model, without reading a weight."""
     offload = (offload,) if isinstance(offload, str) else tuple(offload)
-    if quantize not in ("nf4", "none"):
-        raise UserError(f"quantize is {quantize!r}. Pass 'nf4' or 'none'.")
+    if quantize not in FORMATS:
+        raise UserError(f"`quantize` is {quantize!r}. Pass {' or '.join(FORMATS)}.")
     if unknown := set(offload) - {"activations", "embedding"}:
         raise UserError(f"offload names {min(unknown)!r}. Pass 'activations', 'embedding' or both.")
     if not isinstance(compile, bool):

@@ -16,8 +16,8 @@ from fnqlora.core.layers import Embedding
 from fnqlora.core.lora import merge_
 from fnqlora.core.model import Model, checked_lora
 from fnqlora.io import files, hub
-from fnqlora.io.weights import FLOATS, Stored, Weights, transposed
-from fnqlora.ops import nf4
+from fnqlora.io.weights import FLOATS, Stored, Weights, to_leaf, transposed
+from fnqlora.ops import formats
 
 SHARD_BYTES = 5 * 10**9
 _COPIED = ("generation_config.json", "*processor_config.json")
@@ -59,12 +59,12 @@ def save_merged(
     def merged(key: str) -> Tensor:
         tensor, leaf = weights.read(sources[key]), leaves.get(key, "")
         module = leaf.removesuffix(".weight")
-        requantize = dequantized and isinstance(model.base_shapes.get(leaf), nf4.NF4Tensor)
+        requantize = dequantized and leaf in model.base_shapes and formats.is_quantized(model.base_shapes[leaf])
         if not requantize and module not in model.targets:
             return tensor
         flip = leaf in flipped or isinstance(modules[module], Embedding)
         weight = tensor.T if flip else tensor
-        weight = nf4.dequantize(nf4.quantize(weight)) if requantize else weight.to(torch.float32, copy=True)
+        weight = formats.dequantize(to_leaf(model, leaf, weight, weight.device) if requantize else weight)
         if module in model.targets:
             a, b = adapter[f"{module}.lora_A"], adapter[f"{module}.lora_B"]
             merge_(weight, a, b, model.lora.scale, adapter.get(f"{module}.lora_magnitude"))

@@ -15,7 +15,7 @@ from fnqlora.core.model import Model
 from fnqlora.core.skeleton import Skeleton
 from fnqlora.errors import UserError
 from fnqlora.io import hub
-from fnqlora.ops import nf4
+from fnqlora.ops import formats
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _AGAIN = "Download or copy the model again."
@@ -105,9 +105,7 @@ class Weights:
         return digest.hexdigest()
 
     def check_finite(self, key: str, leaf: Tensor) -> None:
-        # The mean of an NF4 weight's block maxima is finite only if every value is.
-        extremes = [nf4.unwrap(leaf).mean] if isinstance(leaf, nf4.NF4Tensor) else leaf.aminmax()
-        if not all(value.isfinite() for value in extremes):
+        if not formats.is_finite(leaf):
             raise UserError(f"{key} in {self.stored[key].file} holds values that are not finite. {_AGAIN}")
 
 
@@ -117,10 +115,8 @@ def transposed(skeleton: Skeleton) -> set[str]:
 
 def to_leaf(model: Model, name: str, dense: Tensor, device: torch.device) -> Tensor:
     """A stored tensor in the form that the base keeps it in."""
-    shape = model.base_shapes[name]
-    if isinstance(shape, nf4.NF4Tensor):
-        return nf4.quantize(dense.to(device))
-    return dense.to(device, shape.dtype, copy=True, memory_format=torch.contiguous_format)
+    abstract = model.base_shapes[name]
+    return formats.of(abstract).encode(dense.to(device), abstract.dtype)
 
 
 def random_leaf(model: Model, name: str, device: torch.device) -> Tensor:
@@ -130,7 +126,7 @@ def random_leaf(model: Model, name: str, device: torch.device) -> Tensor:
         return torch.full_like(shape, 0 if name.endswith("bias") else 1, device=device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     dense = torch.empty(shape.shape, dtype=shape.dtype, device=device).normal_(0, 0.02, generator=generator)
-    return nf4.quantize(dense) if isinstance(model.base_shapes[name], nf4.NF4Tensor) else dense
+    return to_leaf(model, name, dense, device) if formats.is_quantized(model.base_shapes[name]) else dense
 
 
 def _header(file: Path) -> dict[str, Stored]:

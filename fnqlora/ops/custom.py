@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.errors import UserError
 
 
@@ -19,17 +20,19 @@ def traced(x: Tensor) -> bool:
     """Whether something has to see the operations on `x`: the compiler, a transform, a subclass or autocast."""
     if torch.compiler.is_compiling():
         return True
-    return type(x) is not Tensor or torch._C._are_functorch_transforms_active() or torch._C._is_any_autocast_enabled()
+    return type(x) is not Tensor or compat.in_transform() or compat.in_autocast()
 
 
 def loop_over_batch(op: Callable[..., Any]) -> Callable[..., Any]:
     """The `vmap` rule that calls `op` once for each element."""
 
+    def element(x: Any, dim: Any, i: int) -> Any:
+        if isinstance(dim, list | tuple):
+            return [element(*pair, i) for pair in zip(x, dim, strict=True)]
+        return x if dim is None else x.select(dim, i)
+
     def rule(info: Any, dims: tuple[Any, ...], *args: Any) -> Any:
-        results = [
-            op(*(a.select(d, i) if isinstance(d, int) else a for a, d in zip(args, dims, strict=True)))
-            for i in range(info.batch_size)
-        ]
+        results = [op(*element(args, dims, i)) for i in range(info.batch_size)]
         if isinstance(results[0], tuple):
             return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
         return torch.stack(results), 0
@@ -47,7 +50,7 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(backward)
     def wrapped(ctx: Any, grad: Tensor) -> Any:
-        with torch._C._DisableAutocast():  # It was off in forward, and the kernels rely on the dtypes.
+        with compat.without_autocast():  # It was off in forward, and the kernels rely on the dtypes.
             return in_backward(backward, ctx, grad)
 
     return wrapped
@@ -56,11 +59,6 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 def plain(x: Tensor) -> bool:
     """Whether its values lie at its address, as those of a subclass need not."""
     return type(x) is Tensor or type(x) is torch.nn.Parameter
-
-
-def transforms() -> list[str]:
-    """The kinds of `torch.func` transform that enclose this call: "Grad", "Vmap" or "Jvp"."""
-    return [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
 
 
 class _FirstOrder(torch.autograd.Function):

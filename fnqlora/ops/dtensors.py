@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from fnqlora.ops.custom import transforms
+from fnqlora import compat
 
 
 def local(x: Tensor) -> Tensor:
@@ -69,6 +69,6 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
 def _squares(tensors: list[Tensor]) -> Tensor:
     if not tensors:
         return torch.zeros(())
-    if len(tensors) <= 16 or transforms():  # The CPU's norm of a large tensor loses digits, and vmap has no foreach.
+    if len(tensors) <= 16 or compat.in_transform():  # The CPU's norm of a large one loses digits. vmap has no foreach.
         return torch.stack([x.square().sum() for x in tensors]).sum()
-    return torch.stack(torch._foreach_norm(tensors)).square().sum()
+    return torch.stack(compat.foreach_norm(tensors)).square().sum()

@@ -1,6 +1,6 @@
 """Frozen linear layers with low-rank terms. Those that share an input are one operation.
 
-An NF4 weight is dequantised in forward and again in backward. Dropout's mask is likewise drawn again.
+A quantised weight is decoded in forward and again in backward. Dropout's mask is likewise drawn again.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnqlora.ops import custom, matmul, rowwise
-from fnqlora.ops.matmul import Frozen
+from fnqlora.ops.formats import Frozen
 
 
 class Layer(NamedTuple):
@@ -40,11 +40,11 @@ def row_norms(weight: Frozen, a: Tensor, b: Tensor) -> Tensor:
 
     |w + b A|^2 = |w|^2 + 2 b . (A w) + b (A A^T) b
     """
-    return _row_norms(a.detach().float(), b.detach().float(), *weight)
+    return _row_norms(a.detach().float(), b.detach().float(), weight.format, list(weight.parts))
 
 
 def _formula(x: Tensor, layer: Layer, dropout: float) -> Tensor:
-    y = _Frozen.apply(x, *layer.weight, layer.out_features)
+    y = _Frozen.apply(x, layer.weight.format, list(layer.weight.parts), layer.out_features)
     if layer.a is None or layer.b is None:
         return y
     dropped = x if layer.seeds is None else rowwise.dropout(x, layer.seeds[None], dropout)[0]
@@ -106,12 +106,9 @@ def _by_layer(u: Tensor, count: int) -> Tensor:
 
 
 @torch.library.custom_op("fnqlora::product", mutates_args=())
-def _product(
-    x: Tensor, data: Tensor, scalers: Tensor | None, factors: Tensor | None, mean: Tensor | None,
-    width: int, transpose: bool,
-) -> Tensor:  # fmt: skip
+def _product(x: Tensor, format: str, parts: list[Tensor], width: int, transpose: bool) -> Tensor:
     """`x @ W.T` or `x @ W`."""
-    weight = Frozen(data, scalers, factors, mean)
+    weight = Frozen(format, parts)
     if transpose:
         return matmul.forward(x, [(weight, width)])
     return matmul.backward(x, [(weight, x.shape[1])], x.new_empty(len(x), width), False)
@@ -123,7 +120,7 @@ _product.register_fake(lambda x, *args: x.new_empty(x.shape[0], args[-2]))
 @_product.register_vmap
 def _(info: Any, dims: Any, x: Tensor, *rest: Any) -> Any:
     """All elements share one dequantisation and one matmul."""
-    if any(dim is not None for dim in dims[1:]):
+    if any(dim is not None for dim in dims[2]):
         return custom.loop_over_batch(_product)(info, dims, x, *rest)
     x = x.movedim(dims[0], 0)
     return _product(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]), 0
@@ -135,28 +132,25 @@ class _Frozen(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(
-        x: Tensor, data: Tensor, scalers: Tensor | None, factors: Tensor | None, mean: Tensor | None, width: int
-    ) -> Tensor:
-        return _product(x, data, scalers, factors, mean, width, True)
+    def forward(x: Tensor, format: str, parts: list[Tensor], width: int) -> Tensor:
+        return _product(x, format, parts, width, True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1:-1])
-        ctx.in_features = inputs[0].shape[1]
+        x, ctx.format, parts, _ = inputs
+        ctx.save_for_backward(*parts)
+        ctx.in_features = x.shape[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        dx = custom.in_backward(_product, grad, *ctx.saved_tensors, ctx.in_features, False)
-        return dx, None, None, None, None, None
+        dx = custom.in_backward(_product, grad, ctx.format, list(ctx.saved_tensors), ctx.in_features, False)
+        return dx, None, None, None
 
 
 @torch.library.custom_op("fnqlora::row_norms", mutates_args=())
-def _row_norms(
-    a: Tensor, b: Tensor, data: Tensor, scalers: Tensor | None, factors: Tensor | None, mean: Tensor | None
-) -> Tensor:
+def _row_norms(a: Tensor, b: Tensor, format: str, parts: list[Tensor]) -> Tensor:
     squares = ((b @ (a @ a.T)) * b).sum(1)
-    for rows, slab in matmul.slabs([(Frozen(data, scalers, factors, mean), len(b))], a.shape[1], torch.float32):
+    for rows, slab in matmul.slabs([(Frozen(format, parts), len(b))], a.shape[1], torch.float32):
         squares[rows] += slab.norm(dim=1).square() + 2 * ((slab @ a.T) * b[rows]).sum(1)
     return squares.clamp(min=1e-24).sqrt()  # a row of zeros must not divide by zero
 

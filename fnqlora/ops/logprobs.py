@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnqlora.ops import matmul
+from fnqlora.ops import formats, matmul
 from fnqlora.ops.custom import in_backward, loop_over_batch, traced
 
 
@@ -50,10 +50,10 @@ def _logprobs(
         peak = torch.full_like(picked, -torch.inf)
         # Sums of exp(logit - peak), and of that times the head's row, over all entries but the target.
         # Leaving it out avoids cancellation when its probability is near 1.
-        mass, pull = torch.zeros_like(picked), slopes[i].zero_()
+        mass, slope = torch.zeros_like(picked), slopes[i].zero_()
         for start in range(0, len(weight), columns):
             w = weight[start : start + columns]
-            tile = [(matmul.Frozen(w), len(w))]
+            tile = [(formats.frozen(w), len(w))]
             logits = matmul.forward(h.to(w.dtype), tile).float()
             logits = finish_logits(logits if bias is None else logits + bias[start : start + columns], scale, softcap)
             column = (target - start).clamp(0, len(w) - 1)
@@ -66,12 +66,12 @@ def _logprobs(
             mass = mass * decay + odds.sum(1, keepdim=True)
             if derive:
                 odds = (odds if cap_slope is None else odds.mul_(cap_slope)).to(w.dtype)
-                pull.mul_(decay).add_(matmul.backward(odds, tile, w.new_empty(h.shape), accumulate=False))
+                slope.mul_(decay).add_(matmul.backward(odds, tile, w.new_empty(h.shape), accumulate=False))
         total = mass + (picked - peak).exp()
         logprobs[i] = (picked - peak - total.log())[:, 0]
         if derive:
-            push = mass * (1 - (picked / softcap).square()) if softcap else mass
-            pull.sub_(push * weight[target[:, 0]]).mul_(-scale / total)
+            target_share = mass * (1 - (picked / softcap).square()) if softcap else mass
+            slope.sub_(target_share * weight[target[:, 0]]).mul_(-scale / total)
     return logprobs, slopes
 
 

@@ -1,28 +1,14 @@
-"""Products with frozen weights, dense or NF4, as if they were stacked. No NF4 weight is kept dense."""
+"""Products with frozen weights of any format, as if they were stacked. No quantised weight is kept dense."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fnqlora.ops import matmul_cpu, native, nf4
-
-
-class Frozen(NamedTuple):
-    """A matrix as plain tensors: dense, or the fields of an `nf4.Payload`."""
-
-    data: Tensor
-    scalers: Tensor | None = None
-    factors: Tensor | None = None
-    mean: Tensor | None = None
-
+from fnqlora.ops import matmul_cpu, native
+from fnqlora.ops.formats import FORMATS, Frozen, dense
 
 Stack = Sequence[tuple[Frozen, int]]  # weights with rows of one length, and how many rows each has
-
-
-def frozen(weight: Tensor) -> Frozen:
-    return Frozen(*nf4.unwrap(weight)) if isinstance(weight, nf4.NF4Tensor) else Frozen(weight)
 
 
 def forward(x: Tensor, weights: Stack, u: Tensor | None = None, bs: Sequence[Tensor | None] = ()) -> Tensor:
@@ -71,19 +57,18 @@ def thin_gradients(grad: Tensor, starts: Sequence[int], u: Tensor, bs: Sequence[
 
 
 def slabs(weights: Stack, columns: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Dense runs of rows that cover the weights. On a GPU, NF4 ones make a single run."""
-    payloads = [payload for weight, _ in weights if (payload := _payload(weight))]
-    sizes, device = [rows * columns for _, rows in weights], weights[0][0].data.device
-    if device.type != "cpu" and sizes == [payload.size for payload in payloads]:
+    """Dense runs of rows that cover the weights. On a GPU, quantised ones make a single run."""
+    sizes, device = [rows * columns for _, rows in weights], weights[0][0].parts[0].device
+    if device.type != "cpu" and all(weight.format != dense.NAME for weight, _ in weights):
         stacked = torch.empty(sum(sizes), dtype=dtype, device=device)
-        for payload, part in zip(payloads, stacked.split_with_sizes(sizes), strict=True):
-            nf4.decode(payload, part)
+        for (weight, _), own in zip(weights, stacked.split_with_sizes(sizes), strict=True):
+            FORMATS[weight.format].decode_into(weight.parts, own)
         yield slice(0, sum(sizes) // columns), stacked.view(-1, columns)
         return
 
     start = 0
     for weight, rows in weights:
-        for slab in _own_slabs(weight, rows, columns, dtype):
+        for slab in FORMATS[weight.format].slabs(weight.parts, rows, columns, dtype):
             yield slice(start, start + slab.shape[0]), slab
             start += slab.shape[0]
 
@@ -93,19 +78,6 @@ def _addmm_(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
         out.copy_(torch.addmm(out.float(), a.float(), b.float(), beta=int(accumulate)))
     else:
         out.addmm_(a, b, beta=int(accumulate))
-
-
-def _own_slabs(weight: Frozen, rows: int, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    if payload := _payload(weight):
-        return nf4.slabs(payload, rows, columns, dtype)
-    if weight.data.dtype == dtype:
-        return iter([weight.data])
-    return (slab.to(dtype) for slab in weight.data.split(max(1, 2**24 // columns)))
-
-
-def _payload(weight: Frozen) -> nf4.Payload | None:
-    data, scalers, factors, mean = weight
-    return None if scalers is None or factors is None or mean is None else nf4.Payload(data, scalers, factors, mean)
 
 
 def _columns(x: Tensor, columns: slice) -> Tensor:

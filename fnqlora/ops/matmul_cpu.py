@@ -1,4 +1,4 @@
-"""`matmul`'s products by `c/matmul.h`, which decodes NF4 as it multiplies and adds the thin product on the way.
+"""`matmul`'s products by `c/matmul.h`, which decodes a weight as it multiplies and adds the thin product on the way.
 
 A slice is passed as an address, since making its view would cost as much as a small product.
 """
@@ -6,10 +6,10 @@ A slice is passed as an address, since making its view would cost as much as a s
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fnqlora.ops import custom, fast, native, nf4
+from fnqlora.ops import fast, native
+from fnqlora.ops.formats import FORMATS, Frozen
 
 _LARGEST_RANK = 128  # that the kernel has room for
 _NO_THIN = 0, None, 0, None, 0, 0
@@ -18,10 +18,7 @@ _NO_THIN = 0, None, 0, None, 0, 0
 def supports(x: Tensor, weights: Sequence[Any], columns: int, rank: int) -> bool:
     if not _usable(x) or columns % 64 or rank > _LARGEST_RANK:
         return False
-    for (data, *scales), rows in weights:
-        if rows % 16 or not (_is_dense(data) if scales[0] is None else nf4.fits_cpu_kernel(data, *scales)):
-            return False
-    return True
+    return all(rows % 16 == 0 and FORMATS[weight.format].fits_cpu_kernel(weight.parts) for weight, rows in weights)
 
 
 def forward(x: Tensor, weights: Sequence[Any], u: Tensor | None, bs: Sequence[Tensor | None], out: Tensor) -> None:
@@ -69,10 +66,5 @@ def _usable(x: Tensor) -> bool:
     return x.is_cpu and fast.usable("matmul", x.device, x.dtype) and native.has_tiles()
 
 
-def _is_dense(weight: Tensor) -> bool:
-    return custom.plain(weight) and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
-
-
-def _fields(weight: Any) -> tuple[Any, ...]:
-    group = 1 if weight.scalers is None else weight.scalers.numel() // weight.factors.numel()
-    return *weight, group, nf4.levels(weight.data.device)
+def _fields(weight: Frozen) -> tuple[Any, ...]:
+    return FORMATS[weight.format].cpu_kernel_arguments(weight.parts)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnqlora.ops import fast, linear, matmul, native, nf4, rowwise
+from fnqlora.ops import fast, formats, linear, native, rowwise
 from fnqlora.ops.attention import BACKENDS, Layout, attention
 from fnqlora.ops.attention.problem import describe
 
@@ -41,7 +41,7 @@ def applies(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
         return on_cpu and not size.softcap
     if path == "matmul":
         return on_cpu and in_float32 and native.has_tiles() and size.width % 64 == 0
-    return path == "nf4" or in_float32 or not on_cpu
+    return path in formats.FORMATS or in_float32 or not on_cpu
 
 
 @functools.cache
@@ -112,14 +112,18 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
     if path == "dropout":
         seeds = (torch.arange(1, 2 * tokens + 1).view(2, tokens) * 2654435761 % 2**32).to(x.device)
         return lambda x: rowwise.dropout(x, seeds, 0.1), [x]
-    if path in ("nf4", "matmul"):
-        weight = nf4.map_parts(lambda part: part.to(x.device), nf4.quantize(draw(width, width).cpu()))
-        if path == "nf4":
-            return lambda: nf4.dequantize(weight, x.dtype), []
-        quantized, dense = matmul.frozen(weight), matmul.frozen(draw(width, width))
+
+    def weight(format: formats.Format) -> Tensor:
+        return formats.map_parts(lambda part: part.to(x.device), format.encode(draw(width, width).cpu(), x.dtype))
+
+    if path in formats.FORMATS:  # its decoder
+        leaf = weight(formats.FORMATS[path])
+        return lambda: formats.dequantize(leaf, x.dtype), []
+    if path == "matmul":
+        weights = [formats.frozen(weight(format)) for format in formats.FORMATS.values()]
 
         def project(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-            return linear.project(x, [linear.Layer(quantized, width, a, b), linear.Layer(dense, width, a, b)])
+            return linear.project(x, [linear.Layer(each, width, a, b) for each in weights])
 
         return project, [x, draw(8, width), draw(width, 8)]
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.core import keys, skeleton, tree
 from fnqlora.core.batch import pack
 from fnqlora.core.forward import token_logprobs
@@ -82,9 +83,9 @@ class _Recorder(PlainBase):
         self._site = ""
 
     def record(self, x: Tensor) -> Tensor:
-        if (storage := x.untyped_storage())._cdata not in self._storages:
-            self._storages[storage._cdata] = x
-            self.sizes[self._site] += storage.nbytes()
+        if compat.storage_id(x) not in self._storages:
+            self._storages[compat.storage_id(x)] = x
+            self.sizes[self._site] += x.untyped_storage().nbytes()
         return x
 
     def use(self, site: str, f: Callable[[Mapping[str, Tensor]], Any], in_backward: bool = True) -> Any:

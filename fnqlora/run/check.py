@@ -19,7 +19,7 @@ from fnqlora.core.lora_config import LoraConfig
 from fnqlora.core.step import init_state, train_step, value_and_grad
 from fnqlora.io import load, tokenizer
 from fnqlora.io.weights import random_leaf
-from fnqlora.ops import fast, nf4, verify
+from fnqlora.ops import fast, formats, verify
 from fnqlora.run import machine, setup, workload
 from fnqlora.run.commands import CheckCommand
 from fnqlora.run.config import TrainConfig
@@ -132,8 +132,8 @@ def _small_model(family: str, device: torch.device, dtype: torch.dtype) -> tuple
 
     def gradients(model: Any) -> list[torch.Tensor]:
         def move(x: torch.Tensor) -> torch.Tensor:
-            moved = nf4.map_parts(lambda part: part.to(model.device), x)
-            return moved if isinstance(x, nf4.NF4Tensor) else moved.to(model.dtype)
+            moved = formats.map_parts(lambda part: part.to(model.device), x)
+            return moved if formats.is_quantized(x) else moved.to(model.dtype)
 
         own = tree.map(move, tree.nest(base))
         f = value_and_grad(lambda adapter: losses.loss(model, own, adapter, batch, keys.key(1)))

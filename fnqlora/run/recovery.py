@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from fnqlora import compat
 from fnqlora.run import display, machine, notices, plan
 from fnqlora.run.job import Job
 from fnqlora.sharding import world
@@ -52,7 +53,7 @@ def _cause(error: Exception) -> Cause | None:
         return None
     if machine.out_of_memory(error):
         return Cause.MEMORY
-    return Cause.COMPILER if isinstance(error, torch._dynamo.exc.TorchDynamoException) else None
+    return Cause.COMPILER if compat.is_compiler_error(error) else None
 
 
 def _without_compiling(job: Job, reason: str) -> Job:

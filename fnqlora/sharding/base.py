@@ -10,11 +10,12 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.core import tree
 from fnqlora.core.model import Model
 from fnqlora.core.placed import Base
 from fnqlora.errors import UserError
-from fnqlora.ops import dtensors, nf4
+from fnqlora.ops import dtensors, formats
 from fnqlora.sharding import world
 from fnqlora.sharding.host_memory import Arena
 from fnqlora.sharding.spec import REST, Grid
@@ -98,7 +99,7 @@ class PlacedBase(Base):
                 unit.release()
         first = output[0] if isinstance(output, tuple) else output
         if in_backward and isinstance(first, Tensor) and first.requires_grad:
-            first = first.clone() if first._is_view() else first  # changing a view in place drops its hooks
+            first = first.clone() if compat.is_view(first) else first  # changing a view in place drops its hooks
             first.register_hook(lambda _: self._before_backward(unit))
             output = (first, *output[1:]) if isinstance(output, tuple) else first
         return output
@@ -136,7 +137,7 @@ class PlacedBase(Base):
 
     def gather(self) -> TensorDict:
         def to_host(leaves: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: nf4.map_parts(lambda p: p.detach().to("cpu", copy=True), x) for name, x in leaves.items()}
+            return {name: formats.map_parts(lambda p: p.detach().to("cpu", copy=True), x) for name, x in leaves.items()}
 
         leaves = to_host(self._kept)
         for unit in self.units:
@@ -172,7 +173,7 @@ class PlacedBase(Base):
         # Autograd runs nodes from the last made to the first, so it is done with every later unit.
         self._release(but=unit)
         self._fetch(unit, -1)
-        torch.autograd.Variable._execution_engine.queue_callback(self._release)
+        compat.after_backward(self._release)
 
     def _release(self, but: Unit | None = None) -> None:
         for unit in self.units:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fnqlora.core import tree as trees
 from fnqlora.core.model import Model, check_leaves
 from fnqlora.errors import UserError
-from fnqlora.ops import dtensors, nf4
+from fnqlora.ops import dtensors, formats
 from fnqlora.sharding import world
 from fnqlora.sharding.base import PlacedBase, place, place_adapter
 from fnqlora.sharding.spec import Placement
@@ -34,7 +34,7 @@ def shard(model: Model, tree: TensorDict | None, placement: Placement) -> Any:
         return own
 
     def read(name: str, device: torch.device) -> Tensor:
-        return nf4.map_parts(lambda part: receive(part).to(device), (leaves if first else outline)[name])
+        return formats.map_parts(lambda part: receive(part).to(device), (leaves if first else outline)[name])
 
     if any(".lora_" in name for name in outline):
         check_leaves("adapter", outline, model.lora_shapes)
@@ -49,8 +49,8 @@ def gather(tree: Any) -> Any:
         return tree.gather()
     leaves, spec = trees.flatten(tree)
     full = dtensors.gather(leaves)
-    return spec.unflatten(nf4.map_parts(Tensor.cpu, x) if isinstance(x, Tensor) else x for x in full)
+    return spec.unflatten(formats.map_parts(Tensor.cpu, x) if isinstance(x, Tensor) else x for x in full)
 
 
 def _on_meta(leaf: Tensor) -> Tensor:
-    return nf4.map_parts(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"), leaf)
+    return formats.map_parts(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"), leaf)

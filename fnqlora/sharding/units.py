@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-from fnqlora.core import tree
-from fnqlora.ops import dtensors, nf4
+from fnqlora import compat
+from fnqlora.ops import formats
 from fnqlora.sharding.host_memory import Arena
 
 
@@ -53,8 +53,8 @@ class ShardedUnit(Unit):
     """Weights in a holder module under `fully_shard`, driven through its `unshard` and `reshard`.
 
     The holder is never called: `functional_call` on a module that FSDP has run ignores its arguments.
-    An NF4 weight is held as one row for each scaler group, and any weight is padded to a multiple of the
-    ranks. So any shape shards over any number of them, with the values of one process.
+    Each part of a weight is held as its bytes, padded to a multiple of the ranks. So any format and any shape
+    shard over any number of them, with the values of one process.
     """
 
     def __init__(
@@ -63,26 +63,25 @@ class ShardedUnit(Unit):
         home = torch.device("cpu") if offload else device
         self._holder: Any = nn.Module()
         self._handle: Any = None
-        self._originals: dict[str, tuple[torch.Size, int, Tensor | None]] = {}
+        self._abstract: dict[str, Tensor] = {}
         shards = []
         for name, leaf in leaves:
-            payload = nf4.unwrap(leaf) if isinstance(leaf, nf4.NF4Tensor) else None
-            mean = None if payload is None else payload.mean.to(device)
-            self._originals[name] = leaf.shape, len(leaf if payload is None else payload.factors), mean
-            own = _own_rows(leaf, mesh.get_local_rank(), mesh.size(), home)
-            shards.append(nf4.map_parts(offload.store, own) if offload else own)
-            del leaf, payload  # before the next one is read
-        self.nbytes = tree.nbytes(shards)
+            self._abstract[name] = formats.map_parts(lambda part: part.to("meta"), leaf)
+            own = [_own_bytes(part, mesh.get_local_rank(), mesh.size(), home) for part in formats.parts(leaf)]
+            shards += map(offload.store, own) if offload else own
+            del leaf  # before the next one is read
+        self.nbytes = formats.nbytes(shards)
 
         # FSDP lays out meta tensors, and the shards then take their place: no whole weight visits it.
-        for i, own in enumerate(shards):
-            self._holder.register_parameter(f"w{i}", nn.Parameter(_whole(own, mesh.size()), requires_grad=False))
+        for i, shard in enumerate(shards):
+            self._hold(i, shard.new_empty(len(shard) * mesh.size(), device="meta"))
         policy = CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy()  # the arena has pinned them
         fully_shard(self._holder, mesh=mesh, offload_policy=policy)
-        for i, own in enumerate(shards):
-            spec = getattr(self._holder, f"w{i}")._spec
-            placed = dtensors.DTensor(own, spec, requires_grad=False)  # from_local would move it to the device
-            self._holder.register_parameter(f"w{i}", nn.Parameter(placed, requires_grad=False))
+        for i, shard in enumerate(shards):
+            self._hold(i, compat.dtensor_like(self._holder.get_parameter(str(i)), shard))
+
+    def _hold(self, index: int, x: Tensor) -> None:
+        self._holder.register_parameter(str(index), nn.Parameter(x, requires_grad=False))
 
     def _start(self) -> None:
         self._handle = self._holder.unshard(async_op=True)
@@ -91,22 +90,19 @@ class ShardedUnit(Unit):
         self._handle.wait()
 
     def _weights(self) -> dict[str, Tensor]:
-        weights = {}
-        for i, (name, (shape, rows, mean)) in enumerate(self._originals.items()):
-            padded = getattr(self._holder, f"w{i}")
-            if mean is None:
-                weights[name] = padded[:rows]
-            else:
-                parts = (part.view(len(padded), -1)[:rows].view(-1) for part in nf4.unwrap(padded)[:3])
-                weights[name] = nf4.wrap(nf4.Payload(*parts, mean), shape)  # type: ignore[call-arg]
-        return weights
+        gathered = self._holder.parameters()
+
+        def restore(part: Tensor) -> Tensor:
+            return next(gathered).view(part.dtype)[: part.numel()].view(part.shape)
+
+        return {name: formats.map_parts(restore, leaf) for name, leaf in self._abstract.items()}
 
     def _free(self) -> None:
         self._holder.reshard()
 
 
 class HostUnit(Unit):
-    """Weights in host memory, for one rank: `fully_shard` cannot gather NF4 in a group of one."""
+    """Weights in host memory, for one rank, which then needs no process group."""
 
     def __init__(self, leaves: Iterable[tuple[str, Tensor]], device: torch.device, arena: Arena) -> None:
         self._stream = _copy_stream(device) if device.type == "cuda" else None
@@ -119,7 +115,7 @@ class HostUnit(Unit):
             self._pairs.append((host, there))
             return there
 
-        self._leaves = {name: nf4.map_parts(twin, leaf) for name, leaf in leaves}
+        self._leaves = {name: formats.map_parts(twin, leaf) for name, leaf in leaves}
         self.nbytes = sum(host.nbytes for host, _ in self._pairs)
         self._free()
 
@@ -150,26 +146,10 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _own_rows(leaf: Tensor, rank: int, ranks: int, device: torch.device) -> Tensor:
-    def take(x: Tensor) -> Tensor:
-        count = -(-len(x) // ranks)
-        rows = x[rank * count : (rank + 1) * count]
-        own = x.new_ones(count, *x.shape[1:], device=device)
-        own[: len(rows)] = rows
-        return own
-
-    if not isinstance(leaf, nf4.NF4Tensor):
-        return take(leaf)
-    payload = nf4.unwrap(leaf)
-    codes, scalers, factors = (take(part.view(len(payload.factors), -1)).view(-1) for part in payload[:3])
-    own = nf4.Payload(codes, scalers, factors, payload.mean.to(device))
-    return nf4.wrap(own, (len(factors), payload.block * payload.group))
-
-
-def _whole(own: Tensor, ranks: int) -> Tensor:
-    """What all ranks' shards amount to, on the meta device."""
-
-    def grow(x: Tensor) -> Tensor:
-        return x.new_empty((len(x) * ranks, *x.shape[1:]) if x.ndim else (), device="meta")
-
-    return nf4.map_parts(grow, own, (len(own) * ranks, own.shape[1]))
+def _own_bytes(part: Tensor, rank: int, ranks: int, device: torch.device) -> Tensor:
+    """As float32, because `fully_shard` takes no integers on torch 2.11. They are only ever copied."""
+    size = 16 * -(-part.nbytes // (16 * ranks))
+    piece = part.reshape(-1).view(torch.uint8)[rank * size : (rank + 1) * size]
+    own = piece.new_zeros(size, device=device)
+    own[: len(piece)] = piece
+    return own.view(torch.float32)

@@ -8,8 +8,9 @@ import torch
 from triton.runtime import interpreter
 
 import fnqlora as fq
-from fnqlora.ops import fast, nf4, verify
+from fnqlora.ops import fast, verify
 from fnqlora.ops.attention import capped
+from fnqlora.ops.formats import nf4
 from tests import families, helpers
 
 CPU = torch.device("cpu")
@@ -43,7 +44,7 @@ def as_on_a_gpu():
 
 def kernels():
     for shape in (128, 896), (100, 576), (6, 10), (3, 5):
-        payload = nf4.unwrap(nf4.quantize(torch.randn(shape, generator=torch.Generator().manual_seed(0))))
+        payload = nf4.unwrap(nf4.encode(torch.randn(shape, generator=torch.Generator().manual_seed(0))))
         for dtype in torch.float32, torch.float16:
             out, blocks = torch.empty(payload.size, dtype=dtype), len(payload.scalers)
             launch("decode", blocks, *payload, nf4.levels(CPU), out, blocks, payload.block, payload.group)

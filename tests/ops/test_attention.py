@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fnqlora as fq
+from fnqlora import compat
 from fnqlora.ops import fast, native
 from fnqlora.ops.attention import Layout, attention, efficient, flash, tiled
 from fnqlora.ops.attention.problem import describe
@@ -165,7 +166,7 @@ def problem_of(queries, keys, scale, window_size):
 def test_our_use_of_the_efficient_kernel(share, window, monkeypatch):
     """Grouped heads, and the log-sum-exp's way from the kernel's layout to ours and back."""
     monkeypatch.setattr(efficient, "supports", lambda *_: True)
-    monkeypatch.setattr(torch.ops.aten._efficient_attention_forward, "default", efficient_forward)
-    monkeypatch.setattr(torch.ops.aten._efficient_attention_backward, "default", efficient_backward)
+    monkeypatch.setattr(compat, "efficient_attention", efficient_forward)
+    monkeypatch.setattr(compat, "efficient_attention_backward", efficient_backward)
     with fast.only("efficient attention", device=torch.device("cpu")):
         compare(*case(share), window, 0.0, 1e-5)

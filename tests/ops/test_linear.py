@@ -3,7 +3,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from fnqlora.ops import fast, hashing, linear, matmul, nf4
+from fnqlora.ops import fast, formats, hashing, linear, matmul
+from fnqlora.ops.formats import nf4
 from tests.helpers import assert_close
 
 CPU = torch.device("cpu")
@@ -31,12 +32,12 @@ def test_joined_layers_equal_dense_matmuls(paths, tokens, columns, kinds, rank, 
 
     x, layers, expected = draw(tokens, columns), [], []
     for rows, quantized, adapted in kinds:
-        weight = nf4.quantize(draw(rows, columns)) if quantized else draw(rows, columns).detach()
+        weight = nf4.encode(draw(rows, columns)) if quantized else draw(rows, columns).detach()
         y = x @ (weight.get_original_weight() if quantized else weight).T
         a, b = (draw(rank, columns), draw(rows, rank)) if adapted else (None, None)
         seeds = torch.randint(2**32, (tokens,), generator=generator) if rate and adapted else None
         expected.append(y + (x if seeds is None else hashing.dropout(x, seeds, rate)) @ a.T @ b.T if adapted else y)
-        layers.append(linear.Layer(matmul.frozen(weight), rows, a, b, seeds))
+        layers.append(linear.Layer(formats.frozen(weight), rows, a, b, seeds))
 
     inputs = [x, *(t for layer in layers for t in (layer.a, layer.b) if t is not None)]
     with fast.only(*paths, device=CPU):
@@ -49,22 +50,22 @@ def test_joined_layers_equal_dense_matmuls(paths, tokens, columns, kinds, rank, 
 def test_a_weight_in_slabs_equals_the_whole_and_is_never_saved(shape, monkeypatch):
     monkeypatch.setattr(nf4, "_SLAB", 1000)
     generator = torch.Generator().manual_seed(0)
-    w = nf4.quantize(torch.randn(shape, generator=generator))
+    w = nf4.encode(torch.randn(shape, generator=generator))
     sizes = (7, shape[1]), (3, shape[1]), (shape[0], 3)
     x, a, b = (torch.randn(size, generator=generator).requires_grad_() for size in sizes)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        ours = linear.project(x, [linear.Layer(matmul.frozen(w), shape[0], a, b)])
-    merged = nf4.dequantize(w) + b @ a
+        ours = linear.project(x, [linear.Layer(formats.frozen(w), shape[0], a, b)])
+    merged = formats.dequantize(w) + b @ a
     assert_close(ours, x @ merged.T)
     assert_close(*(torch.autograd.grad(y.square().sum(), (x, a, b)) for y in (ours, x @ merged.T)))
-    assert_close(linear.row_norms(matmul.frozen(w), a, b), merged.norm(dim=1))
+    assert_close(linear.row_norms(formats.frozen(w), a, b), merged.norm(dim=1))
     assert all(t.numel() < w.numel() // 2 for t in saved)
 
 
 def test_a_product_has_the_same_bits_for_any_threads_and_neighbours():
     generator = torch.Generator().manual_seed(0)
-    weights = [(matmul.frozen(nf4.quantize(torch.randn(64, 832, generator=generator))), 64)]
+    weights = [(formats.frozen(nf4.encode(torch.randn(64, 832, generator=generator))), 64)]
     x = torch.randn(400, 832, generator=generator)
     if not matmul.matmul_cpu.supports(x, weights, 832, 0):
         pytest.skip("needs AVX2")

@@ -4,7 +4,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torchao.quantization import to_nf4
 
-from fnqlora.ops import fast, nf4
+from fnqlora.ops import fast, formats
+from fnqlora.ops.formats import nf4
 from tests.helpers import assert_close
 
 
@@ -26,8 +27,8 @@ DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 @example(128, 896, "zero blocks", torch.bfloat16, 0)
 def test_torchao_reads_our_values_and_its_error_is_no_smaller(rows, columns, kind, dtype, seed):
     w = weights(rows, columns, kind, dtype, seed)
-    ours = nf4.quantize(w)
-    values = nf4.dequantize(ours)
+    ours = nf4.encode(w)
+    values = formats.dequantize(ours)
     assert torch.equal(values, ours.get_original_weight())
     theirs = to_nf4(w.float(), ours.block_size, ours.scaler_block_size).get_original_weight()
     assert (values - w).norm() <= (theirs - w).norm() * (1 + 1e-5) + 1e-6 * w.float().norm()
@@ -37,16 +38,16 @@ def test_torchao_reads_our_values_and_its_error_is_no_smaller(rows, columns, kin
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_error_is_below_torchaos_in_the_sources_own_dtype(dtype):
     w = weights(128, 256, dtype=dtype)
-    assert (nf4.dequantize(nf4.quantize(w)) - w).norm() <= (to_nf4(w).get_original_weight().float() - w).norm()
+    assert (formats.dequantize(nf4.encode(w)) - w).norm() <= (to_nf4(w).get_original_weight().float() - w).norm()
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 5), (33, 77)])
 def test_an_odd_number_of_weights(shape):
     w = weights(*shape)
-    assert_close(nf4.dequantize(nf4.quantize(w)), w, 0.12)
+    assert_close(formats.dequantize(nf4.encode(w)), w, 0.12)
 
 
 def test_the_portable_decoder_gives_the_same_values():
-    quantized = nf4.quantize(weights(1000, 576))
+    quantized = nf4.encode(weights(1000, 576))
     with fast.only(device=quantized.device):
-        assert torch.equal(nf4.dequantize(quantized), quantized.get_original_weight())
+        assert torch.equal(formats.dequantize(quantized), quantized.get_original_weight())

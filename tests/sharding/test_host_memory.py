@@ -4,7 +4,7 @@ import torch
 import fnqlora as fq
 from fnqlora.io import hub
 from fnqlora.io.load import describe
-from fnqlora.ops import nf4
+from fnqlora.ops import formats
 from fnqlora.sharding.base import units_of
 from fnqlora.sharding.host_memory import Arena
 
@@ -24,7 +24,7 @@ def test_pinning_a_base_wastes_little(name):
     leaves = [model.base_shapes[leaf] for names in units.values() for leaf in names]
     arena = Arena(fq.tree.nbytes(leaves), pinned=False)
     with torch.device("meta"):
-        slabs = {p.untyped_storage() for x in leaves for p in fq.tree._parts(nf4.map_parts(arena.store, x))}
+        slabs = {p.untyped_storage() for x in leaves for p in formats.parts(formats.map_parts(arena.store, x))}
     sizes = [slab.nbytes() for slab in slabs]
     assert all(size.bit_count() == 1 for size in sizes)  # so torch's allocator adds nothing
     assert sum(sizes) <= 1.02 * fq.tree.nbytes(leaves) + 2**27

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.ops.attention.problem import Problem, sum_groups
 
 _CAUSAL_FROM_LAST_KEY = 2
@@ -23,7 +24,7 @@ def supports(q: Tensor, v: Tensor, problem: Problem) -> bool:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = torch.ops.aten._efficient_attention_forward.default(
+    out, lse, *_ = compat.efficient_attention(
         *_batch_of_one(q, k, v), None, *_lengths(problem), 0.0, _CAUSAL_FROM_LAST_KEY, True, **_options(problem)
     )
     examples, indices = _places(problem.queries, q.device)
@@ -38,7 +39,7 @@ def backward(
     examples, indices = _places(problem.queries, q.device)
     padded.transpose(0, 1)[:, examples, indices] = lse
     rng = torch.zeros((), dtype=torch.int64)  # read only with dropout
-    dq, dk, dv, _ = torch.ops.aten._efficient_attention_backward.default(
+    dq, dk, dv, _ = compat.efficient_attention_backward(
         grad[None], *_batch_of_one(q, k, v), None, out[None], *_lengths(problem), padded,
         0.0, rng, rng, _CAUSAL_FROM_LAST_KEY, False, **_options(problem),
     )  # fmt: skip

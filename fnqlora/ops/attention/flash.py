@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.ops.attention.problem import Problem
 
 
@@ -20,9 +21,7 @@ def supports(q: Tensor, v: Tensor, problem: Problem) -> bool:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = torch.ops.aten._flash_attention_forward.default(
-        q, k, v, *_lengths(problem), 0.0, True, False, **_options(problem)
-    )
+    out, lse, *_ = compat.flash_attention(q, k, v, *_lengths(problem), 0.0, True, False, **_options(problem))
     return out, lse
 
 
@@ -30,7 +29,7 @@ def backward(
     grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, problem: Problem
 ) -> tuple[Tensor, Tensor, Tensor]:
     rng, unused = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)  # read only with dropout
-    return torch.ops.aten._flash_attention_backward.default(
+    return compat.flash_attention_backward(
         grad, q, k, v, out, lse, *_lengths(problem), 0.0, True, rng, unused, **_options(problem)
     )
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.ops import fast
 from fnqlora.ops.attention.problem import Problem
 
@@ -22,7 +23,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, 
     q, k, v, result = map(_heads_first, (q, k, v, out))
     for i, j, mask in _tiles(problem, q):
         if fused:
-            result[:, :, i], lse[None, :, i] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+            result[:, :, i], lse[None, :, i] = compat.cpu_attention(
                 q[:, :, i], k[:, :, j], v[:, :, j], attn_mask=mask, scale=scale
             )
             continue
@@ -42,9 +43,7 @@ def backward(
     for i, j, mask in _tiles(problem, q):
         tile = grad[:, :, i], q[:, :, i], k[:, :, j], v[:, :, j], out[:, :, i], lse[None, :, i]
         if fused:
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-                *tile, 0.0, False, attn_mask=mask, scale=problem.scale
-            )
+            parts = compat.cpu_attention_backward(*tile, 0.0, False, attn_mask=mask, scale=problem.scale)
         else:
             parts = _tile_backward([t[0] for t in tile], mask, problem.scale, problem.softcap)
         dq[:, :, i] = parts[0]

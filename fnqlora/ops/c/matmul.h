@@ -68,7 +68,7 @@ void matmul(int64_t threads, int64_t rows, int64_t inner, int64_t width, const f
             const float *v, int64_t v_stride, int64_t v_step, float *out, int64_t out_stride, int64_t accumulate) {
     const Weight w = {
         data, scalers, factors, mean ? *mean : 0, __builtin_ctzll(group),
-        _mm256_loadu_ps(levels), _mm256_loadu_ps(levels + 8),
+        levels ? _mm256_loadu_ps(levels) : _mm256_setzero_ps(), levels ? _mm256_loadu_ps(levels + 8) : _mm256_setzero_ps(),
     };
     const int64_t panels = (width + STRIPS * STRIP - 1) / (STRIPS * STRIP);
     /* Rows are divided too when the panels are too few to go round, though each band decodes its own. */

@@ -1,4 +1,4 @@
-"""The NF4 codec: weights to and from torchao's `NF4Tensor`, double-quantised.
+"""NF4: weights to and from torchao's `NF4Tensor`, double-quantised.
 
     weight[i] = LEVELS[code[i]] * scale[i // block]
     scale[j]  = scalers[j] / factors[j // group] + mean
@@ -9,16 +9,18 @@ dtype: in float16 the factors come close to overflow.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchao.quantization import NF4Tensor
-from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import SubclassTensorArgs
 
+from fnqlora import compat
 from fnqlora.ops import fast, native
 
+NAME, LEAF = "nf4", NF4Tensor
+PARTS: tuple[str, ...] = ("weight", "nf4_scalers", "nf4_factors", "nf4_mean")
 BLOCK, GROUP = 64, 256
 LEVELS = (
     *(-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0),
@@ -60,21 +62,18 @@ def unwrap(weight: NF4Tensor) -> Payload:
     return Payload(weight.quantized_data, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
 
 
-def wrap(payload: Payload, shape: Sequence[int]) -> NF4Tensor:
-    codes, scalers, factors, mean = payload
-    meta = SubclassTensorArgs(torch.Size(shape), (shape[1], 1), 0, factors.dtype, codes.device, False)
+def wrap(parts: Sequence[Tensor], shape: Sequence[int]) -> NF4Tensor:
+    codes, scalers, factors, mean = payload = Payload(*parts)
+    meta = compat.NF4Metadata(torch.Size(shape), (shape[1], 1), 0, factors.dtype, codes.device, False)
     table = levels(codes.device).to(factors.dtype)
     return NF4Tensor(meta, payload.block, len(scalers), payload.group, scalers, factors, mean, codes, table)
 
 
-def map_parts(f: Callable[[Tensor], Tensor], leaf: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-    """`f` of a dense tensor, or of each plain tensor inside an NF4 one."""
-    if not isinstance(leaf, NF4Tensor):
-        return f(leaf)
-    return wrap(Payload(*map(f, unwrap(leaf))), shape or leaf.shape)
+def abstract(weight: Tensor) -> NF4Tensor:
+    return _empty(weight.shape, "meta")
 
 
-def empty(shape: Sequence[int], device: torch.device | str) -> NF4Tensor:
+def _empty(shape: Sequence[int], device: torch.device | str) -> NF4Tensor:
     """An uninitialised weight, with the largest block and group sizes that divide `shape`.
 
     An odd number of weights cannot fill whole bytes. It is padded, and torchao cannot read it.
@@ -92,13 +91,13 @@ def empty(shape: Sequence[int], device: torch.device | str) -> NF4Tensor:
 
 
 @torch.no_grad()
-def quantize(weight: Tensor) -> NF4Tensor:
+def encode(weight: Tensor, dtype: torch.dtype | None = None) -> NF4Tensor:
     """Quantise a matrix of any shape.
 
     The scales are torchao's. Codes are chosen against each scale as it is stored rather than as it was
     measured, which can only lower the error.
     """
-    result = empty(weight.shape, weight.device)
+    result = _empty(weight.shape, weight.device)
     out = unwrap(result)
     flat = weight.reshape(-1)
     if padding := 2 * len(out.codes) - len(flat):
@@ -122,11 +121,12 @@ def quantize(weight: Tensor) -> NF4Tensor:
     return result
 
 
-def dequantize(weight: NF4Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The dense values of `weight`."""
-    payload = unwrap(weight)
-    out = torch.empty(payload.size, dtype=dtype, device=payload.codes.device)
-    return decode(payload, out)[: weight.numel()].view(weight.shape)
+def decode_into(parts: Sequence[Tensor], out: Tensor) -> None:
+    payload = Payload(*parts)
+    if payload.size == len(out):
+        decode(payload, out)
+    else:  # It was padded.
+        out.copy_(decode(payload, out.new_empty(payload.size))[: len(out)])
 
 
 def decode(payload: Payload, out: Tensor, first: int = 0) -> Tensor:
@@ -135,7 +135,7 @@ def decode(payload: Payload, out: Tensor, first: int = 0) -> Tensor:
     blocks = out.numel() // block
     if not out.is_cpu and not first and fast.usable("nf4", device, out.dtype):
         fast.launch("decode", blocks, *payload, levels(device), out, blocks, block, payload.group)
-    elif out.is_cpu and fast.usable("nf4", device, torch.float32) and fits_cpu_kernel(*payload):
+    elif out.is_cpu and fast.usable("nf4", device, torch.float32) and fits_cpu_kernel(payload):
         wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
         native.launch("decode", blocks, *payload, payload.group, _pairs(device), first, wide)
         out.copy_(wide)
@@ -145,15 +145,22 @@ def decode(payload: Payload, out: Tensor, first: int = 0) -> Tensor:
     return out
 
 
-def fits_cpu_kernel(codes: Any, scalers: Any, factors: Any, mean: Any) -> bool:
-    """Whether a payload's fields are as we make them, in full blocks. torchao can make others."""
+def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
+    """Whether they are as we make them, in full blocks. torchao can make others."""
+    codes, scalers, factors, mean = parts
     blocks = scalers.numel()
     sized = codes.numel() == blocks * BLOCK // 2 and (blocks // factors.numel()).bit_count() == 1
     return sized and codes.is_cpu and factors.dtype == mean.dtype == torch.float32
 
 
-def slabs(payload: Payload, rows: int, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    """Dense runs of rows that cover the weight: one on a GPU, and cache-sized ones on the CPU."""
+def cpu_kernel_arguments(parts: Sequence[Tensor]) -> tuple[Any, ...]:
+    codes, scalers, factors, _ = parts
+    return *parts, scalers.numel() // factors.numel(), levels(codes.device)
+
+
+def slabs(parts: Sequence[Tensor], rows: int, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
+    """One on a GPU, and cache-sized ones on the CPU."""
+    payload = Payload(*parts)
     block, device = payload.block, payload.codes.device
     step = max(1, _SLAB // (columns * block)) * block if device.type == "cpu" else rows  # each starts on a block
     for start in range(0, rows, step):

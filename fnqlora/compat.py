@@ -1,0 +1,102 @@
+"""Every use of another library's private name. `tests/test_compat.py` says what each is relied on to do."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree
+from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import SubclassTensorArgs
+
+# One operation on a list of tensors, in a few launches.
+foreach_add, foreach_add_ = torch._foreach_add, torch._foreach_add_
+foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
+foreach_div, foreach_div_ = torch._foreach_div, torch._foreach_div_
+foreach_lerp, foreach_addcmul_ = torch._foreach_lerp, torch._foreach_addcmul_
+foreach_sqrt, foreach_norm = torch._foreach_sqrt, torch._foreach_norm
+flatten_and_join = _flatten_dense_tensors
+
+# The kernels behind scaled_dot_product_attention, which gives no log-sum-exp and takes no packed examples.
+flash_attention = torch.ops.aten._flash_attention_forward.default
+flash_attention_backward = torch.ops.aten._flash_attention_backward.default
+efficient_attention = torch.ops.aten._efficient_attention_forward.default
+efficient_attention_backward = torch.ops.aten._efficient_attention_backward.default
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+in_transform = torch._C._are_functorch_transforms_active
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+in_autocast = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
+
+pytree_leaves = _pytree.tree_leaves
+register_pytree = _pytree.register_pytree_node
+NF4Metadata = SubclassTensorArgs
+
+
+def transforms() -> list[str]:
+    """The kinds of `torch.func` transform that enclose this call: "Grad", "Vmap" or "Jvp"."""
+    return [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
+
+
+def register_pytree_like(kind: type, like: type) -> None:
+    """`torch.func` goes by exact types, so it has to be told of a subclass."""
+    known = _pytree.SUPPORTED_NODES[like]
+    register_pytree(kind, known.flatten_fn, known.unflatten_fn, flatten_with_keys_fn=known.flatten_with_keys_fn)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call this when the backward pass in progress has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
+def storage_id(x: Tensor) -> int:
+    """Tells storages apart on the meta device too, where all have the address 0."""
+    return x.untyped_storage()._cdata
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    """A module's own buffers, the empty ones included. As attributes, each costs a Python call."""
+    return module._buffers
+
+
+def set_buffers(module: nn.Module, tensors: dict[str, Any]) -> None:
+    """Gives a shallow copy of a module buffers of its own."""
+    module._buffers = tensors
+
+
+def dtensor_like(like: DTensor, shard: Tensor) -> DTensor:
+    """`DTensor.from_local` would move a shard that is on the host to the mesh's device."""
+    return DTensor(shard, like._spec, requires_grad=False)
+
+
+def tensordict_items(node: TensorDict) -> dict[str, Any]:
+    return node._tensordict
+
+
+def unchecked_tensordict(kind: type[TensorDict], items: dict[str, Any]) -> TensorDict:
+    return kind._new_unsafe(items, torch.Size(), nested=False)
+
+
+def general_graphs() -> contextlib.AbstractContextManager[Any]:
+    """The compiler's settings for one function that serves many blocks, whose buffers vary in length."""
+    return torch._dynamo.config.patch(
+        recompile_limit=256, force_nn_module_property_static_shapes=False, force_parameter_static_shapes=False
+    )
+
+
+def mark_dynamic(x: Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, dim)
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)

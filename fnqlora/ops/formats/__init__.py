@@ -1,0 +1,106 @@
+"""Weight formats. Each is one module of this package, and no other module knows what its tensors mean."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fnqlora.ops.formats import dense, nf4
+
+
+class Format(Protocol):
+    """What a format's module defines. A leaf is a weight as the base holds it, and its parts are plain tensors."""
+
+    NAME: str  # the value of `quantize` that chooses it
+    LEAF: type  # the class of its leaves
+    PARTS: tuple[str, ...]  # the parts' names. The first is "weight", and no other format uses the others.
+
+    def encode(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """A new leaf from a dense matrix, for a model that computes in `dtype`."""
+
+    def abstract(self, weight: Tensor) -> Tensor:
+        """What `encode` would give, on the meta device."""
+
+    def unwrap(self, leaf: Any) -> tuple[Tensor, ...]:
+        """The parts: what is stored, copied and sharded."""
+
+    def wrap(self, parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        """The inverse of `unwrap`, without a copy."""
+
+    def slabs(self, parts: Sequence[Tensor], rows: int, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Dense runs of rows that cover the weight. `x @ W.T` and `g @ W` are computed a slab at a time."""
+
+    def decode_into(self, parts: Sequence[Tensor], out: Tensor) -> None:
+        """Write all the values into the flat `out`. A GPU multiplies by several weights at once in this way."""
+
+    def fits_cpu_kernel(self, parts: Sequence[Tensor]) -> bool:
+        """Whether `c/matmul.h` multiplies straight from the parts."""
+
+    def cpu_kernel_arguments(self, parts: Sequence[Tensor]) -> tuple[Any, ...]:
+        """The weight as that kernel takes it."""
+
+
+FORMATS: dict[str, Format] = {format.NAME: format for format in (nf4, dense)}  # type: ignore[misc]
+_BY_LEAF = {format.LEAF: format for format in FORMATS.values()}
+_QUANTIZED = [format for format in FORMATS.values() if format.NAME != dense.NAME]
+SLOTS = tuple(dict.fromkeys(part for format in FORMATS.values() for part in format.PARTS))
+
+
+class Frozen(NamedTuple):
+    """A matrix as plain tensors, which custom operators and the compiler can take."""
+
+    format: str
+    parts: Sequence[Tensor]
+
+
+def of(leaf: Tensor) -> Format:
+    return _BY_LEAF.get(type(leaf)) or _BY_LEAF[Tensor]
+
+
+def is_quantized(leaf: Tensor) -> bool:
+    return of(leaf).NAME != dense.NAME
+
+
+def frozen(leaf: Tensor) -> Frozen:
+    format = of(leaf)
+    return Frozen(format.NAME, format.unwrap(leaf))
+
+
+def to_slots(leaf: Tensor) -> dict[str, Tensor]:
+    """The parts by name."""
+    return dict(zip(of(leaf).PARTS, parts(leaf), strict=True))
+
+
+def from_slots(slots: Mapping[str, Any]) -> Frozen:
+    """From a mapping with all of `SLOTS`, whose "weight" is a whole leaf, or the first of `to_slots`."""
+    for format in _QUANTIZED:
+        if slots[format.PARTS[1]] is not None:
+            return Frozen(format.NAME, [slots[part] for part in format.PARTS])
+    return frozen(slots["weight"])
+
+
+def parts(leaf: Tensor) -> tuple[Tensor, ...]:
+    return of(leaf).unwrap(leaf)
+
+
+def map_parts(f: Callable[[Tensor], Tensor], leaf: Tensor) -> Tensor:
+    """The leaf whose parts are `f` of this one's. torch's own `clone` and `to` may quantise again."""
+    return of(leaf).wrap([f(part) for part in parts(leaf)], leaf.shape)
+
+
+def nbytes(leaves: Iterable[Tensor]) -> int:
+    return sum(part.nbytes for leaf in leaves for part in parts(leaf))
+
+
+def dequantize(leaf: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The dense values, in memory of their own."""
+    out = torch.empty(leaf.numel(), dtype=dtype, device=parts(leaf)[0].device)
+    of(leaf).decode_into(parts(leaf), out)
+    return out.view(leaf.shape)
+
+
+def is_finite(leaf: Tensor) -> bool:
+    """A value that is not finite shows in a quantised leaf's scales."""
+    floats = (part for part in parts(leaf) if part.is_floating_point())
+    return all(extreme.isfinite() for part in floats for extreme in part.aminmax())

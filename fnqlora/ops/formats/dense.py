@@ -1,0 +1,49 @@
+"""A weight that is not quantised: a plain tensor."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnqlora.ops import custom
+
+NAME, LEAF = "none", Tensor
+PARTS: tuple[str, ...] = ("weight",)
+_SLAB = 2**24  # weights cast at once
+
+
+def encode(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def abstract(weight: Tensor) -> Tensor:
+    return weight.to("meta")
+
+
+def unwrap(leaf: Tensor) -> tuple[Tensor, ...]:
+    return (leaf,)
+
+
+def wrap(parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    return parts[0]
+
+
+def slabs(parts: Sequence[Tensor], rows: int, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
+    (weight,) = parts
+    if weight.dtype == dtype:
+        return iter(parts)
+    return (slab.to(dtype) for slab in weight.split(max(1, _SLAB // columns)))
+
+
+def decode_into(parts: Sequence[Tensor], out: Tensor) -> None:
+    out.view(parts[0].shape).copy_(parts[0])
+
+
+def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
+    (weight,) = parts
+    return custom.plain(weight) and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+
+
+def cpu_kernel_arguments(parts: Sequence[Tensor]) -> tuple[Any, ...]:
+    return parts[0], None, None, None, 1, None
