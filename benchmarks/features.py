@@ -17,8 +17,8 @@ import torch
 import transformers
 
 import fnqlora as fq
-from fnqlora.core import skeleton
 from fnqlora.io import hub
+from fnqlora.models import skeleton
 
 GIB = 2**30
 GSM_LIKE = np.random.default_rng(0).gamma(9, 22, 64).astype(int).tolist()

@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from fnqlora.core.generate import generate
     from fnqlora.core.keys import fold_in, key, split
     from fnqlora.core.lora import init_lora
-    from fnqlora.core.lora_config import LoraConfig
     from fnqlora.core.losses import dpo_loss, loss
-    from fnqlora.core.model import Model, with_lora
     from fnqlora.core.step import TrainState, init_state, train_step, value_and_grad
     from fnqlora.errors import UserError
     from fnqlora.io.adapter import load_adapter, save_adapter
     from fnqlora.io.checkpoint import restore_state, save_state
     from fnqlora.io.load import load
     from fnqlora.io.tokenizer import load_tokenizer
+    from fnqlora.models.lora_config import LoraConfig
+    from fnqlora.models.model import Model, with_lora
     from fnqlora.sharding.move import gather, shard
     from fnqlora.sharding.spec import Placement
 
@@ -41,9 +41,9 @@ _HOMES = {
     "core.generate": ("generate",),
     "core.keys": ("fold_in", "key", "split"),
     "core.lora": ("init_lora",),
-    "core.lora_config": ("LoraConfig",),
+    "models.lora_config": ("LoraConfig",),
     "core.losses": ("dpo_loss", "loss"),
-    "core.model": ("Model", "with_lora"),
+    "models.model": ("Model", "with_lora"),
     "core.step": ("TrainState", "init_state", "train_step", "value_and_grad"),
     "errors": ("UserError",),
     "io.adapter": ("load_adapter", "save_adapter"),

@@ -9,13 +9,14 @@ import torch
 import transformers
 from tensordict import TensorDict
 
-from fnqlora.core import keys, skeleton, tree
-from fnqlora.core.lora_config import LoraConfig
-from fnqlora.core.model import Model
+from fnqlora.core import keys, tree
 from fnqlora.io import hub, preflight
 from fnqlora.io.load import choose_device, describe
 from fnqlora.io.tokenizer import byte_tokenizer as tiny_tokenizer
 from fnqlora.io.weights import to_leaf
+from fnqlora.models import skeleton
+from fnqlora.models.lora_config import LoraConfig
+from fnqlora.models.model import Model
 
 __all__ = ["save_tiny_model", "tiny_model", "tiny_tokenizer"]
 

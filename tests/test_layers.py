@@ -3,7 +3,7 @@ import ast
 import fnqlora as fq
 from tests.helpers import ROOT
 
-ORDER = ["cli", "run", "testing", "io", "data", "sharding", "core", "ops", "compat", "errors"]
+ORDER = ["cli", "run", "testing", "io", "data", "sharding", "core", "models", "ops", "compat", "console", "errors"]
 ONLY_IN = {"orbax": "io/orbax_worker.py", "torch.distributed.fsdp": "sharding/units.py"}
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fnqlora import compat
-from fnqlora.core import layers
-from fnqlora.core.model import Model
+from fnqlora.models import layers
+from fnqlora.models.model import Model
 from fnqlora.ops import formats, linear, logprobs
 
 

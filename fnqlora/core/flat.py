@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fnqlora import compat
-from fnqlora.core.model import Model
+from fnqlora.models.model import Model
 from fnqlora.ops import dtensors
 
 Joined = dict[str, Tensor]  # A name ends as its leaves' do, such as in lora_B, which LoRA+ looks at.

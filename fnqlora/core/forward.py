@@ -1,20 +1,19 @@
 """The forward pass: pure functions of the model, the two trees and a batch."""
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.func import functional_call
 
 from fnqlora import compat
-from fnqlora.core import adapted_head, keys, layers, operands, seam
+from fnqlora.core import adapted_head, keys, operands
 from fnqlora.core.batch import Batch
-from fnqlora.core.model import Model, checked_base, checked_lora
-from fnqlora.core.placed import Base, PlainBase
+from fnqlora.core.checks import checked_base, checked_lora
 from fnqlora.errors import UserError
+from fnqlora.models import backbone, layers, seam
+from fnqlora.models.base import Base, PlainBase
+from fnqlora.models.model import Model
 from fnqlora.ops import hashing, logprobs
 from fnqlora.ops.attention import Layout
 
@@ -27,8 +26,8 @@ def apply(
     Dropout happens only if a `key` is passed. A model in float16 gives float32 logits.
     """
     values, finish = _prepare(model, base, lora, batch, key)
-    with values.base.holding():
-        result = finish(logits(values, *_hidden(values, batch, key)))
+    with values.base.keep_gathered():
+        result = finish(backbone.logits(values, _hidden(values, batch)))
     return result[_to(model, batch.rows)] if len(batch.rows) else result
 
 
@@ -42,7 +41,7 @@ def token_logprobs(
     values, finish = _prepare(model, base, lora, batch, key)
     skeleton, head = model.skeleton, model.skeleton.head
     rows, targets = _to(model, batch.target_rows), _to(model, batch.target_tokens)
-    adapted = head.name in values.lora
+    adapted, seeds = head.name in values.lora, values.seeds.get(head.name)
 
     def from_head(weights: Mapping[str, Tensor]) -> Tensor:
         tensors = seam.bind(values, head, weights)
@@ -51,33 +50,10 @@ def token_logprobs(
         weight, bias = tensors["weight"], tensors.get("bias")
         return logprobs.target_logprobs(hidden, weight, bias, targets, skeleton.logit_scale, skeleton.logit_softcap)
 
-    with values.base.holding():
-        hidden, seeds = _hidden(values, batch, key)
-        hidden = hidden.index_select(0, rows)
+    with values.base.keep_gathered():
+        hidden = _hidden(values, batch).index_select(0, rows)
         result = values.base.use(head.name, from_head, in_backward=adapted)
     return finish(result) * _to(model, batch.target_weights)
-
-
-def logits(values: seam.Values, hidden: Tensor, seeds: Tensor | None = None) -> Tensor:
-    skeleton = values.model.skeleton
-    values = values._replace(seeds={} if seeds is None else {skeleton.head.name: seeds})
-    raw = seam.run_outer(values, skeleton.head, hidden)
-    return logprobs.finish_logits(raw, skeleton.logit_scale, skeleton.logit_softcap)
-
-
-def run_backbone(values: seam.Values, to_blocks: Mapping[str, Any], **inputs: Any) -> Any:
-    """Call transformers' model with every seam connected to `values`."""
-    skeleton = values.model.skeleton
-    for site in skeleton.outer:
-        site.seam.handler = functools.partial(seam.run_outer, values, site)
-    for index, site in enumerate(skeleton.blocks):
-        site.seam.handler = functools.partial(seam.run_block, values, index, to_blocks)
-    try:
-        loose = {path: values.base.leaves[name] for name, path in skeleton.loose.items()}
-        return functional_call(skeleton.backbone, loose, (), inputs, tie_weights=False)
-    finally:
-        for site in skeleton.sites:
-            site.seam.handler = None
 
 
 def layout_of(model: Model, batch: Batch) -> Layout:
@@ -122,29 +98,14 @@ def _prepare(
     elif "Vmap" in transforms and not model.can_share_prefixes:
         raise UserError(f"{model.name} cannot be vmapped over batches. Loop over them instead.")
     adapter, finish = operands.prepare(model, leaves)
-    return seam.Values(model, base, adapter, {}), finish
+    seeds = _seeds(model, batch, key) if key is not None and dropout else {}
+    return seam.Values(model, base, adapter, seeds), finish
 
 
-def _hidden(values: seam.Values, batch: Batch, key: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The final hidden state of each row, and each row's seed for dropout on the head."""
+def _hidden(values: seam.Values, batch: Batch) -> Tensor:
     model = values.model
-    seeds = _seeds(model, batch, key) if key is not None and values.lora and model.lora.dropout else {}
-    head_seeds = seeds.pop(model.skeleton.head.name, None)
     tokens, positions = _to(model, batch.tokens), _to(model, batch.positions)
-    if model.skeleton.packed:
-        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
-        output = run_backbone(values._replace(seeds=seeds), {"packed_layout": layout_of(model, batch)}, **inputs)
-        return output[0].squeeze(0), head_seeds
-
-    # One example a row, padded at the end, where a causal model cannot see it.
-    starts, ends = batch.bounds[0, :-1].long(), batch.bounds[0, 1:].long()
-    starts, ends = starts[ends > starts], ends[ends > starts]
-    grid = starts[:, None] + torch.arange(int((ends - starts).max()), device=starts.device)
-    real = (grid < ends[:, None]).flatten().nonzero()[:, 0]
-    grid = _to(model, grid.minimum(ends[:, None] - 1))
-    values = values._replace(seeds={name: words[grid.flatten()] for name, words in seeds.items()})
-    output = run_backbone(values, {}, input_ids=tokens[grid], use_cache=False)
-    return output[0].flatten(0, 1)[_to(model, real)], head_seeds
+    return backbone.hidden_states(values, tokens, positions, layout_of(model, batch))
 
 
 def _seeds(model: Model, batch: Batch, key: Tensor) -> dict[str, Tensor]:

@@ -7,11 +7,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from fnqlora.core import attend, forward, keys, operands, seam
+from fnqlora.core import forward, keys, operands
 from fnqlora.core.batch import pack
-from fnqlora.core.model import Model, checked_base, checked_lora
-from fnqlora.core.placed import Base
+from fnqlora.core.checks import checked_base, checked_lora
 from fnqlora.errors import UserError
+from fnqlora.models import attend, backbone, families, seam
+from fnqlora.models.base import Base
+from fnqlora.models.model import Model
 from fnqlora.ops.attention import Layout
 
 Growing = dict[int, list[int]]  # the unfinished sequences, by the index of their prompt
@@ -50,11 +52,11 @@ def generate(
     sequences = {i: [int(token) for token in prompt] for i, prompt in enumerate(prompts)}
     together = [dict(sequences)] if model.can_share_prefixes else [{i: s} for i, s in sequences.items()]
 
-    with values.base.holding():
+    with values.base.keep_gathered():
         for growing in together:
             states = (_packed if model.skeleton.packed else _stock)(values, growing)
             for step in range(max_new_tokens):
-                rows = forward.logits(values, next(states)).float().cpu()
+                rows = backbone.logits(values, next(states)).float().cpu()
                 for i, row in zip(list(growing), rows, strict=True):
                     own = None if key is None else keys.fold_in(keys.fold_in(key, i), step)
                     growing[i].append(int(row.argmax()) if own is None else _sample(own, row / temperature, top_p))
@@ -81,10 +83,9 @@ def _packed(values: seam.Values, growing: Growing) -> Iterator[Tensor]:
     def run(tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         inputs = {"input_ids": tokens[None].to(model.device), "position_ids": positions[None].to(model.device)}
         to_blocks = {"packed_layout": layout, "packed_cache": cache}
-        return forward.run_backbone(values, to_blocks, use_cache=False, **inputs)[0][0]
+        return backbone.run(values, to_blocks, use_cache=False, **inputs)[0][0]
 
-    rope: Any = getattr(model.config, "rope_parameters", None) or {}
-    switch = rope["original_max_position_embeddings"] + 1 if rope.get("rope_type") == "longrope" else None
+    switch = families.rope_switch(model.config)
     while True:
         cache.clear()
         batch = pack(list(growing.values()), share_prefixes=model.can_share_prefixes)
@@ -108,6 +109,6 @@ def _stock(values: seam.Values, growing: Growing) -> Iterator[Tensor]:
     state: dict[str, Any] = {}
     while True:
         tokens = torch.tensor([sequence[-1:] if state else sequence], device=values.model.device)
-        output = forward.run_backbone(values, {}, input_ids=tokens, use_cache=True, **state)
+        output = backbone.run(values, {}, input_ids=tokens, use_cache=True, **state)
         state = {k: v for k, v in output.items() if k in ("cache", "past_key_values", "cache_params")}
         yield output[0][:, -1]

@@ -8,10 +8,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core import keys, tree
-from fnqlora.core.layers import Embedding
-from fnqlora.core.model import Model, checked_base
-from fnqlora.core.placed import Base
-from fnqlora.core.skeleton import Site
+from fnqlora.core.checks import checked_base
+from fnqlora.models.base import Base
+from fnqlora.models.layers import Embedding
+from fnqlora.models.model import Model
+from fnqlora.models.skeleton import Site
 from fnqlora.ops import formats, linear
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fnqlora.core.flat import Joined
-from fnqlora.core.model import Model
+from fnqlora.models.model import Model
 
 
 def enclose(model: Model, adapter: Joined) -> tuple[Joined, Callable[[Tensor], Tensor]]:

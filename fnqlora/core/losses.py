@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fnqlora.core.batch import Batch
 from fnqlora.core.forward import token_logprobs
-from fnqlora.core.model import Model
-from fnqlora.core.placed import Base
 from fnqlora.errors import UserError
+from fnqlora.models.base import Base
+from fnqlora.models.model import Model
 
 Totals = tuple[Tensor, Tensor, dict[str, Tensor]]
 LossFn = Callable[[Model, Any, TensorDict, Batch, Tensor | None], Totals]

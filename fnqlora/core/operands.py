@@ -9,10 +9,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fnqlora.core import flat, loss_scaling
-from fnqlora.core.layers import Linear
-from fnqlora.core.model import Model
-
-Operands = Mapping[str, Mapping[str, Tensor]]  # by module, then by slot: lora_A, lora_B or lora_magnitude
+from fnqlora.models.layers import Linear
+from fnqlora.models.model import Model
+from fnqlora.models.seam import Operands
 
 
 class Prepared(NamedTuple):

@@ -12,10 +12,11 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.core import flat, keys, optim, tree
 from fnqlora.core.batch import Batch, pack
+from fnqlora.core.checks import checked_lora
 from fnqlora.core.losses import LossFn, cross_entropy
-from fnqlora.core.model import Model, checked_lora
-from fnqlora.core.placed import Base, ranks_of
 from fnqlora.errors import UserError
+from fnqlora.models.base import Base, differentiating, ranks_of
+from fnqlora.models.model import Model
 from fnqlora.ops import dtensors
 
 _METRICS = ("loss", "weight", "tokens", "target_tokens", "grad_norm", "skipped")
@@ -45,12 +46,13 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
     def wrapped(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         leaves, spec = tree.flatten(params)
         leaves = [x.detach().requires_grad_() for x in dtensors.gather(leaves)]
-        with torch.enable_grad():
-            result = f(spec.unflatten(leaves), *args, **kwargs)
-        value = result[0] if has_aux and isinstance(result, tuple) else result
-        if not isinstance(value, Tensor) or value.ndim or has_aux != isinstance(result, tuple):
-            raise UserError("value_and_grad needs a scalar tensor, or with has_aux=True a (scalar, aux) pair.")
-        grads = [g.contiguous() for g in _grad(value, leaves)]
+        with differentiating():
+            with torch.enable_grad():
+                result = f(spec.unflatten(leaves), *args, **kwargs)
+            value = result[0] if has_aux and isinstance(result, tuple) else result
+            if not isinstance(value, Tensor) or value.ndim or has_aux != isinstance(result, tuple):
+                raise UserError("value_and_grad needs a scalar tensor, or with has_aux=True a (scalar, aux) pair.")
+            grads = [g.contiguous() for g in _grad(value, leaves)]
         return tree.map(lambda x: x.detach() if isinstance(x, Tensor) else x, result), spec.unflatten(grads)
 
     return wrapped
@@ -159,7 +161,7 @@ def _apply(
 def _add_up(placed: Base, batches: list[Batch], f: Callable[[Batch], Any]) -> Any:
     """The sum of the trees `f(batch)` over all ranks' batches, with one reduction."""
     totals: list[Tensor] = []
-    with placed.holding():
+    with placed.keep_gathered():
         for batch, real in _rounds(placed, batches):
             values, spec = tree.flatten(f(batch))
             values = values if real else [torch.zeros_like(x) for x in values]

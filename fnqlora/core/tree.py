@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora import compat
+from fnqlora.console import format_bytes
 from fnqlora.errors import UserError
 from fnqlora.ops import dtensors, formats
 
@@ -175,11 +176,6 @@ def describe(tree: Any) -> str:
         for (name, shape, dtype), group in rows.items()
     ]
     return "\n".join([*lines, f"{len(leaves(tree))} leaves, {format_bytes(nbytes(tree))}"])
-
-
-def format_bytes(count: float) -> str:
-    power = min(3, max(0, int(count).bit_length() - 1) // 10)
-    return f"{count / 1024**power:.{min(power, 2)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def _alike(a: optree.PyTreeSpec, b: optree.PyTreeSpec) -> bool:

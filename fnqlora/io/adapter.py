@@ -13,12 +13,13 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core import tree
-from fnqlora.core.layers import Embedding
-from fnqlora.core.lora_config import ALL_LINEAR, LoraConfig
-from fnqlora.core.model import Model, check_leaves, checked_lora, matching, with_lora
+from fnqlora.core.checks import check_leaves, checked_lora
 from fnqlora.errors import UserError
 from fnqlora.io import files, hub
 from fnqlora.io.weights import transposed
+from fnqlora.models.layers import Embedding
+from fnqlora.models.lora_config import ALL_LINEAR, LoraConfig
+from fnqlora.models.model import Model, matching, with_lora
 from fnqlora.sharding import world
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -130,9 +131,9 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
 
 def _is_copy_of_table(model: Model, name: str, tensor: Tensor) -> bool:
     """PEFT also saves the frozen embedding and head when it adapts one of them."""
-    bones, name = model.skeleton, name.replace(".base_layer.", ".")
-    owners = {n: leaf for site in (*bones.outer, bones.head) for n, leaf in site.leaves.items()}
-    return name in owners and tensor.shape == bones.shapes[owners[name]].shape
+    skeleton, name = model.skeleton, name.replace(".base_layer.", ".")
+    owners = {n: leaf for site in (*skeleton.outer, skeleton.head) for n, leaf in site.leaves.items()}
+    return name in owners and tensor.shape == skeleton.shapes[owners[name]].shape
 
 
 def _peft_key(modules: dict[str, Any], leaf: str) -> str:

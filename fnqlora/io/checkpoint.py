@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from fnqlora.core import tree
-from fnqlora.core.model import check_leaves
+from fnqlora.core.checks import check_leaves
 from fnqlora.core.step import TrainState
 from fnqlora.errors import UserError
 from fnqlora.io import files, orbax_worker

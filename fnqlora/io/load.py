@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnqlora.core import families, probe, skeleton
-from fnqlora.core.lora_config import LoraConfig
-from fnqlora.core.model import Model
 from fnqlora.errors import UserError
 from fnqlora.io import hub, preflight
 from fnqlora.io.weights import Weights, random_leaf, to_leaf, transposed
+from fnqlora.models import families, probe
+from fnqlora.models.lora_config import LoraConfig
+from fnqlora.models.model import Model
+from fnqlora.models.skeleton import build
 from fnqlora.ops.formats import FORMATS
 from fnqlora.sharding import world
 from fnqlora.sharding.base import place
@@ -80,19 +81,21 @@ def describe(
     if not isinstance(compile, bool):
         raise UserError(f"compile is {compile!r}. Pass True or False.")
     dtype = choose_dtype(dtype, device, config)
-    bones = skeleton.build(config, probe.choose_attention(config), dtype, device)
-    return Model(name, bones, lora, quantize, device, dtype, count_remat(remat, len(bones.blocks)), compile, offload)
+    skeleton = build(config, probe.choose_attention(config), dtype, device)
+    return Model(
+        name, skeleton, lora, quantize, device, dtype, count_remat(remat, len(skeleton.blocks)), compile, offload
+    )
 
 
 def open_weights(model: Model) -> tuple[Model, Weights]:
     """Download and check the files. A stored head that differs from its tied embedding unties them."""
-    weights, bones = Weights(hub.folder(model.name, weights=True)), model.skeleton
-    keys = weights.keys(bones)
-    head = weights.find(bones, f"{bones.head.name}.weight")
-    if bones.tied and head and weights.sample(head) != weights.sample(keys[f"{bones.tied}.weight"]):
-        bones.config.tie_word_embeddings = model.config.tie_word_embeddings = False
+    weights, skeleton = Weights(hub.folder(model.name, weights=True)), model.skeleton
+    keys = weights.keys(skeleton)
+    head = weights.find(skeleton, f"{skeleton.head.name}.weight")
+    if skeleton.tied and head and weights.sample(head) != weights.sample(keys[f"{skeleton.tied}.weight"]):
+        skeleton.config.tie_word_embeddings = model.config.tie_word_embeddings = False
         settings = model.quantize, model.device, model.dtype, model.remat, model.compile, model.offload
-        model = describe(model.name, bones.config, model.lora, *settings)
+        model = describe(model.name, skeleton.config, model.lora, *settings)
     return model, weights
 
 

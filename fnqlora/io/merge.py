@@ -12,11 +12,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from fnqlora.core.layers import Embedding
+from fnqlora.core.checks import checked_lora
 from fnqlora.core.lora import merge_
-from fnqlora.core.model import Model, checked_lora
 from fnqlora.io import files, hub
 from fnqlora.io.weights import FLOATS, Stored, Weights, to_leaf, transposed
+from fnqlora.models.layers import Embedding
+from fnqlora.models.model import Model
 from fnqlora.ops import formats
 
 SHARD_BYTES = 5 * 10**9
@@ -38,19 +39,19 @@ def save_merged(
 
     `stop` are the tokens that end a turn in the template that was trained with.
     """
-    bones, adapter = model.skeleton, checked_lora(model, lora)
-    keys, flipped, modules = weights.keys(bones), transposed(bones), bones.adaptable
+    skeleton, adapter = model.skeleton, checked_lora(model, lora)
+    keys, flipped, modules = weights.keys(skeleton), transposed(skeleton), skeleton.adaptable
     sources = {key: key for key in weights.stored}
     config = hub.read_json(weights.folder / "config.json")
-    if bones.tied:
-        head, table = f"{bones.head.name}.weight", f"{bones.tied}.weight"
-        source, keys[head] = keys[table], weights.find(bones, head) or head
-        keys[table] = weights.find(bones, table) or table
+    if skeleton.tied:
+        head, table = f"{skeleton.head.name}.weight", f"{skeleton.tied}.weight"
+        source, keys[head] = keys[table], weights.find(skeleton, head) or head
+        keys[table] = weights.find(skeleton, table) or table
         sources.pop(keys[head], None)
         sources |= dict.fromkeys((keys[table], keys[head]) if model.unties else (keys[table],), source)
     leaves = {key: leaf for leaf, key in keys.items()}
     for section in (config, config.get("text_config", {})):
-        if model.unties or not bones.tied:
+        if model.unties or not skeleton.tied:
             section["tie_word_embeddings"] = False
         if dtype is not None:
             section.pop("torch_dtype", None)

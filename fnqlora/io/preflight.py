@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 
-from fnqlora.core.model import Model
+from fnqlora.models.model import Model
 from fnqlora.ops import fast, verify
 from fnqlora.sharding import world
 

@@ -10,11 +10,12 @@ import safetensors
 import torch
 from torch import Tensor
 
-from fnqlora.core.layers import Linear
-from fnqlora.core.model import Model
-from fnqlora.core.skeleton import Skeleton
 from fnqlora.errors import UserError
 from fnqlora.io import hub
+from fnqlora.models import families
+from fnqlora.models.layers import Linear
+from fnqlora.models.model import Model
+from fnqlora.models.skeleton import Skeleton
 from fnqlora.ops import formats
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -67,13 +68,11 @@ class Weights:
         return keys
 
     def find(self, skeleton: Skeleton, name: str) -> str | None:
-        """Checkpoints put the text model under several prefixes, a multimodal one's especially."""
-        if name.startswith(f"{skeleton.head.name}."):
-            candidates = [name, f"language_model.{name}", f"embed_out.{name.rpartition('.')[2]}"]
-        else:
-            inside = name.removeprefix(f"{skeleton.backbone_name}.")
-            prefixes = ("model.language_model.", "language_model.model.", "model.", "")
-            candidates = [name, *(prefix + inside for prefix in prefixes)]
+        """The stored name of a weight, if it is there."""
+        in_head = name.startswith(f"{skeleton.head.name}.")
+        inside = name.removeprefix(f"{skeleton.head.name if in_head else skeleton.backbone_name}.")
+        prefixes = families.HEAD_PREFIXES if in_head else families.BACKBONE_PREFIXES
+        candidates = [name, *(prefix + inside for prefix in prefixes)]
         return next((key for key in candidates if key in self.stored), None)
 
     def read(self, key: str) -> Tensor:

@@ -5,6 +5,7 @@ The meta device takes CUDA's paths and computes nothing, so that plans and count
 """
 
 import contextlib
+import contextvars
 import functools
 import importlib.util
 from collections.abc import Iterable, Iterator
@@ -18,11 +19,12 @@ from fnqlora.ops import native
 KERNELS = ("nf4", "matmul", "norm", "gate", "rope", "dropout")  # in C or Triton
 ATTENTION = ("C attention", "flash attention", "efficient attention", "Triton attention", "fused tiles")
 
-_off: set[tuple[str, str]] = set()  # a device's type, and a path
+_off: set[tuple[str, str]] = set()  # a device's type, and a path that was found not to work on this machine
+_instead: contextvars.ContextVar[set[tuple[str, str]]] = contextvars.ContextVar("off")
 
 
 def allowed(path: str, device: torch.device) -> bool:
-    return (device.type, path) not in _off
+    return (device.type, path) not in _instead.get(_off)
 
 
 def usable(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
@@ -48,15 +50,14 @@ def turn_off(paths: Iterable[str], device: torch.device) -> None:
 
 @contextlib.contextmanager
 def only(*paths: str, device: torch.device) -> Iterator[None]:
-    """Allow these paths and no others for a while, in every thread: autograd has its own."""
-    before = set(_off)
-    turn_off((*KERNELS, *ATTENTION), device)
-    _off.difference_update((device.type, path) for path in paths)
+    """Allow these paths and no others for a while, in this thread, which therefore runs its own backward passes."""
+    elsewhere = {entry for entry in _instead.get(_off) if entry[0] != device.type}
+    token = _instead.set(elsewhere | {(device.type, path) for path in (*KERNELS, *ATTENTION) if path not in paths})
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
-        _off.update(before)
-        _off.intersection_update(before)
+        _instead.reset(token)
 
 
 def launch(name: str, grid: int | tuple[int, ...], first: Tensor, *args: Tensor | int | float) -> None:

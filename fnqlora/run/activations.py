@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from fnqlora import compat
-from fnqlora.core import keys, skeleton, tree
+from fnqlora.core import keys, tree
 from fnqlora.core.batch import pack
 from fnqlora.core.forward import token_logprobs
-from fnqlora.core.layers import Linear, SlicedMLP
-from fnqlora.core.model import Model
-from fnqlora.core.placed import PlainBase
-from fnqlora.core.skeleton import Site
+from fnqlora.models.base import PlainBase
+from fnqlora.models.layers import Linear, SlicedMLP
+from fnqlora.models.model import Model
+from fnqlora.models.skeleton import Site, build
 from fnqlora.ops import fast
 
 _TOKENS = 64
@@ -39,8 +39,8 @@ def trace(model: Model, device: torch.device | None = None) -> Saved:
     config = copy.deepcopy(model.skeleton.config)
     if model.skeleton.rope_by_example:  # it reads positions, which are not there, and changes no size
         config.get_text_config().rope_parameters["rope_type"] = "default"
-    bones = skeleton.build(config, model.skeleton.attention, model.dtype, meta)
-    model = dataclasses.replace(model, skeleton=bones, device=meta, remat=0, compile=False, offload=())
+    skeleton = build(config, model.skeleton.attention, model.dtype, meta)
+    model = dataclasses.replace(model, skeleton=skeleton, device=meta, remat=0, compile=False, offload=())
     try:  # The difference of two lengths leaves out the weights, which are saved too.
         with fast.only(*kernels, *fast.ATTENTION, device=meta):
             short, long = _saved(model, _TOKENS), _saved(model, 2 * _TOKENS)
@@ -48,11 +48,11 @@ def trace(model: Model, device: torch.device | None = None) -> Saved:
     except RuntimeError:  # The model needs values. Count what enters and leaves its linear layers.
         sizes = {
             site.name: sum(m.in_features + m.out_features for m in site.adaptable.values()) * model.dtype.itemsize
-            for site in bones.blocks
+            for site in skeleton.blocks
         }
-    mlps = [m for m in bones.blocks[0].seam.modules() if isinstance(m, SlicedMLP)]
+    mlps = [m for m in skeleton.blocks[0].seam.modules() if isinstance(m, SlicedMLP)]
     widths = [max(m.in_features, m.out_features) for mlp in mlps for m in mlp.modules() if isinstance(m, Linear)]
-    blocks = tuple(sizes.pop(site.name, 0) for site in bones.blocks)
+    blocks = tuple(sizes.pop(site.name, 0) for site in skeleton.blocks)
     return Saved(blocks, sum(sizes.values()), sum(widths) * model.dtype.itemsize)
 
 

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 from fnqlora import data
 from fnqlora.core.generate import generate
-from fnqlora.core.model import Model
+from fnqlora.models.model import Model
 
 
 class Question(NamedTuple):

@@ -12,13 +12,14 @@ import torch
 import transformers
 
 from fnqlora import data
+from fnqlora.console import format_bytes
 from fnqlora.core import keys, losses, tree
 from fnqlora.core.batch import pack
 from fnqlora.core.lora import init_lora
-from fnqlora.core.lora_config import LoraConfig
 from fnqlora.core.step import init_state, train_step, value_and_grad
 from fnqlora.io import load, tokenizer
 from fnqlora.io.weights import random_leaf
+from fnqlora.models.lora_config import LoraConfig
 from fnqlora.ops import fast, formats, verify
 from fnqlora.run import machine, setup, workload
 from fnqlora.run.commands import CheckCommand
@@ -156,7 +157,7 @@ def _speed(preset: str, lengths: tuple[int, ...], device: torch.device) -> tuple
     model, grid = setup.describe(config, device, config.dtype, shapes_suffice=True), config.placement.resolve(1)
     plan = setup.make_plan(config, model, grid, device, workload.of_lengths(config, np.array(lengths)), budget)
     if not plan.fits(budget):
-        return "skipped", {"reason": f"it needs {tree.format_bytes(plan.peak_bytes)}, which is more than is free"}
+        return "skipped", {"reason": f"it needs {format_bytes(plan.peak_bytes)}, which is more than is free"}
 
     generator = np.random.default_rng(0)
     rows = [{"input_ids": generator.integers(3, 259, length).tolist()} for length in lengths]
@@ -197,7 +198,7 @@ def _machine(device: torch.device) -> dict[str, str]:
     if device.type == "cpu":
         return facts | {"gpu": "not used" if torch.cuda.is_available() else "none that torch can see"}
     gpu, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
-    memory = f"{tree.format_bytes(free)} free of {tree.format_bytes(total)}"
+    memory = f"{format_bytes(free)} free of {format_bytes(total)}"
     return facts | {"gpu": f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {memory}, CUDA {torch.version.cuda}"}
 
 

@@ -5,10 +5,10 @@ import math
 import os
 from typing import Any, Literal
 
-from fnqlora.core.lora_config import LoraConfig
 from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError
 from fnqlora.io.presets import PRESETS
+from fnqlora.models.lora_config import LoraConfig
 from fnqlora.sharding.spec import Placement
 
 Switch = Literal["auto", "on", "off"]

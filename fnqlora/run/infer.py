@@ -11,9 +11,9 @@ from tensordict import TensorDict
 from fnqlora import data
 from fnqlora.core import keys
 from fnqlora.core.losses import cross_entropy
-from fnqlora.core.model import Model
 from fnqlora.core.step import evaluate
 from fnqlora.errors import UserError
+from fnqlora.models.model import Model
 from fnqlora.run import answers, display, trained
 from fnqlora.run.commands import EvalCommand, GenerateCommand
 from fnqlora.run.config import from_json

@@ -12,11 +12,11 @@ from tensordict import TensorDict
 from fnqlora.core import keys, losses, optim
 from fnqlora.core.batch import Batch
 from fnqlora.core.lora import init_lora
-from fnqlora.core.model import Model
 from fnqlora.core.step import TrainState, init_state
 from fnqlora.data import Dataset, steps
 from fnqlora.errors import UserError
 from fnqlora.io import checkpoint, files
+from fnqlora.models.model import Model
 from fnqlora.run import display, record, setup, workload
 from fnqlora.run.config import OptimConfig, TrainConfig, to_json
 from fnqlora.run.plan import Plan

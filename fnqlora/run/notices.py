@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fnqlora.core import tree
+from fnqlora.console import format_bytes
 from fnqlora.errors import UserError
 from fnqlora.run import display, machine, plan, record
 from fnqlora.run.job import Job
@@ -22,7 +22,7 @@ def announce(job: Job) -> None:
         f"{job.record.steps:,} steps of {job.config.batch_size} examples into {job.folder}: {chosen['placement']}",
         f"  micro-batches of up to {chosen['micro_tokens']:,} tokens, remat {model.remat} of "
         f"{len(model.skeleton.blocks)} blocks, compile {'on' if model.compile else 'off'}, shared prefixes "
-        f"{'on' if chosen['share_prefixes'] else 'off'}, predicted peak {tree.format_bytes(job.plan.peak_bytes)}",
+        f"{'on' if chosen['share_prefixes'] else 'off'}, predicted peak {format_bytes(job.plan.peak_bytes)}",
     )
     if model.unties:
         display.warn(
@@ -31,7 +31,7 @@ def announce(job: Job) -> None:
         )
     budget = job.shared.budget
     if budget and (job.config.memory_gb or model.device.type == "cuda") and not job.plan.fits(budget):
-        display.warn(f"This run may not fit in {tree.format_bytes(budget)}. {plan.advice(job.plan, budget)}")
+        display.warn(f"This run may not fit in {format_bytes(budget)}. {plan.advice(job.plan, budget)}")
 
 
 def exhausted(job: Job) -> UserError:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from fnqlora.console import format_bytes
 from fnqlora.core import tree
-from fnqlora.core.layers import MLP_SLICE
-from fnqlora.core.model import Model
+from fnqlora.models.layers import MLP_SLICE
+from fnqlora.models.model import Model
 from fnqlora.ops import logprobs
 from fnqlora.run.activations import Saved
 from fnqlora.run.workload import Work, Workload
@@ -156,10 +157,10 @@ def advice(plan: Plan, budget: float) -> str:
             flags = [f for f in flags if f.split()[0] != flag.split()[0]] + [flag]
             plan = leaner
         if flags and plan.fits(budget):
-            return f"It is predicted to fit in {tree.format_bytes(plan.peak_bytes)} with: {' '.join(flags)}"
+            return f"It is predicted to fit in {format_bytes(plan.peak_bytes)} with: {' '.join(flags)}"
     return (
         (f"Even with {' '.join(flags)} it" if flags else "It")
-        + f" needs {tree.format_bytes(plan.peak_bytes)}. Use more devices, a smaller --data.max-length or "
+        + f" needs {format_bytes(plan.peak_bytes)}. Use more devices, a smaller --data.max-length or "
         "--lora.rank, or a smaller model."
     )
 

@@ -13,12 +13,12 @@ from tensordict import TensorDict
 from fnqlora import data
 from fnqlora.core import tree
 from fnqlora.core.forward import check_tokens
-from fnqlora.core.lora_config import LoraConfig
-from fnqlora.core.model import Model, with_lora
 from fnqlora.errors import UserError
 from fnqlora.io import hub, load, preflight, tokenizer
 from fnqlora.io.adapter import load_adapter
 from fnqlora.io.weights import Weights
+from fnqlora.models.lora_config import LoraConfig
+from fnqlora.models.model import Model, with_lora
 from fnqlora.run import activations, display, machine, plan, record, workload
 from fnqlora.run.config import LoraFlags, TrainConfig
 from fnqlora.sharding import world

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fnqlora.core import families
-from fnqlora.core.tree import format_bytes
+from fnqlora.console import format_bytes
 from fnqlora.io import hub, load
+from fnqlora.models import families
 from fnqlora.run import machine, plan, setup, workload
 from fnqlora.run.commands import PlanCommand
 

@@ -7,11 +7,11 @@ import torch
 from tensordict import TensorDict
 
 from fnqlora.core import tree
-from fnqlora.core.lora_config import LoraConfig
-from fnqlora.core.model import Model, with_lora
 from fnqlora.errors import UserError
 from fnqlora.io import adapter, checkpoint, hub, load, preflight, tokenizer
 from fnqlora.io.weights import Weights
+from fnqlora.models.lora_config import LoraConfig
+from fnqlora.models.model import Model, with_lora
 from fnqlora.run import display, machine, record
 from fnqlora.run.commands import InferenceFlags, RunFlags
 from fnqlora.sharding.spec import Placement

@@ -11,10 +11,12 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora import compat
+from fnqlora.console import format_bytes
 from fnqlora.core import tree
-from fnqlora.core.model import Model
-from fnqlora.core.placed import Base
 from fnqlora.errors import UserError
+from fnqlora.models.base import Base, hold_through_backward
+from fnqlora.models.layers import Lock
+from fnqlora.models.model import Model
 from fnqlora.ops import dtensors, formats
 from fnqlora.sharding import world
 from fnqlora.sharding.host_memory import Arena
@@ -83,7 +85,7 @@ class PlacedBase(Base):
         self._kept, self._by_site = kept, by_site
         self._blocks = [by_site[site.name] for site in model.skeleton.blocks if site.name in by_site]
         self._resident = {rest} if grid.spec.reshard_after_forward else set(self.units)
-        self._holds = 0
+        self._holds, self._lock = 0, Lock()
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +95,7 @@ class PlacedBase(Base):
     def use(self, site: str, f: Callable[[Mapping[str, Tensor]], Any], in_backward: bool = True) -> Any:
         if (unit := self._by_site.get(site)) is None:
             return f(self._kept)
-        with self.holding():
+        with self.keep_gathered():
             output = f(self._kept | self._fetch(unit, +1))
             if unit not in self._resident:
                 unit.release()
@@ -105,16 +107,18 @@ class PlacedBase(Base):
         return output
 
     @contextlib.contextmanager
-    def holding(self) -> Iterator[None]:
-        if not self._holds:
-            self._release()  # what a pass that failed has left gathered
-        self._holds += 1
-        try:
-            yield
-        finally:
-            self._holds -= 1
-        if not self._holds:
-            self._release()
+    def keep_gathered(self) -> Iterator[None]:
+        with self._lock:
+            hold_through_backward(self._lock)
+            if not self._holds:
+                self._release()  # what a pass that failed has left gathered
+            self._holds += 1
+            try:
+                yield
+            finally:
+                self._holds -= 1
+            if not self._holds:
+                self._release()
 
     def lockstep(self) -> contextlib.AbstractContextManager[None]:
         return world.lockstep() if self.grid.world_size > 1 else contextlib.nullcontext()
@@ -140,16 +144,17 @@ class PlacedBase(Base):
             return {name: formats.map_parts(lambda p: p.detach().to("cpu", copy=True), x) for name, x in leaves.items()}
 
         leaves = to_host(self._kept)
-        for unit in self.units:
-            leaves |= to_host(unit.fetch())
-            unit.release()
+        with self._lock:
+            for unit in self.units:
+                leaves |= to_host(unit.fetch())
+                unit.release()
         return tree.nest(leaves)
 
     def __setitem__(self, name: Any, value: Any) -> None:
         raise UserError("A placed base is read-only. Change fq.gather(base), and place that with fq.shard.")
 
     def __repr__(self) -> str:
-        return f"PlacedBase({self.grid}; {tree.format_bytes(self.nbytes)} on this rank)"
+        return f"PlacedBase({self.grid}; {format_bytes(self.nbytes)} on this rank)"
 
     def _fetch(self, unit: Unit, direction: int) -> dict[str, Tensor]:
         """The unit's weights. The block that comes next in `direction` is started on its way."""
@@ -171,11 +176,11 @@ class PlacedBase(Base):
 
     def _before_backward(self, unit: Unit) -> None:
         # Autograd runs nodes from the last made to the first, so it is done with every later unit.
-        self._release(but=unit)
+        self._release(keep=unit)
         self._fetch(unit, -1)
         compat.after_backward(self._release)
 
-    def _release(self, but: Unit | None = None) -> None:
+    def _release(self, keep: Unit | None = None) -> None:
         for unit in self.units:
-            if unit is not but and not (self._holds and unit in self._resident):
+            if unit is not keep and not (self._holds and unit in self._resident):
                 unit.release()

@@ -8,8 +8,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core import tree as trees
-from fnqlora.core.model import Model, check_leaves
+from fnqlora.core.checks import check_leaves
 from fnqlora.errors import UserError
+from fnqlora.models.model import Model
 from fnqlora.ops import dtensors, formats
 from fnqlora.sharding import world
 from fnqlora.sharding.base import PlacedBase, place, place_adapter

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import fnqlora as fq
-from fnqlora.core import probe
+from fnqlora.models import probe
 from tests import families, helpers
 from tests.helpers import assert_close, examples, gradients, trained_lora
 

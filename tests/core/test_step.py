@@ -6,8 +6,9 @@ import torch
 import transformers
 
 import fnqlora as fq
-from fnqlora.core import flat, layers
+from fnqlora.core import flat
 from fnqlora.io.load import describe
+from fnqlora.models import layers
 from fnqlora.ops import fast, hashing, logprobs, matmul
 from tests import helpers
 from tests.helpers import assert_close, examples, gradients, trained_lora

@@ -79,7 +79,7 @@ def spoil(module, name, error, *calls):
             raise errors[error]("spoiled")
         return function(*args, **kwargs)
     setattr(owner, name, failing)
-from fnqlora.core import compiled
+from fnqlora.models import compiled
 compiled._compiled = lambda: compiled._run
 from fnqlora.run import notices
 def announce(job, announce=notices.announce):  # once the planner has made its own calls
@@ -90,8 +90,8 @@ notices.announce = announce
 cli.main(sys.argv[2:])
 """
 FAULTS = (
-    "fnqlora.core.compiled _mark_varying compiler 2",  # in the middle of the first step's forward pass
-    "fnqlora.core.layers project memory 6 30",  # in the first evaluation, and in a later forward pass
+    "fnqlora.models.compiled _mark_varying compiler 2",  # in the middle of the first step's forward pass
+    "fnqlora.models.layers project memory 6 30",  # in the first evaluation, and in a later forward pass
     "fnqlora.ops.matmul thin_gradients memory 27",  # in a backward pass
     "fnqlora.run.loop train_step memory 2",  # before any collective
 )

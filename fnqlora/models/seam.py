@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from fnqlora.core import compiled, layers
-from fnqlora.core.model import Model
-from fnqlora.core.operands import Operands
-from fnqlora.core.placed import Base
-from fnqlora.core.skeleton import Site
+from fnqlora.models import compiled, families, layers
+from fnqlora.models.base import Base
+from fnqlora.models.model import Model
+from fnqlora.models.skeleton import Site
 from fnqlora.ops import formats
+
+Operands = Mapping[str, Mapping[str, Tensor]]  # by module, then by slot: lora_A, lora_B or lora_magnitude
 
 
 class Values(NamedTuple):
@@ -41,14 +42,10 @@ def bind(values: Values, site: Site, weights: Mapping[str, Tensor]) -> dict[str,
     return tensors
 
 
-def call(model: Model, site: Site, tensors: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
-    return _call(model, site, site.seam.inner, tensors, args, kwargs)
-
-
 def run_outer(values: Values, site: Site, *args: Any, **kwargs: Any) -> Any:
     return values.base.use(
         site.name,
-        lambda weights: call(values.model, site, bind(values, site, weights), *args, **kwargs),
+        lambda weights: _call(values.model, site, site.seam.inner, bind(values, site, weights), args, kwargs),
         in_backward=isinstance(site.seam.inner, layers.Linear),
     )
 
@@ -59,9 +56,8 @@ def run_block(
     model = values.model
     site, training = model.skeleton.blocks[index], torch.is_grad_enabled()
     kwargs |= extra
-    # Gemma 4 hands keys and values to later blocks by changing a dict. The block gets a copy of it as it
-    # is now, so that a recomputation neither sees nor overwrites what came later.
-    shared = {k: v for k, v in kwargs.items() if k.startswith("shared_") and isinstance(v, MutableMapping)}
+    # The block gets copies of these as they are now, so that a recomputation neither sees nor overwrites later ones.
+    shared = families.shared_between_blocks(kwargs)
     before = {name: dict(mapping) for name, mapping in shared.items()}
 
     def inner(tensors: dict[str, Tensor], hidden: Tensor) -> tuple[Any, dict[str, Any]]:
@@ -88,10 +84,11 @@ def run_block(
 
 
 def _call(model: Model, site: Site, module: nn.Module, tensors: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
-    layers.configure(dict.fromkeys(site.adaptable.values(), model.lora))
     if module is not site.seam.inner:
         tensors = {f"inner.{path}": tensor for path, tensor in tensors.items()}
-    return functional_call(module, tensors, args, kwargs, tie_weights=False)
+    with model.skeleton.lock:
+        layers.configure(dict.fromkeys(site.adaptable.values(), model.lora))
+        return functional_call(module, tensors, args, kwargs, tie_weights=False)
 
 
 def _on_host() -> torch.autograd.graph.saved_tensors_hooks:

@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnqlora.core import attend, families, skeleton, tree
-from fnqlora.core.batch import pack
-from fnqlora.core.forward import apply
-from fnqlora.core.layers import Linear
-from fnqlora.core.lora_config import LoraConfig
-from fnqlora.core.model import Model
+from fnqlora.errors import UserError
+from fnqlora.models import attend, backbone, families, seam, skeleton, stock
+from fnqlora.models.base import PlainBase
+from fnqlora.models.layers import Linear
+from fnqlora.models.lora_config import LoraConfig
+from fnqlora.models.model import Model
 from fnqlora.ops import formats
+from fnqlora.ops.attention import Layout
 
+_CPU = torch.device("cpu")
 _VOCABULARY, _LENGTHS = 96, (11, 7)
 _ALWAYS = {"vocab_size": _VOCABULARY, "vocab_size_per_layer_input": _VOCABULARY, "pad_token_id": 0}
 _ALWAYS |= dict.fromkeys(("sliding_window", "attention_chunk_size", "window_size"), 4)
@@ -28,11 +30,8 @@ _ALWAYS |= dict.fromkeys(("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_
 
 def choose_attention(config: Any) -> str:
     """Our packed attention if that gives transformers' logits, else one of its own, an example a row."""
-    skeleton.check_dense(config)
-    text = config.get_text_config()
-    bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    if bidirectional or getattr(text, "is_causal", True) is False:
-        raise skeleton.refusal(config, "its attention is not causal")
+    if reason := families.unsupported(config):
+        raise stock.refusal(config, reason)
     if family := families.of(config):
         return attend.NAME if family.packed else "sdpa"
 
@@ -42,11 +41,11 @@ def choose_attention(config: Any) -> str:
             small = _miniature(config, narrow)
             with torch.no_grad():
                 return _compare(small)
-        except skeleton.UserError:
+        except UserError:
             raise
         except Exception as error:  # transformers' code, on a config that we changed blindly
             reason = f"it could not be checked against transformers' forward pass ({error!r:.200})"
-    raise skeleton.refusal(config, reason)
+    raise stock.refusal(config, reason)
 
 
 def _miniature(config: Any, narrow: bool) -> Any:
@@ -70,43 +69,48 @@ def _miniature(config: Any, narrow: bool) -> Any:
 
 def _compare(config: Any) -> str:
     generator = torch.Generator().manual_seed(0)
-    stock: Any = skeleton.stock_model(config, "eager", torch.float32)
-    for p in stock.parameters():
+    theirs = stock.build(config, "eager", torch.float32)
+    for p in theirs.parameters():
         noise = torch.randn(p.shape, generator=generator)
-        p.copy_(noise * p.shape[-1] ** -0.5 if p.ndim > 1 else 0.5 + 0.1 * noise)
-    stock.get_output_embeddings().weight.mul_(8)  # large logits, so that a soft cap shows
-    weights = {name: x.clone() for name, x in stock.state_dict().items()}
+        values = noise * p.shape[-1] ** -0.5 if p.ndim > 1 else 0.5 + 0.1 * noise
+        torch.utils.swap_tensors(p, torch.nn.Parameter(values.to(p.dtype), requires_grad=False))
+    theirs.get_output_embeddings().weight.mul_(8)  # large logits, so that a soft cap shows
+    weights = {name: x.clone() for name, x in theirs.state_dict().items()}
     examples = [torch.randint(1, _VOCABULARY, (n,), generator=generator) for n in _LENGTHS]
-    stock(examples[0][None], use_cache=False)  # a miniature that cannot run is no verdict on the architecture
+    theirs(examples[0][None], use_cache=False)  # a miniature that cannot run is no verdict on the architecture
 
     failure = "its logits differ from transformers' own"
     for attention in attend.NAME, "sdpa", "eager":
         try:
-            bones = skeleton.build(config, attention, torch.float32, torch.device("cpu"))
-            model = Model("miniature", bones, LoraConfig(rank=2), "nf4", torch.device("cpu"), torch.float32)
-            base, lora = _trees(model, weights, stock, generator)
-            ours = apply(model, tree.nest(base), tree.nest(lora), pack(examples))
+            ours = skeleton.build(config, attention, torch.float32, _CPU)
+            model = Model("miniature", ours, LoraConfig(rank=2), "nf4", _CPU, torch.float32)
+            found = _logits(_values(model, weights, theirs, generator), examples)
         except Exception as error:  # transformers' code, around modules that it was not written for
             failure = f"it does not run with quantised layers ({error!r:.200})"
             continue
-        theirs = torch.cat([stock(example[None], use_cache=False).logits[0] for example in examples])
-        if (ours - theirs).norm() <= 1e-3 * theirs.norm():
+        expected = torch.cat([theirs(example[None], use_cache=False).logits[0] for example in examples])
+        if (found - expected).norm() <= 1e-3 * expected.norm():
             return attention
         failure = "its head or its layers give other logits here than in transformers"
-    raise skeleton.refusal(config, failure)
+    raise stock.refusal(config, failure)
 
 
-def _trees(
-    model: Model, weights: dict[str, Tensor], stock: Any, generator: torch.Generator
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """A base and an adapter for `model`. `stock` is given the weights that they amount to."""
-    base = {name: weights[name] for name in model.skeleton.shapes}
-    lora = {name: 0.05 * torch.randn(x.shape, generator=generator) for name, x in model.lora_shapes.items()}
-    modules = model.skeleton.adaptable
+def _values(model: Model, weights: dict[str, Tensor], theirs: Any, generator: torch.Generator) -> seam.Values:
+    """A base and an adapter for `model`. `theirs` is given the weights that they amount to."""
+    base, lora = {name: weights[name] for name in model.skeleton.shapes}, {}
     for name in model.targets:
-        leaf, module = f"{name}.weight", modules[name]
+        leaf, module = f"{name}.weight", model.skeleton.adaptable[name]
+        a = 0.1 * torch.randn(model.lora.rank, module.in_features, generator=generator)
+        b = 0.05 * torch.randn(module.out_features, model.lora.rank, generator=generator)
         flip = isinstance(module, Linear) and module.transposed
-        base[leaf] = formats.of(model.base_shapes[leaf]).encode(base[leaf].T if flip else base[leaf], model.dtype)
-        merged = formats.dequantize(base[leaf]) + model.lora.scale * lora[f"{name}.lora_B"] @ lora[f"{name}.lora_A"]
-        stock.get_parameter(leaf).copy_(merged.T if flip else merged)
-    return base, lora
+        base[leaf] = formats.FORMATS[model.quantize].encode(base[leaf].T if flip else base[leaf], model.dtype)
+        lora[name], merged = {"lora_A": a, "lora_B": b}, formats.dequantize(base[leaf]) + b @ a
+        theirs.get_parameter(leaf).copy_(merged.T if flip else merged)
+    return seam.Values(model, PlainBase(base), lora, {})
+
+
+def _logits(values: seam.Values, examples: list[Tensor]) -> Tensor:
+    tokens, positions = torch.cat(examples), torch.cat([torch.arange(n) for n in _LENGTHS])
+    bounds = torch.tensor([[0, *_LENGTHS]] * 2).cumsum(1).int()
+    layout = Layout(bounds, bounds, torch.arange(len(tokens)))
+    return backbone.logits(values, backbone.hidden_states(values, tokens, positions, layout))

@@ -1,6 +1,7 @@
 """The modules that stand in for transformers' own in the skeleton. They hold tensors only during a call."""
 
 import copy
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,26 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from fnqlora import compat
-from fnqlora.core.lora_config import LoraConfig
+from fnqlora.models.lora_config import LoraConfig
 from fnqlora.ops import formats, linear, rowwise
 
 MLP_SLICE = 8192  # tokens
+
+
+class Lock:
+    """Modules hold one call's tensors at a time, so threads take turns. A copy of a model gets a lock of its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: Any) -> None:
+        self._lock.release()
+
+    def __reduce__(self) -> Any:
+        return Lock, ()
 
 
 class Adaptable(nn.Module):
@@ -161,6 +178,10 @@ class RopeByExample(Wrapper):
 class SlicedMLP(Wrapper):
     """Takes a long row through a token-wise MLP in slices, and recomputes each in backward."""
 
+    def __init__(self, inner: nn.Module, lock: Lock) -> None:
+        super().__init__(inner)
+        self.lock = lock
+
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or x.shape[1] <= MLP_SLICE or compat.transforms():
             return self.inner(x)
@@ -170,9 +191,10 @@ class SlicedMLP(Wrapper):
         configs = {m: m.lora for m in self.inner.modules() if isinstance(m, Adaptable)}
 
         def run(piece: Tensor, rows: slice) -> Tensor:
-            configure(configs)
             own = {name: t[rows] if name.endswith(".seeds") else t for name, t in tensors.items()}
-            return functional_call(self.inner, own, (piece,), tie_weights=False)
+            with self.lock:
+                configure(configs)
+                return functional_call(self.inner, own, (piece,), tie_weights=False)
 
         pieces = [
             checkpoint(run, piece, slice(i * MLP_SLICE, (i + 1) * MLP_SLICE), **CHECKPOINT)

@@ -1,21 +1,14 @@
 """transformers' own module, without weights, and with a seam wherever weights are handed in."""
 
-import copy
 import dataclasses
 import functools
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
-from transformers.initialization import no_init_weights
-from transformers.pytorch_utils import Conv1D
 
-from fnqlora.core import attend, families, fused
-from fnqlora.core.layers import Adaptable, Embedding, Linear, RopeByExample, Seam, SlicedMLP
-from fnqlora.errors import UserError
-
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+from fnqlora.models import attend, families, fused, stock
+from fnqlora.models.layers import Adaptable, Embedding, Linear, Lock, RopeByExample, Seam, SlicedMLP
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +37,7 @@ class Skeleton:
     rope_by_example: bool
     logit_scale: float
     logit_softcap: float
+    lock: Lock
 
     @property
     def packed(self) -> bool:
@@ -74,49 +68,15 @@ class Skeleton:
         return None if owner == self.head.name else owner
 
 
-def stock_model(config: Any, attention: str, dtype: torch.dtype) -> nn.Module:
-    """The class that transformers' Auto classes would load, uninitialised."""
-    for auto, known in (
-        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
-        (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
-    ):
-        if type(config) in known and not getattr(config, "is_encoder_decoder", False):
-            with no_init_weights(), torch.random.fork_rng(devices=[]):
-                model = auto.from_config(
-                    copy.deepcopy(config), attn_implementation=attention, dtype=dtype, trust_remote_code=False
-                )
-            model.tie_weights()
-            return model.eval().requires_grad_(False)
-    raise refusal(config, "it is not a causal language model")
-
-
-def refusal(config: Any, reason: str) -> UserError:
-    return UserError(
-        f"The architecture {config.model_type!r} cannot be trained: {reason}. "
-        "Pass a dense causal language model, such as a Llama, Qwen, Gemma, Mistral, Phi or Granite."
-    )
-
-
-def check_dense(config: Any) -> None:
-    text = config.get_text_config()
-    if any(getattr(text, name, None) not in (None, 0, 1) for name in _EXPERT_COUNTS):
-        raise refusal(config, "mixture-of-experts models are not supported")
-
-
 def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device) -> Skeleton:
-    # Only parameters go to the meta device. Buffers such as RoPE's frequencies are in no checkpoint.
-    hook = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
-    try:
-        model: Any = stock_model(config, attention, dtype)
-    finally:
-        hook.remove()
-    text, family = config.get_text_config(), families.of(config)
+    model = stock.build(config, attention, dtype)
+    family, lock = families.of(config), Lock()
     names = {module: name for name, module in model.named_modules()}
     backbone, head = model.get_decoder(), model.get_output_embeddings()
     backbone = model.base_model if backbone is model else backbone
     stacks = [m for m in backbone.children() if isinstance(m, nn.ModuleList) and len(m)]
     if not stacks or not isinstance(head, nn.Linear) or backbone is model:
-        raise refusal(config, "it is not an embedding, a stack of blocks and a linear head")
+        raise stock.refusal(config, "it is not an embedding, a stack of blocks and a linear head")
 
     weights = backbone.state_dict(prefix=f"{names[backbone]}.", keep_vars=True)
     weights |= head.state_dict(prefix=f"{names[head]}.", keep_vars=True)
@@ -137,11 +97,11 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
                 shapes[f"{n}.weight"] = shapes[f"{n}.weight"].T
         leaves = {leaf: owner for leaf, owner in owners.items() if leaf.startswith(f"{name}.")}
         slots = {n: n[len(name) + 1 :] for n in (*leaves, *swapped)}
-        plain_mlp = _is_plain_mlp(getattr(module, "mlp", None))
+        plain_mlp = families.is_tokenwise_mlp(getattr(module, "mlp", None))
         if family:
             fused.swap_in(module, family, packed=attention == attend.NAME)
         if attention == attend.NAME and plain_mlp:
-            module.mlp = SlicedMLP(module.mlp)  # type: ignore[arg-type]
+            module.mlp = SlicedMLP(module.mlp, lock)  # type: ignore[arg-type]
             slots = {n: f"mlp.inner.{p[4:]}" if p.startswith("mlp.") else p for n, p in slots.items()}
         seam = Seam(swapped.get(name, module))
         model.set_submodule(name, seam)
@@ -149,16 +109,16 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
 
     stack = max(stacks, key=lambda m: sum(p.numel() for p in m.parameters()))
     in_blocks = set(stack.modules())
-    around = [m for m in backbone.modules() if m not in in_blocks and _has_stand_in(m)]
+    around = [m for m in backbone.modules() if m not in in_blocks and _stand_in(m) is not None]
     blocks, outer, head_site = tuple(map(site, list(stack))), tuple(map(site, around)), site(head)
     if family:
         fused.swap_in(backbone, family, packed=False)  # the final norm
     placed = {leaf for s in (*blocks, *outer, head_site) for leaf in s.leaves}
-    varying = [m for m in backbone.children() if _follows_length(m)]
+    varying = [m for m in backbone.children() if families.rope_follows_length(m)]
     for rope in varying:
         model.set_submodule(names[rope], RopeByExample(rope))
     if varying and attention != attend.NAME:
-        raise refusal(config, "its RoPE depends on the length, and its examples cannot be packed")
+        raise stock.refusal(config, "its RoPE depends on the length, and its examples cannot be packed")
 
     return Skeleton(
         config=config,
@@ -172,34 +132,15 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
         module_names=tuple(names.values()),
         attention=attention,
         rope_by_example=bool(varying),
-        logit_scale=(getattr(text, "logit_scale", None) or 1.0) / getattr(text, "logits_scaling", 1.0),
-        logit_softcap=float(getattr(text, "final_logit_softcapping", None) or 0),
+        logit_scale=families.logit_scale(config),
+        logit_softcap=families.logit_softcap(config),
+        lock=lock,
     )
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-
-def _has_stand_in(module: nn.Module) -> bool:
-    scaled = isinstance(module, nn.Embedding) and "Scaled" in type(module).__name__
-    return scaled or type(module) in (nn.Linear, Conv1D, nn.Embedding) or "FalconLinear" in str(type(module))
-
-
 def _stand_in(module: Any) -> Adaptable | None:
-    if not _has_stand_in(module):
-        return None
-    if isinstance(module, nn.Embedding):
+    if families.is_embedding(module):
         return Embedding(module)
-    if isinstance(module, Conv1D):
+    if families.is_transposed_linear(module):
         return Linear(module.nx, module.nf, transposed=True)
-    return Linear(module.in_features, module.out_features, transposed=False)
-
-
-def _is_plain_mlp(module: Any) -> bool:
-    return type(module).__name__.endswith("MLP") and module.forward.__code__.co_argcount == 2
-
-
-def _follows_length(module: nn.Module) -> bool:
-    kinds = str(getattr(module, "rope_type", ""))  # one kind, or one for each type of layer
-    return "dynamic" in kinds or "longrope" in kinds
+    return Linear(module.in_features, module.out_features, transposed=False) if families.is_linear(module) else None

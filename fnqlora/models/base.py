@@ -1,14 +1,15 @@
-"""What the core needs from a base that does not simply lie on this process's device."""
+"""What the seam needs from a base that does not simply lie on this process's device."""
 
 import abc
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tensordict import TensorDict
 from torch import Tensor
 
-from fnqlora.core import tree
+_locks_held: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar("locks", default=None)
 
 
 class Base(abc.ABC):
@@ -21,7 +22,7 @@ class Base(abc.ABC):
         """Call `f` with leaves that include the site's. With `in_backward`, they are there again then."""
 
     @contextlib.contextmanager
-    def holding(self) -> Iterator[None]:
+    def keep_gathered(self) -> Iterator[None]:
         """A pass or a step, throughout which weights that are used again may stay gathered."""
         yield
 
@@ -50,10 +51,19 @@ class PlainBase(Base):
         return f(self.leaves)
 
 
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Goes around a forward pass and its backward pass, between which no other thread may move a base's weights."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_locks_held.reset, _locks_held.set(stack))
+        yield
+
+
+def hold_through_backward(lock: contextlib.AbstractContextManager[Any]) -> None:
+    if (stack := _locks_held.get()) is not None:
+        stack.enter_context(lock)
+
+
 def ranks_of(base: TensorDict | Base) -> Base:
     """For what ranks do together, which needs no leaves."""
     return base if isinstance(base, Base) else PlainBase({})
-
-
-def as_base(base: TensorDict | Base) -> Base:
-    return base if isinstance(base, Base) else PlainBase(tree.named(base))

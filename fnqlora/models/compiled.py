@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fnqlora import compat
-from fnqlora.core.layers import Linear, Wrapper
+from fnqlora.models.layers import Linear, Wrapper
 
 
 class Compiled(Wrapper):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 
-from fnqlora.core import attend, layers
-from fnqlora.core.families import Family
+from fnqlora.models import attend, layers
+from fnqlora.models.families import Family, is_rms_norm
 from fnqlora.ops import rowwise
 from fnqlora.ops.attention import Layout, attention
 
@@ -18,8 +18,7 @@ from fnqlora.ops.attention import Layout, attention
 def swap_in(parent: nn.Module, family: Family, packed: bool) -> None:
     """Replace what has a stand-in below `parent`, whose linear layers are ours already."""
     for name, module in parent.named_children():
-        kind = type(module).__name__
-        if kind.endswith("RMSNorm") and hasattr(module, "weight"):
+        if is_rms_norm(module):
             setattr(parent, name, Norm(module, family.norm_offset))
         elif name == "mlp" and _activation(module):
             setattr(parent, name, GatedMLP(module))

@@ -1,0 +1,61 @@
+"""Refusing a tree that was not made for the model, by the name of the leaf."""
+
+from collections.abc import Mapping
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora import compat
+from fnqlora.core import tree
+from fnqlora.errors import UserError
+from fnqlora.models.base import Base, PlainBase
+from fnqlora.models.model import Model
+from fnqlora.ops import dtensors, formats
+
+
+def checked_base(model: Model, base: TensorDict | Base) -> Base:
+    result = base if isinstance(base, Base) else PlainBase(tree.named(base))
+    linears = set(model.skeleton.block_linears)
+    with compat.without_subclass_hooks():  # or each look at an NF4 leaf's shape is a call into torchao
+        check_leaves("base", result.leaves, model.skeleton.shapes)
+        for name, leaf in result.leaves.items():
+            if leaf.requires_grad:
+                raise UserError(f"The base leaf {name} requires grad, but the base is frozen. Detach it.")
+            if formats.is_quantized(leaf) and name.removesuffix(".weight") not in linears:
+                raise UserError(
+                    f"The base leaf {name} is {formats.of(leaf).NAME.upper()}. Only the blocks' linear weights can be."
+                )
+    return result
+
+
+def checked_lora(model: Model, lora: TensorDict | None) -> dict[str, Tensor]:
+    """The adapter's leaves by name, gathered if they are sharded."""
+    if lora is None:
+        return {}
+    leaves = tree.named(lora)
+    check_leaves("adapter", leaves, model.lora_shapes)
+    devices = {x.device for x in leaves.values()} - {model.device}
+    if devices and (stray := [name for name, x in leaves.items() if x.device.type != model.device.type]):
+        raise UserError(f"The adapter leaf {stray[0]} is not on {model.device}. Move the tree with .to(model.device).")
+    sharded = [x for x in leaves.values() if isinstance(x, dtensors.DTensor)]
+    if any(x.requires_grad for x in sharded):
+        raise UserError("A sharded adapter cannot require grad. Differentiate with fq.value_and_grad.")
+    return dict(zip(leaves, dtensors.gather(list(leaves.values())), strict=True)) if sharded else leaves
+
+
+def check_leaves(what: str, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    cure = "Pass the tree that was made for this model."
+    if missing := expected.keys() - found.keys():
+        raise UserError(f"The {what} lacks the leaf {min(missing)} ({len(missing)} missing in all). {cure}")
+    if len(found) > len(expected):
+        extra = found.keys() - expected.keys()
+        raise UserError(f"The {what} has an unexpected leaf {min(extra)} ({len(extra)} in all). {cure}")
+    for name, want in expected.items():
+        leaf = found[name]
+        if not isinstance(leaf, Tensor):
+            raise UserError(f"The {what} leaf {name} is a {type(leaf).__name__}, not a tensor. {cure}")
+        if leaf.shape != want.shape or (leaf.dtype != want.dtype and not formats.is_quantized(leaf)):
+            raise UserError(
+                f"The {what} leaf {name} is {tuple(leaf.shape)} {leaf.dtype}, "
+                f"where {tuple(want.shape)} {want.dtype} is expected. {cure}"
+            )

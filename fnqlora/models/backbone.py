@@ -1,0 +1,51 @@
+"""From tokens to hidden states through transformers' own code, and from those to logits."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from fnqlora.models import seam
+from fnqlora.ops import logprobs
+from fnqlora.ops.attention import Layout
+
+
+def hidden_states(values: seam.Values, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    """The final hidden state of each row, for examples laid end to end."""
+    if values.model.skeleton.packed:
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        return run(values, {"packed_layout": layout}, use_cache=False, **inputs)[0].squeeze(0)
+
+    # The examples side by side, each padded at its end, where a causal model cannot see it.
+    starts, ends = layout.host_bounds[0, :-1].long(), layout.host_bounds[0, 1:].long()
+    starts, ends = starts[ends > starts], ends[ends > starts]
+    grid = starts[:, None] + torch.arange(int((ends - starts).max()))
+    real = (grid < ends[:, None]).flatten().nonzero()[:, 0].to(tokens.device, non_blocking=True)
+    grid = grid.minimum(ends[:, None] - 1).to(tokens.device, non_blocking=True)
+    values = values._replace(seeds={name: seeds[grid.flatten()] for name, seeds in values.seeds.items()})
+    return run(values, {}, input_ids=tokens[grid], use_cache=False)[0].flatten(0, 1)[real]
+
+
+def logits(values: seam.Values, hidden: Tensor) -> Tensor:
+    skeleton = values.model.skeleton
+    raw = seam.run_outer(values, skeleton.head, hidden)
+    return logprobs.finish_logits(raw, skeleton.logit_scale, skeleton.logit_softcap)
+
+
+def run(values: seam.Values, to_blocks: Mapping[str, Any], **inputs: Any) -> Any:
+    """Call transformers' model with every seam connected to `values`."""
+    skeleton = values.model.skeleton
+    with skeleton.lock:
+        try:
+            for site in skeleton.outer:
+                site.seam.handler = functools.partial(seam.run_outer, values, site)
+            for index, site in enumerate(skeleton.blocks):
+                site.seam.handler = functools.partial(seam.run_block, values, index, to_blocks)
+            loose = {path: values.base.leaves[name] for name, path in skeleton.loose.items()}
+            return functional_call(skeleton.backbone, loose, (), inputs, tie_weights=False)
+        finally:
+            for site in skeleton.sites:
+                site.seam.handler = None

@@ -1,0 +1,100 @@
+"""What is special about a family of models. No other module looks at a model's type or a class's name.
+
+The tested families have a row in `FAMILIES`. Any other goes through the probe, and keeps transformers' own modules.
+"""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class Family(NamedTuple):
+    float16: bool = False  # whether its released models' activations stay within float16's range
+    norm_offset: float = 0.0  # what its RMS norms add to their weights
+    plain_attention: bool = True  # projections, perhaps norms of q and k, RoPE, attention and a projection
+    window_in_config: bool = False  # every layer slides by the config's window; otherwise each says if it does
+    packed: bool = True  # whether examples can share a row: no state passes from token to token but by attention
+
+
+FAMILIES = {  # by the model_type of the text model
+    "llama": Family(float16=True),
+    "mistral": Family(float16=True, window_in_config=True),
+    "phi3": Family(float16=True, window_in_config=True),
+    "qwen2": Family(float16=True),
+    "qwen3": Family(float16=True),
+    "granite": Family(float16=True),
+    "gemma": Family(float16=True, norm_offset=1.0),
+    "gemma2": Family(norm_offset=1.0),
+    "gemma3_text": Family(norm_offset=1.0),
+    "gemma4_text": Family(plain_attention=False),
+    "qwen3_5_text": Family(norm_offset=1.0, plain_attention=False, packed=False),
+}
+# Where checkpoints put the text model and its head, a multimodal one's especially.
+BACKBONE_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
+HEAD_PREFIXES = ("language_model.lm_head.", "embed_out.")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+def of(config: Any) -> Family | None:
+    return FAMILIES.get(config.get_text_config().model_type)
+
+
+def tolerates_float16(config: Any) -> bool:
+    return (of(config) or Family()).float16
+
+
+def unsupported(config: Any) -> str | None:
+    """Why the config alone rules the model out, if it does."""
+    text = config.get_text_config()
+    if any(getattr(text, name, None) not in (None, 0, 1) for name in _EXPERT_COUNTS):
+        return "mixture-of-experts models are not supported"
+    bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    return "its attention is not causal" if bidirectional or getattr(text, "is_causal", True) is False else None
+
+
+def logit_scale(config: Any) -> float:
+    """Cohere multiplies its logits, and Granite divides them."""
+    text = config.get_text_config()
+    return (getattr(text, "logit_scale", None) or 1.0) / getattr(text, "logits_scaling", 1.0)
+
+
+def logit_softcap(config: Any) -> float:
+    return float(getattr(config.get_text_config(), "final_logit_softcapping", None) or 0)
+
+
+def shared_between_blocks(kwargs: Mapping[str, Any]) -> dict[str, MutableMapping[Any, Any]]:
+    """Those of a block's arguments that it changes for later blocks, as Gemma 4 does to hand on keys and values."""
+    return {k: v for k, v in kwargs.items() if k.startswith("shared_") and isinstance(v, MutableMapping)}
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's, whose weight is (in, out)."""
+    return type(module).__name__ == "Conv1D"
+
+
+def is_embedding(module: nn.Module) -> bool:
+    return type(module) is nn.Embedding or (isinstance(module, nn.Embedding) and "Scaled" in type(module).__name__)
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("RMSNorm") and hasattr(module, "weight")
+
+
+def is_tokenwise_mlp(module: Any) -> bool:
+    return type(module).__name__.endswith("MLP") and module.forward.__code__.co_argcount == 2
+
+
+def rope_follows_length(module: nn.Module) -> bool:
+    kinds = str(getattr(module, "rope_type", ""))  # one kind, or one for each type of layer
+    return "dynamic" in kinds or "longrope" in kinds
+
+
+def rope_switch(config: Any) -> int | None:
+    """The length at which long RoPE changes its frequencies."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] + 1 if rope.get("rope_type") == "longrope" else None
