@@ -134,18 +134,18 @@ def loading(scratch):
 def save(scratch):
     """How long a save holds training up, with Llama-2-7B's adapter at rank 8."""
     from fnqlora.io.load import describe
-    from fnqlora.run.config import CheckpointConfig
-    from fnqlora.run.saver import Saver
+    from fnqlora.runs.run import Run
+    from fnqlora.runs.saver import Saver
 
     config = hub.load_config(hub.canonical("llama2-7b"), shapes_suffice=True)
     shapes = describe("", config, fq.LoraConfig(), "nf4", torch.device("cpu"), None).lora_shapes
     lora, optimizer = fq.tree.nest({name: torch.randn(x.shape) for name, x in shapes.items()}), fq.optim.adamw(1e-4)
     state = fq.init_state(lora, optimizer, fq.key(0))
     state = state._replace(opt_state=optimizer.update(lora, state.opt_state, lora)[1])
-    saver, results = Saver(scratch / "checkpoints", CheckpointConfig(), {}, 0), {}
+    saver, results = Saver(Run(scratch), {}, None, 3), {}
     for step in 1, 2, 3:
         began = time.perf_counter()
-        saver.save(state._replace(step=torch.tensor(step)))
+        saver.save(state._replace(step=torch.tensor(step)), {})
         held = time.perf_counter() - began
         saver.finish()
         results[f"save {step}"] = {"held up ms": 1000 * held, "in the background s": time.perf_counter() - began}

@@ -13,11 +13,11 @@ import transformers
 
 import fnqlora as fq
 from fnqlora import cli
-from fnqlora.run import record
+from fnqlora.runs import record
 
 run, rows = map(Path, sys.argv[1:])
 examples = [example for (example,) in fq.data.load(rows, fq.load_tokenizer(run / "adapter"))]
-model, base = fq.load(record.read(run).settings["model"], device="cpu")
+model, base = fq.load(record.read(run / "config.json").settings["model"], device="cpu")
 model, lora = fq.load_adapter(run, model)
 batch = fq.pack(*zip(*examples, strict=True))
 results = {"the adapter over NF4, as trained": {"loss": f"{fq.loss(model, base, lora, batch):.4f}"}}

@@ -2,9 +2,9 @@
 
 import harness
 
+from fnqlora.cli.flags import PlanFlags
+from fnqlora.cli.plan import summarise
 from fnqlora.io.presets import PRESETS
-from fnqlora.run.commands import PlanCommand
-from fnqlora.run.show_plan import summarise
 from fnqlora.sharding.spec import Placement
 
 LEAN = {"remat": "all", "micro_tokens": 2048, "offload": ("activations", "embedding")}
@@ -13,7 +13,7 @@ results = {}
 for name, devices in [*((name, 1) for name in PRESETS), ("llama3.1-70b", 8)]:
     common = {"model": name, "device": "cuda", "devices": devices, "batch_size": 8 * devices, "memory_gb": 80}
     common["placement"] = Placement(shard=devices)
-    default, lean = summarise(PlanCommand(**common)), summarise(PlanCommand(**common, **LEAN))
+    default, lean = summarise(PlanFlags(**common)), summarise(PlanFlags(**common, **LEAN))
     results[f"`{name}`" + f" sharded over {devices} GPUs" * (devices > 1)] = {
         "parameters": f"{default['parameters']:,}",
         "base GiB": default["memory_bytes"]["base"] / 2**30,

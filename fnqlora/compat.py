@@ -74,7 +74,7 @@ def set_buffers(module: nn.Module, tensors: dict[str, Any]) -> None:
     module._buffers = tensors
 
 
-def dtensor_like(like: DTensor, shard: Tensor) -> DTensor:
+def dtensor_like(like: Any, shard: Tensor) -> DTensor:
     """`DTensor.from_local` would move a shard that is on the host to the mesh's device."""
     return DTensor(shard, like._spec, requires_grad=False)
 

@@ -1,9 +1,14 @@
 import ast
+import re
+import typing
 
 import fnqlora as fq
+from fnqlora.cli import flags
+from fnqlora.ops import formats
 from tests.helpers import ROOT
 
-ORDER = ["cli", "run", "testing", "io", "data", "sharding", "core", "models", "ops", "compat", "console", "errors"]
+ORDER = ["cli", "train", "runs", "planner", "testing", "io", "data", "sharding", "core", "models", "ops"]
+ORDER += ["compat", "console", "settings", "checksums", "errors"]
 ONLY_IN = {"orbax": "io/orbax_worker.py", "torch.distributed.fsdp": "sharding/units.py"}
 
 
@@ -26,8 +31,47 @@ def test_imports_point_down():
             assert all(name == home for library, home in ONLY_IN.items() if module.startswith(library))
 
 
-def test_every_public_name_resolves_and_is_in_the_manual():
-    manual = (ROOT / "docs" / "python.md").read_text()
-    for module in fq, fq.optim, fq.tree, fq.data, fq.testing:
-        for name in module.__all__:
-            assert getattr(module, name) is not None and name in manual, name
+def sources(*excluded):
+    """Each file's name and nodes, but for those whose names start with one of `excluded`."""
+    for path in (ROOT / "fnqlora").rglob("*.py"):
+        if not (name := path.relative_to(ROOT / "fnqlora").as_posix()).startswith(excluded):
+            yield name, list(ast.walk(ast.parse(path.read_text())))
+
+
+def test_other_libraries_private_names_are_only_in_compat():
+    documented = {"_replace", "_fields", "_asdict", "_exit"}  # of named tuples, and of os
+    for name, nodes in sources("compat.py"):
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        used = {node.attr for node in attributes if ast.unparse(node.value) != "self"} - own - documented
+        used |= {part for module in imports(ROOT / "fnqlora" / name) for part in module.split(".")}
+        assert not [word for word in used if re.match("_[^_]", word)], name
+
+
+def test_only_the_command_line_names_flags():
+    """A config's docstrings are its flags' help, and a finished run says which command to type next."""
+    for name, nodes in sources("cli/", "train/notices.py"):
+        docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
+        texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and id(node) not in docstrings]
+        assert not [text for text in texts if re.search(r"(?<![\w-])--(?!nproc)[a-z]", text)], name
+
+
+def test_only_its_own_file_names_a_format_s_parts():
+    parts = set(formats.SLOTS) - {"weight"} | {"NF4Tensor", "quantized_data", "quantized_scalers", "scaler_mean"}
+    for name, nodes in sources("ops/formats/"):
+        assert not parts & {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}, name
+
+
+def test_the_manual_s_table_has_exactly_the_public_names():
+    table = (ROOT / "docs" / "python.md").read_text().partition("## Names")[2].partition("\n## ")[0]
+    listed = set()
+    for area, names in re.findall(r"^\| (.*) \| (.*`.*) \|$", table, re.MULTILINE):
+        module = re.search(r"`fq\.(\w+)`", area)
+        listed |= {f"{module[1]}.{name}" if module else name for name in re.findall(r"`(\w+)`", names)}
+        listed |= {module[1]} if module else set()
+    modules = {"": fq, "optim.": fq.optim, "tree.": fq.tree, "data.": fq.data, "testing.": fq.testing}
+    assert listed == {prefix + name for prefix, m in modules.items() for name in m.__all__ if hasattr(m, name)}
+
+
+def test_the_command_line_offers_every_format():
+    assert set(typing.get_args(flags.Quantize)) == formats.FORMATS.keys()

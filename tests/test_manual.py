@@ -7,7 +7,7 @@ import nbclient
 import nbformat
 import pytest
 
-from fnqlora import cli as command_line
+from fnqlora.cli import parsing
 from fnqlora.io.presets import PRESETS, Preset
 from tests import helpers
 from tests.helpers import ROOT
@@ -32,6 +32,7 @@ def workspace(tiny, sums, tmp_path, monkeypatch):
     """A directory with the files that the manual names, where the default model is the tiny one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(PRESETS, "smollm2-135m", Preset(str(tiny), {}))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "train.jsonl").write_text(sums.read_text())
     (tmp_path / "tickets.csv").write_text("text,category\n" + "".join(f"card {n},lost\n" for n in range(20)))
     helpers.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello.", "rejected": "No."}])
@@ -42,9 +43,8 @@ def workspace(tiny, sums, tmp_path, monkeypatch):
 def test_examples_run(page, workspace, cli):
     """Commands are run, and then the Python. `check`, and those that need a large model or ranks, are only parsed."""
     for name, *flags in commands(page):
-        kind = command_line.COMMANDS[name][0]
-        config = command_line.tyro.cli(kind, args=flags)
-        files = [*getattr(config, "data", command_line.TrainConfig().data).path]
+        config = parsing.parse(name, flags)
+        files = config.data.path if hasattr(config, "data") else ()
         small = getattr(config, "model", None) in (None, "smollm2-135m") and all(
             (workspace / f).exists() for f in files
         )

@@ -8,7 +8,7 @@ import gate
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from fnqlora import cli
-from fnqlora.run import loop
+from fnqlora.train import loop
 
 train_step, loss = loop.train_step, float("nan")
 

@@ -1,31 +1,77 @@
 """Examples packed end to end, without padding between them."""
 
 import bisect
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fnqlora.core import tree
 from fnqlora.errors import UserError
 
 _LEAST_SHARED = 4  # a shorter prefix does not repay gathering keys and values
 
 
 class Batch(NamedTuple):
-    """A tree of tensors on the CPU, made by `pack`. A row is a token that the model computes."""
+    """A tree of tensors on the CPU, made by `pack`. Each field is by row, by example or by target.
 
-    tokens: Tensor  # (rows,)
-    positions: Tensor  # (rows,), restarting with each example
-    ids: Tensor  # (rows,), the id of each row's example
-    bounds: Tensor  # (2, examples + 1): where each example's rows begin, and where its tokens do
-    rows: Tensor  # with shared prefixes, the row of each token of each example; otherwise empty
-    groups: Tensor  # (examples,); -1 for padding
-    target_rows: Tensor  # (targets,), the row that predicts each target
-    target_tokens: Tensor  # (targets,)
-    target_weights: Tensor  # (targets,); 1, or 0 for padding
-    target_examples: Tensor  # (targets,), the index of each target's example in this batch
+    A row is a token that the model computes. Without shared prefixes, those are the examples' tokens end to end.
+    """
+
+    tokens: Tensor
+    """By row: its token."""
+    positions: Tensor
+    """By row: its position in its example, from 0."""
+    ids: Tensor
+    """By row, although `pack(ids=)` is by example: the id of the row's example. Dropout is drawn from it."""
+    bounds: Tensor
+    """(2, examples + 1): where each example's own rows begin, and where its tokens would without sharing."""
+    rows: Tensor
+    """With shared prefixes, the row of each token of each example. Otherwise empty."""
+    groups: Tensor
+    """By example: equal numbers belong together, as a preference pair does. -1 is padding."""
+    target_rows: Tensor
+    """By target: the row that predicts it. Without shared prefixes, that is its row of `apply`'s logits."""
+    target_tokens: Tensor
+    """By target: its token."""
+    target_weights: Tensor
+    """By target: 1, or 0 for padding."""
+    target_examples: Tensor
+    """By target: the index of its example in this batch."""
+
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        """By example: float32 values for a loss of your own, by name. They are 0 for padding."""
+        return dict(getattr(self, "_extras", {}))
+
+
+class _WithExtras(Batch):
+    """Its extras lie beside the tuple, so that every batch unpacks into the same ten fields."""
+
+    _make: Any = None  # Or torch and optree would take it for a plain named tuple, and leave the extras out.
+    _extras: dict[str, Tensor]
+
+    def _replace(self, **fields: Any) -> Any:
+        return with_extras(Batch(*self)._replace(**fields), self.extras)
+
+    def __repr__(self) -> str:
+        return f"{Batch(*self)!r} with extras {self.extras}"
+
+
+def with_extras(batch: Sequence[Tensor], extras: Mapping[str, Tensor]) -> Batch:
+    if not extras:
+        return Batch(*batch)
+    result = _WithExtras(*batch)
+    result._extras = dict(extras)
+    return result
+
+
+tree.register(
+    _WithExtras, (*Batch._fields, "extras"), lambda batch: [*batch, batch.extras], lambda x: with_extras(x[:-1], x[-1])
+)
 
 
 def pack(
@@ -36,6 +82,7 @@ def pack(
     groups: Sequence[int] | None = None,
     pad_to: int | None = None,
     share_prefixes: bool = False,
+    extras: Mapping[str, Any] | None = None,
 ) -> Batch:
     """Pack sequences of token ids into one batch.
 
@@ -43,11 +90,12 @@ def pack(
 
     Args:
         masks: 1 marks a target. The default is every token; an example's first is never one.
-        ids: names the examples. Dropout is drawn from them, so give each example of a step its own.
+        ids: one for each example. Dropout is drawn from them, so give each example of a step its own.
             The default counts from 0.
         groups: equal numbers mark examples that belong together, such as a preference pair.
         pad_to: pads with weightless tokens to this many, so that batches have one shape and stack.
         share_prefixes: computes a beginning that several examples have in common only once.
+        extras: by name, a number for each example. A loss reads them from `batch.extras`.
     """
     examples = [_integers(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
     if not examples:
@@ -61,6 +109,7 @@ def pack(
     )
     targets = [_targets(e, None if masks is None else masks[i], i) for i, e in enumerate(examples)]
     counts = [len(t) for t in targets]
+    columns = {name: _numbers(values, name, len(examples)) for name, values in (extras or {}).items()}
 
     if pad_to is not None:
         spare = pad_to - sum(map(len, examples))
@@ -86,14 +135,15 @@ def pack(
         _pad(np.ones(sum(counts), np.float32), target_count, 0),
         _pad(np.repeat(np.arange(len(counts)), counts), target_count, 0),
     )
-    return Batch(*map(torch.from_numpy, fields))
+    padded = {name: torch.from_numpy(_pad(column, len(examples), 0)) for name, column in columns.items()}
+    return with_extras([torch.from_numpy(field) for field in fields], padded)
 
 
 def shared_length(example: np.ndarray, earlier: np.ndarray) -> int:
     """How many of its first tokens `example` can take from `earlier`. It keeps at least one of its own."""
-    most = min(len(example) - 1, len(earlier))
-    different = np.flatnonzero(example[:most] != earlier[:most])
-    length = int(different[0]) if len(different) else most
+    limit = min(len(example) - 1, len(earlier))
+    different = np.flatnonzero(example[:limit] != earlier[:limit])
+    length = int(different[0]) if len(different) else limit
     return length if length >= _LEAST_SHARED else 0
 
 
@@ -125,6 +175,14 @@ def _integers(values: Any, name: str) -> np.ndarray:
     if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu" or array.min() < 0:
         raise UserError(f"{name} must be a non-empty list of integers from 0 up, found {values!r:.80}.")
     return array.astype(np.int64)
+
+
+def _numbers(values: Any, name: str, count: int) -> np.ndarray:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        array = torch.as_tensor(values).detach().cpu().float().numpy()
+        if array.shape == (count,) and np.isfinite(array).all():
+            return array
+    raise UserError(f"extras[{name!r}] must hold a finite number for each of {count} sequences, found {values!r:.80}.")
 
 
 def _targets(example: np.ndarray, mask: Any, index: int) -> np.ndarray:

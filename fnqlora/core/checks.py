@@ -1,4 +1,4 @@
-"""Refusing a tree that was not made for the model, by the name of the leaf."""
+"""Refusing a tree or a batch that was not made for the model."""
 
 from collections.abc import Mapping
 
@@ -7,10 +7,26 @@ from torch import Tensor
 
 from fnqlora import compat
 from fnqlora.core import tree
+from fnqlora.core.batch import Batch
 from fnqlora.errors import UserError
 from fnqlora.models.base import Base, PlainBase
 from fnqlora.models.model import Model
 from fnqlora.ops import dtensors, formats
+
+
+def checked_batch(batch: Batch) -> Batch:
+    if not isinstance(batch, Batch):
+        raise UserError(f"Expected a batch, found a {type(batch).__name__}. Make one with fq.pack.")
+    return batch
+
+
+def check_tokens(model: Model, tokens: Tensor) -> None:
+    vocabulary = model.skeleton.head_shape[0]
+    if tokens.is_cpu and (largest := int(tokens.max())) >= vocabulary:
+        raise UserError(
+            f"Token {largest} is outside the vocabulary of {model.name}, which has {vocabulary} entries. "
+            "Tokenise with the model's own tokenizer."
+        )
 
 
 def checked_base(model: Model, base: TensorDict | Base) -> Base:

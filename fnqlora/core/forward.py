@@ -9,7 +9,7 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.core import adapted_head, keys, operands
 from fnqlora.core.batch import Batch
-from fnqlora.core.checks import checked_base, checked_lora
+from fnqlora.core.checks import check_tokens, checked_base, checked_batch, checked_lora
 from fnqlora.errors import UserError
 from fnqlora.models import backbone, layers, seam
 from fnqlora.models.base import Base, PlainBase
@@ -56,18 +56,21 @@ def token_logprobs(
     return finish(result) * _to(model, batch.target_weights)
 
 
+def example_logprobs(
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, batch: Batch, key: Tensor | None = None
+) -> Tensor:
+    """For each example, the sum of its targets' log-probabilities, in float32. One with no target has 0."""
+    return sum_by_example(batch, token_logprobs(model, base, lora, batch, key))
+
+
+def sum_by_example(batch: Batch, by_target: Tensor) -> Tensor:
+    owners = batch.target_examples.to(by_target.device, non_blocking=batch.target_examples.is_cpu)
+    return by_target.new_zeros(len(batch.groups)).index_add(0, owners, by_target)
+
+
 def layout_of(model: Model, batch: Batch) -> Layout:
     rows = _to(model, batch.rows) if len(batch.rows) else torch.arange(len(batch.tokens), device=model.device)
     return Layout(batch.bounds.cpu(), _to(model, batch.bounds.to(torch.int32, copy=True)), rows)
-
-
-def check_tokens(model: Model, tokens: Tensor) -> None:
-    vocabulary = model.skeleton.head_shape[0]
-    if tokens.is_cpu and (largest := int(tokens.max())) >= vocabulary:
-        raise UserError(
-            f"Token {largest} is outside the vocabulary of {model.name}, which has {vocabulary} entries. "
-            "Tokenise with the model's own tokenizer."
-        )
 
 
 def _prepare(
@@ -77,8 +80,7 @@ def _prepare(
 
     The pass's result has to go through the function that is returned.
     """
-    if not isinstance(batch, Batch):
-        raise UserError(f"Expected a batch, found a {type(batch).__name__}. Make one with fq.pack.")
+    checked_batch(batch)
     base, leaves = checked_base(model, base), checked_lora(model, lora)
     dropout = key is not None and keys.check(key) is not None and lora is not None and model.lora.dropout
     if len(batch.rows) and (dropout or not model.can_share_prefixes):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnqlora.core import forward, keys, operands
 from fnqlora.core.batch import pack
-from fnqlora.core.checks import checked_base, checked_lora
+from fnqlora.core.checks import check_tokens, checked_base, checked_lora
 from fnqlora.errors import UserError
 from fnqlora.models import attend, backbone, families, seam
 from fnqlora.models.base import Base
@@ -45,7 +45,7 @@ def generate(
     if stop is None:
         ends = getattr(model.config, "eos_token_id", None)
         stop = [ends] if isinstance(ends, int) else ends or []
-    forward.check_tokens(model, pack(prompts).tokens)
+    check_tokens(model, pack(prompts).tokens)
     values = seam.Values(
         model, checked_base(model, base), operands.prepare(model, checked_lora(model, lora)).operands, {}
     )

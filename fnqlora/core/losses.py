@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core.batch import Batch
-from fnqlora.core.forward import token_logprobs
+from fnqlora.core.forward import sum_by_example, token_logprobs
 from fnqlora.errors import UserError
 from fnqlora.models.base import Base
 from fnqlora.models.model import Model
@@ -47,8 +47,7 @@ def dpo_loss(beta: float = 0.1, reference: TensorDict | None = None) -> LossFn:
         with torch.no_grad():
             before = token_logprobs(model, base, reference, batch)
         ratios = token_logprobs(model, base, lora, batch, key) - before
-        owners = batch.target_examples.to(ratios.device, non_blocking=True)
-        rewards = beta * ratios.new_zeros(len(groups)).index_add(0, owners, ratios)
+        rewards = beta * sum_by_example(batch, ratios)[: len(groups)]
         margins = rewards[::2] - rewards[1::2]
         aux = {"accuracy": (margins > 0).sum(), "margin": margins.detach().sum()}
         return -torch.nn.functional.logsigmoid(margins).sum(), torch.tensor(float(len(margins))), aux

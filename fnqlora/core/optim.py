@@ -166,6 +166,14 @@ def global_norm(updates: Any) -> Tensor:
     return dtensors.sum_of_squares(tree.leaves(updates)).sqrt()
 
 
+def last_rate(state: Any) -> Tensor | None:
+    """The rate of the last update, if the optimizer whose state this is has one of ours."""
+    if isinstance(state, RateState):
+        return state.rate
+    rates = map(last_rate, reversed(state)) if isinstance(state, tuple | list) else ()
+    return next((rate for rate in rates if rate is not None), None)
+
+
 def scale(updates: Any, factor: Tensor) -> Any:
     (u,), rebuild = _lists(updates)
     return rebuild(compat.foreach_mul(u, factor))

@@ -1,5 +1,6 @@
 """The training step: one pure function for every loss, device count and division of the work."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from fnqlora import compat
 from fnqlora.core import flat, keys, optim, tree
-from fnqlora.core.batch import Batch, pack
-from fnqlora.core.checks import checked_lora
+from fnqlora.core.batch import Batch, pack, with_extras
+from fnqlora.core.checks import checked_batch, checked_lora
 from fnqlora.core.losses import LossFn, cross_entropy
 from fnqlora.errors import UserError
 from fnqlora.models.base import Base, differentiating, ranks_of
 from fnqlora.models.model import Model
 from fnqlora.ops import dtensors
+from fnqlora.ops.ranks import Ranks
 
-_METRICS = ("loss", "weight", "tokens", "target_tokens", "grad_norm", "skipped")
+COUNTS = ("weight", "tokens", "target_tokens")  # the metrics that are sums, not means
+_METRICS = ("loss", *COUNTS, "grad_norm", "skipped")
 _RESCALINGS = tuple(16.0**-n for n in range(1, 5))  # of the loss scale, while a float16 gradient overflows
 
 
@@ -71,14 +74,15 @@ def train_step(
 
     `loss_fn(model, base, lora, batch, key)` returns `(total, weight, aux)`. The loss is the sum of the
     totals over the sum of the weights. `aux` is a dict of further totals, which are divided likewise and
-    join the metrics `loss`, `weight`, `tokens`, `target_tokens`, `grad_norm` and `skipped`.
+    join the metrics `loss`, `weight`, `tokens`, `target_tokens`, `grad_norm` and `skipped`. With
+    `scale_by_learning_rate` or `adamw` there is `lr` too.
 
     If the loss, the gradient or the update is not finite, or there is no weight, the step is skipped: the
     adapter and the optimizer's state stay as they were. In float16, a gradient that overflows is first worked
     out again at a lower scale, which the metric `loss_scale` gives. Only that waits for the device.
     """
-    placed, batches = ranks_of(base), _listed(batches)
-    with placed.lockstep():
+    ranks, batches = ranks_of(base), _listed(batches)
+    with ranks.lockstep():
         leaves = {name: x.detach().requires_grad_() for name, x in checked_lora(model, state.lora).items()}
     layout, lora = flat.layout(model, tuple(leaves)), tree.nest(leaves)
     key = keys.fold_in(state.key, state.step)
@@ -90,9 +94,9 @@ def train_step(
             grads = layout.join(_grad(sums["loss"], list(leaves.values())))
             return {name: value.detach() for name, value in sums.items()}, grads
 
-        sums, grads = _add_up(placed, batches, contribution)
+        sums, grads = _add_up(model, base, batches, contribution)
         grads = optim.scale(grads, 1 / sums["weight"])
-        return _means(sums) | {"grad_norm": optim.global_norm(grads)}, grads
+        return means(sums) | {"grad_norm": optim.global_norm(grads)}, grads
 
     metrics, grads = attempt(model)
     if model.dtype == torch.float16:
@@ -104,21 +108,22 @@ def train_step(
             metrics, grads = attempt(dataclasses.replace(model, loss_scale=scale))
         metrics["loss_scale"] = metrics["loss"].new_full((), scale)
 
-    with placed.lockstep():
+    with ranks.lockstep():
         finite = (metrics["loss"] + metrics["grad_norm"]).isfinite()
         new_lora, opt_state, applied = _update(optimizer, state, layout, grads, finite)
+    if (rate := optim.last_rate(opt_state)) is not None:
+        metrics.setdefault("lr", rate)
     return TrainState(new_lora, opt_state, state.step + 1, state.key), metrics | {"skipped": ~applied}
 
 
 @torch.no_grad()
-def evaluate(
+def totals(
     model: Model, base: TensorDict | Base, lora: TensorDict | None, batches: Sequence[Batch], loss_fn: LossFn
 ) -> dict[str, Tensor]:
-    """The metrics of a step, over all ranks' batches, without dropout or an update."""
-    placed = ranks_of(base)
-    with placed.lockstep():
+    """The sums behind a step's metrics, over all ranks' batches, without dropout or an update."""
+    with ranks_of(base).lockstep():
         full = None if lora is None else tree.nest(checked_lora(model, lora))
-    return _means(_add_up(placed, _listed(batches), lambda b: _sums(model, b, loss_fn(model, base, full, b, None))))
+    return _add_up(model, base, _listed(batches), lambda b: _sums(model, b, loss_fn(model, base, full, b, None)))
 
 
 def _grad(value: Tensor, leaves: list[Tensor]) -> Sequence[Tensor]:
@@ -158,32 +163,37 @@ def _apply(
     return *spec.unflatten(new), good  # type: ignore[return-value]
 
 
-def _add_up(placed: Base, batches: list[Batch], f: Callable[[Batch], Any]) -> Any:
+def _add_up(model: Model, base: TensorDict | Base, batches: list[Batch], f: Callable[[Batch], Any]) -> Any:
     """The sum of the trees `f(batch)` over all ranks' batches, with one reduction."""
-    totals: list[Tensor] = []
-    with placed.keep_gathered():
-        for batch, real in _rounds(placed, batches):
-            values, spec = tree.flatten(f(batch))
+    sums: list[Tensor] = []
+    with base.keep_gathered() if isinstance(base, Base) else contextlib.nullcontext():
+        for batch, real in _rounds(ranks_of(base), batches):
+            # Extras meet the model's results in a loss, so they go where those are.
+            extras = {name: x.to(model.device, non_blocking=x.is_cpu) for name, x in batch.extras.items()}
+            values, spec = tree.flatten(f(with_extras(batch, extras)))
             values = values if real else [torch.zeros_like(x) for x in values]
-            totals = list(compat.foreach_add(totals, values)) if totals else values
+            sums = list(compat.foreach_add(sums, values)) if sums else values
             del values
-    return spec.unflatten(placed.sum(totals))
+    return spec.unflatten(ranks_of(base).sum(sums))
 
 
 def _listed(batches: Sequence[Batch]) -> list[Batch]:
     if isinstance(batches, Batch):
         raise UserError("Expected a list of micro-batches. Pass [batch].")
-    return list(batches)
+    return [checked_batch(batch) for batch in batches]
 
 
-def _rounds(placed: Base, batches: list[Batch]) -> Iterator[tuple[Batch, bool]]:
+def _rounds(ranks: Ranks, batches: list[Batch]) -> Iterator[tuple[Batch, bool]]:
     """The batches, then fillers whose results are dropped, so that every rank makes the same gathers."""
-    rounds = placed.most(len(batches))
+    rounds = ranks.max_over_ranks(len(batches))
     if not rounds:
         raise UserError("The list of micro-batches is empty. Pass at least one.")
+    extras = list(batches[0].extras) if batches else []
+    if ranks.max_over_ranks(not batches):  # A rank with no batch has to be told what a loss may read.
+        extras = max(ranks.everyone(extras))
     yield from ((batch, True) for batch in batches)
     for _ in range(rounds - len(batches)):
-        yield pack([[0, 0], [0, 0]], groups=[0, 0]), False
+        yield pack([[0, 0], [0, 0]], groups=[0, 0], extras=dict.fromkeys(extras, (0, 0))), False
 
 
 def _sums(model: Model, batch: Batch, result: Any) -> dict[str, Tensor]:
@@ -202,6 +212,5 @@ def _sums(model: Model, batch: Batch, result: Any) -> dict[str, Tensor]:
     return sums
 
 
-def _means(sums: dict[str, Tensor]) -> dict[str, Tensor]:
-    counts = ("weight", "tokens", "target_tokens")
-    return {name: value if name in counts else value / sums["weight"] for name, value in sums.items()}
+def means(sums: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value if name in COUNTS else value / sums["weight"] for name, value in sums.items()}

@@ -52,6 +52,17 @@ for _kind in TensorDict, Tree:
 compat.register_pytree_like(Tree, TensorDict)
 
 
+def register(
+    kind: type, names: tuple[str, ...], children: Callable[[Any], list[Any]], build: Callable[[list[Any]], Any]
+) -> None:
+    """Make a class a node of trees, here and for `torch.func`."""
+    optree.register_pytree_node(
+        kind, lambda x: (children(x), None, names), lambda _, xs: build(list(xs)), namespace=_NAMESPACE,
+        path_entry_type=optree.GetAttrEntry,
+    )  # fmt: skip
+    compat.register_pytree(kind, lambda x: (children(x), None), lambda xs, _: build(list(xs)))
+
+
 def flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
     return optree.tree_flatten(tree, namespace=_NAMESPACE)
 

@@ -3,8 +3,6 @@
 from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Dataset, Example
 from fnqlora.data.loading import load
-from fnqlora.data.loading import prepare as prepare
-from fnqlora.data.report import summary as summary
 from fnqlora.data.steps import batches
 
 __all__ = ["DataConfig", "Dataset", "Example", "batches", "load"]

@@ -1,11 +1,10 @@
 """Examples on disk: written once under a lock, checked against their hashes, and memory-mapped."""
 
-import hashlib
 import json
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from io import BytesIO
@@ -13,15 +12,17 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from filelock import FileLock
 
+from fnqlora import checksums
 from fnqlora.data.dataset import Dataset, Example, Store
-from fnqlora.data.sources import file_digest
 from fnqlora.data.stats import Stats, Tally
 from fnqlora.errors import UserError
 
 ARRAYS = {"ids": "<i4", "mask": "?", "index": "<i8"}
 
-Write = Callable[[Iterable[tuple[Example, ...]]], None]
+Entry = tuple[Sequence[Example], Sequence[float]]  # an item, and its value in each extra column
+Write = Callable[[Iterable[Entry]], None]
 # Passes the items to its argument, then returns the template's source and the stats.
 Build = Callable[[Write], tuple[str | None, Stats]]
 
@@ -33,31 +34,30 @@ def root() -> Path:
 
 def key(*parts: Any) -> str:
     """Covers the code of this package too, so that no entry outlives the rules that made it."""
-    code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return _digest([code, *parts])[:32]
+    code = [checksums.of_file(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return checksums.of_json([code, *parts])[:32]
 
 
-def in_memory(build: Build, group: int) -> Dataset:
-    files = [BytesIO() for _ in ARRAYS]
-    template, stats = build(lambda items: _write(items, *files))
-    arrays = [np.frombuffer(f.getvalue(), dtype) for f, dtype in zip(files, ARRAYS.values(), strict=True)]
-    digests = [hashlib.sha256(file.getvalue()).hexdigest() for file in files]
-    return _dataset(arrays, digests, group, template, stats)
+def in_memory(build: Build, group: int, extras: Sequence[str]) -> Dataset:
+    """`group` is the number of examples in an item, and `extras` are the names of its further columns."""
+    files = {name: BytesIO() for name in _arrays(extras)}
+    template, stats = build(_writer(files))
+    arrays = [np.frombuffer(files[name].getvalue(), dtype) for name, dtype in _arrays(extras).items()]
+    digests = [checksums.of_bytes([file.getvalue()]) for file in files.values()]
+    return _dataset(arrays, digests, group, extras, template, stats)
 
 
-def cached(name: str, build: Build, group: int) -> Dataset:
+def cached(name: str, build: Build, group: int, extras: Sequence[str]) -> Dataset:
     """The entry `name`, built first if it is absent, half-written or damaged."""
-    from filelock import FileLock
-
     folder = root() / name
     try:
-        if (found := _open(folder, group)) is not None:
+        if (found := _open(folder, group, extras)) is not None:
             return found
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if (found := _open(folder, group)) is None:
-                _create(folder, build)
-                found = _open(folder, group)
+            if (found := _open(folder, group, extras)) is None:
+                _create(folder, build, extras)
+                found = _open(folder, group, extras)
         if found is None:
             raise OSError("what was written did not read back")
         return found
@@ -66,51 +66,61 @@ def cached(name: str, build: Build, group: int) -> Dataset:
         raise UserError(f"The data cache {folder.parent} cannot be written: {error}. {cure}") from None
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+def _arrays(extras: Sequence[str]) -> dict[str, str]:
+    return ARRAYS | {"extras": "<f4"} if extras else ARRAYS
 
 
-def _write(items: Iterable[tuple[Example, ...]], ids: IO[bytes], mask: IO[bytes], index: IO[bytes]) -> None:
-    start = 0
-    for item in items:
-        for example in item:
-            ids.write(example.input_ids.astype(ARRAYS["ids"]).tobytes())
-            mask.write(example.mask.tobytes())
-            index.write(struct.pack("<3q", start, len(example.mask), np.count_nonzero(example.mask)))
-            start += len(example.mask)
+def _writer(files: Mapping[str, IO[bytes]]) -> Write:
+    def write(entries: Iterable[Entry]) -> None:
+        start = files["mask"].tell()
+        for item, values in entries:
+            for ids, mask in item:
+                files["ids"].write(ids.astype(ARRAYS["ids"]).tobytes())
+                files["mask"].write(mask.tobytes())
+                files["index"].write(struct.pack("<3q", start, len(mask), np.count_nonzero(mask)))
+                start += len(mask)
+            if values:
+                files["extras"].write(struct.pack(f"<{len(values)}f", *values))
+
+    return write
 
 
-def _create(folder: Path, build: Build) -> None:
+def _create(folder: Path, build: Build, extras: Sequence[str]) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # New files: another process may have the old ones mapped.
     folder.mkdir()
     try:
         with ExitStack() as stack:
-            files = [stack.enter_context((folder / name).open("wb")) for name in ARRAYS]
-            template, stats = build(lambda items: _write(items, *files))
-        digests = [file_digest(folder / name) for name in ARRAYS]
+            files = {name: stack.enter_context((folder / name).open("wb")) for name in _arrays(extras)}
+            template, stats = build(_writer(files))
+        digests = [checksums.of_file(folder / name) for name in files]
         record = {"digests": digests, "template": template, "stats": asdict(stats)}
-        (folder / "entry.json").write_text(json.dumps([_digest(record), record]))  # last: it makes the entry
+        (folder / "entry.json").write_text(json.dumps([checksums.of_json(record), record]))  # last of all
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
 
 
-def _open(folder: Path, group: int) -> Dataset | None:
+def _open(folder: Path, group: int, extras: Sequence[str]) -> Dataset | None:
     try:
         digest, record = json.loads((folder / "entry.json").read_text())
-        if digest != _digest(record) or record["digests"] != [file_digest(folder / name) for name in ARRAYS]:
+        digests = [checksums.of_file(folder / name) for name in _arrays(extras)]
+        if digest != checksums.of_json(record) or record["digests"] != digests:
             return None
-        arrays: list[np.ndarray] = [np.memmap(folder / name, dtype, "r") for name, dtype in ARRAYS.items()]
+        arrays = [np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _arrays(extras).items()]
     except (OSError, ValueError, TypeError):
         return None
     fields = {
         name: {reason: Tally(*tally) for reason, tally in value.items()} if isinstance(value, dict) else value
         for name, value in record["stats"].items()
     }
-    return _dataset(arrays, record["digests"], group, record["template"], Stats(**fields))  # type: ignore
+    return _dataset(arrays, digests, group, extras, record["template"], Stats(**fields))  # type: ignore
 
 
-def _dataset(arrays: list[np.ndarray], digests: list[str], group: int, template: str | None, stats: Stats) -> Dataset:
-    ids, mask, index = map(np.asarray, arrays)
-    store = Store(ids, mask, index.reshape(-1, group, 3), _digest([digests, group]))
+def _dataset(
+    arrays: Sequence[np.ndarray], digests: list[str], group: int, extras: Sequence[str], template: str | None,
+    stats: Stats,
+) -> Dataset:  # fmt: skip
+    ids, mask, index, *values = arrays
+    columns = {name: values[0][i :: len(extras)] for i, name in enumerate(extras)}
+    store = Store(ids, mask, index.reshape(-1, group, 3), checksums.of_json([digests, group, *extras]), columns)
     return Dataset(store, np.arange(len(store.index)), template, stats)

@@ -1,4 +1,4 @@
-"""The `--data.*` flags."""
+"""How rows become examples."""
 
 import os
 from dataclasses import dataclass
@@ -37,26 +37,29 @@ class DataConfig:
     """Make every token a target, the prompt's too."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, instead of stopping at the first."""
+    extras: tuple[str, ...] = ()
+    """Numeric columns that a loss of your own reads from batch.extras."""
 
     def __post_init__(self) -> None:
         for name in ("path", "eval_path"):
             value = getattr(self, name)
             paths = [value] if isinstance(value, str | os.PathLike) else value or ()
             object.__setattr__(self, name, tuple(map(os.fspath, paths)))
+        object.__setattr__(self, "extras", (self.extras,) if isinstance(self.extras, str) else tuple(self.extras))
         if self.template is not None:
             object.__setattr__(self, "template", os.fspath(self.template))
 
         if self.max_length < 2:
-            raise UserError(f"--data.max-length must be at least 2, not {self.max_length}.")
+            raise UserError(f"`max_length` must be at least 2, not {self.max_length}.")
         if not 0 <= self.eval_fraction < 1:
-            raise UserError(f"--data.eval-fraction must be at least 0 and below 1, not {self.eval_fraction}.")
+            raise UserError(f"`eval_fraction` must be at least 0 and below 1, not {self.eval_fraction}.")
         if self.eval_path and self.eval_fraction:
-            raise UserError("Pass --data.eval-path or --data.eval-fraction, not both.")
+            raise UserError("Pass `eval_path` or `eval_fraction`, not both.")
         if self.overlong not in ("cut", "drop"):
-            raise UserError(f"--data.overlong must be cut or drop, not {self.overlong!r}.")
+            raise UserError(f"`overlong` must be cut or drop, not {self.overlong!r}.")
         if self.shape not in (shapes := get_args(ShapeName)):
-            raise UserError(f"--data.shape must be one of {', '.join(shapes)}, not {self.shape!r}.")
+            raise UserError(f"`shape` must be one of {', '.join(shapes)}, not {self.shape!r}.")
         if self.completion is not None and self.prompt is None:
-            raise UserError('--data.completion needs --data.prompt, such as --data.prompt "{text}".')
+            raise UserError("`completion` needs `prompt`, such as `prompt='{text}'`.")
         if self.prompt is not None and self.shape != "auto":
-            raise UserError("Pass --data.shape or --data.prompt, not both.")
+            raise UserError("Pass `shape` or `prompt`, not both.")

@@ -1,12 +1,13 @@
 """Tokenised examples, stored end to end."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fnqlora import checksums
+from fnqlora.data.config import DataConfig
 from fnqlora.data.stats import Stats
 
 
@@ -23,6 +24,7 @@ class Store:
     mask: np.ndarray  # (tokens,) bool
     index: np.ndarray  # (items, sequences of an item, 3): start, length, number of targets
     digest: str
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # (items,) float32, by column
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +35,8 @@ class Dataset:
     positions: np.ndarray  # of this view's items in the store
     template: str | None  # the Jinja source that was used; None for plain text and token ids
     stats: Stats
+    tokenizer: Any = None  # that made the tokens
+    config: DataConfig = field(default_factory=DataConfig)  # how the rows were read
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -59,11 +63,20 @@ class Dataset:
         return np.asarray(self.store.index[self.positions, :, 2].sum(axis=1))
 
     @property
+    def extras(self) -> dict[str, np.ndarray]:
+        """Each item's value in the columns that `DataConfig.extras` named."""
+        return {name: column[self.positions] for name, column in self.store.extras.items()}
+
+    @property
+    def holds_pairs(self) -> bool:
+        return self.store.index.shape[1] == 2
+
+    @property
     def fingerprint(self) -> str:
-        """A hash of the token ids and masks, and of which items this view holds in which order."""
-        return hashlib.sha256(self.store.digest.encode() + self.positions.astype("<i8").tobytes()).hexdigest()
+        """A hash of the token ids, masks and extras, and of which items this view holds in which order."""
+        return checksums.of_bytes([self.store.digest.encode(), self.positions.astype("<i8").tobytes()])
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Dataset":
         """A view of some items, in the order given. No tokens are copied."""
         positions = self.positions[np.asarray(indices)] if len(indices) else self.positions[:0]
-        return Dataset(self.store, positions, self.template, self.stats)
+        return replace(self, positions=positions)

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from fnqlora.data import shapes
+from fnqlora.data.cache import Entry
 from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Example
 from fnqlora.data.messages import Chat
 from fnqlora.data.readers import Passage
-from fnqlora.data.rows import BadRow, as_row
+from fnqlora.data.rows import BadRow, as_number, as_row, fold, require
 from fnqlora.data.shapes import Pair, Record, Shape, Tokens
 from fnqlora.data.sources import Source
 from fnqlora.data.spans import Rendered, SpanFinder
@@ -25,7 +26,7 @@ from fnqlora.errors import UserError
 BATCH_ROWS, BATCH_CHARACTERS = 512, 1 << 19
 
 Item = tuple[Example, ...]
-Pending = tuple[Where, Record, list[Rendered]]
+Pending = tuple[Where, Record, list[float], list[Rendered]]  # with the row's extras
 
 
 class Encoder:
@@ -45,14 +46,14 @@ class Encoder:
         self.stats.template, self.template_source = template.name, template.source
         return SpanFinder(template)
 
-    def items(self, sources: list[Source]) -> Iterator[Item]:
+    def items(self, sources: list[Source]) -> Iterator[Entry]:
         self.stats.sources = [source.name for source in sources]
         batch: list[Pending] = []
         size = 0
         for index, source in enumerate(sources):
             for pending in self._read(index, source):
                 batch.append(pending)
-                _, record, rendered = pending
+                _, record, _, rendered = pending
                 size += len(record.ids) if isinstance(record, Tokens) else sum(len(r.text) for r in rendered)
                 if len(batch) >= BATCH_ROWS or size >= BATCH_CHARACTERS:
                     yield from self._tokenise(batch)
@@ -77,15 +78,16 @@ class Encoder:
                     shape = shapes.recognise(row, self.shapes)
                     self.stats.shapes = list(dict.fromkeys([*self.stats.shapes, shape.name]))
                     if shape.name != "table" and (unused := shapes.unused(shape, row)):
-                        note(f"columns not used: {', '.join(unused)} (--data.prompt can take them in)")
+                        note(f"columns not used: {', '.join(unused)} (`prompt` can take them in)")
                 record = value if isinstance(value, Passage) and shape.name == "text" else shape.read(row)
                 if reason := _nothing_to_learn(record):
                     count(self.stats.dropped, reason, where)
                 else:
-                    yield where, record, self._render(record, where)
+                    extras = [as_number(require(row, fold(name)), name) for name in self.config.extras]
+                    yield where, record, extras, self._render(record, where)
             except BadRow as fault:
                 if not self.config.skip_bad_rows:
-                    hint = " (--data.skip-bad-rows skips and counts such rows.)" if self.stats.rows > 1 else ""
+                    hint = " (`skip_bad_rows` skips and counts such rows.)" if self.stats.rows > 1 else ""
                     raise UserError(f"{source.name}, {place}: {fault}{hint}") from None
                 self._skipped = self._skipped or f"bad input, such as: {fault}"
                 count(self.stats.dropped, self._skipped, where)
@@ -111,18 +113,18 @@ class Encoder:
             count(self.stats.noted, note, where)
         return rendered
 
-    def _tokenise(self, batch: list[Pending]) -> Iterator[Item]:
+    def _tokenise(self, batch: list[Pending]) -> Iterator[Entry]:
         encodings = iter(self.vocabulary.encode([each.text for *_, rendered in batch for each in rendered]))
-        for where, record, rendered in batch:
+        for where, record, extras, rendered in batch:
             if isinstance(record, Passage):
-                yield from self._windows(next(encodings).ids, record.last)
+                yield from ((window, extras) for window in self._windows(next(encodings).ids, record.last))
                 continue
             if isinstance(record, Tokens):
                 examples = [Example(np.array(record.ids, np.int32), np.array(record.mask, bool))]
             else:
                 examples = [self._masked(next(encodings), each) for each in rendered]
             if item := self._fit(examples, where):
-                yield item
+                yield item, extras
 
     def _masked(self, encoding: Any, rendered: Rendered) -> Example:
         """A token is a target when it overlaps a span."""
@@ -137,7 +139,7 @@ class Encoder:
 
     def _fit(self, examples: list[Example], where: Where) -> Item | None:
         limit = self.config.max_length
-        over = f"over --data.max-length {limit}"
+        over = f"over `max_length={limit}`"
         for example in examples:
             example.mask[:] |= self.config.train_on_all
             example.mask[:1] = False
@@ -149,7 +151,7 @@ class Encoder:
         elif overlong and self.config.overlong == "drop":
             reason = over
         elif overlong and not all(example.mask.any() for example in item):
-            reason = f"no target within --data.max-length {limit}"
+            reason = f"no target within `max_length={limit}`"
         elif len(item) == 2 and np.array_equal(item[0].input_ids, item[1].input_ids):
             reason = "chosen and rejected are the same"
         else:

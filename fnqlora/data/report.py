@@ -9,7 +9,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def size(dataset: Dataset) -> str:
-    noun = "pair" if dataset.stats.shapes == ["preference"] else "example"
+    noun = "pair" if dataset.holds_pairs else "example"
     tokens, targets = int(dataset.lengths.sum()), int(dataset.target_counts.sum())
     return f"{counted(len(dataset), noun)}, {counted(tokens, 'token')}, {counted(targets, 'target')}"
 

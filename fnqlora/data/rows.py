@@ -1,5 +1,6 @@
 """A row as it comes from a file: its limits, and typed access to its fields."""
 
+import contextlib
 import json
 import math
 import re
@@ -13,6 +14,7 @@ MAX_DEPTH = 64
 TOO_LARGE = f"the row is over the limit of {MAX_SIZE:,} characters. Split it into several rows."
 TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels. Flatten it."
 SURROGATE = re.compile("[\ud800-\udfff]")
+_LARGEST = float(np.finfo(np.float32).max)
 
 Row = dict[str, Any]
 
@@ -84,6 +86,14 @@ def as_text(value: object, field: str, default: str | None = None) -> str:
     if isinstance(value, Mapping | list | tuple | bytes | np.ndarray):
         raise BadRow(f"field {field!r} is {kind(value)}, where text belongs. Write it as a string.")
     return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def as_number(value: Any, field: str) -> float:
+    """A number that float32 can hold, which a table's cell holds as text."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if abs(number := float(value)) <= _LARGEST:
+            return number
+    raise BadRow(f"field {field!r} is {value!r:.40}, where a finite number belongs.")
 
 
 def as_list(value: Any, field: str) -> list[Any]:

@@ -141,20 +141,24 @@ def _placeholders(template: str | None) -> tuple[str, ...]:
 
 def candidates(config: DataConfig, preference: bool) -> list[Shape]:
     """The shapes that the settings allow."""
-    for flag, template in (("prompt", config.prompt), ("completion", config.completion)):
+    return [shape._replace(uses=(*shape.uses, *map(fold, config.extras))) for shape in _allowed(config, preference)]
+
+
+def _allowed(config: DataConfig, preference: bool) -> list[Shape]:
+    for name, template in (("prompt", config.prompt), ("completion", config.completion)):
         if template is not None and not _placeholders(template):
-            raise UserError(f'--data.{flag} {template!r} names no column. Put one in braces, as in "{{text}}".')
+            raise UserError(f'`{name}` {template!r} names no column. Put one in braces, as in "{{text}}".')
     named = _placeholders(config.prompt) + _placeholders(config.completion)
     if preference:
         if config.completion is not None or config.shape != "auto" or config.train_on_all:
-            flags = "--data.completion, --data.shape or --data.train-on-all"
-            raise UserError(f"--loss dpo trains on the columns 'chosen' and 'rejected'. Do not pass {flags}.")
+            others = "`completion`, `shape` or `train_on_all`"
+            raise UserError(f"Preference data is read from the columns 'chosen' and 'rejected'. Do not pass {others}.")
         uses = AROUND if named else AROUND + PROMPTS
         return [Shape("preference", (*named, "chosen", "rejected"), uses, partial(_pair, config.prompt))]
     if config.prompt is None:
         return [shape for shape in SHAPES if config.shape in ("auto", shape.name)]
     if config.completion is None:
-        raise UserError('--data.prompt needs --data.completion, such as --data.completion "{category}".')
+        raise UserError("`prompt` needs `completion`, such as `completion='{category}'`.")
     return [Shape("table", named, (), partial(_filled, config.prompt, config.completion))]
 
 
@@ -171,23 +175,23 @@ def recognise(columns: Collection[str], shapes: list[Shape]) -> Shape:
     first, second, *_ = [name for name in columns if not METADATA.fullmatch(name)] + ["COLUMN"] * 2
     if "text" in columns and (others := [name for name in (first, second) if name != "text"]):
         first, second = "text", others[0]
-    flags = f'--data.prompt "{{{first}}}" --data.completion "{{{second}}}"'
-    choices = " or ".join(f"--data.shape {shape.name}" for shape in fitting)
+    templates = f"`prompt={'{' + first + '}'!r}, completion={'{' + second + '}'!r}`"
+    choices = " or ".join(f"`shape={shape.name!r}`" for shape in fitting)
 
     if shapes[0].name == "preference" and not ("chosen" in columns and "rejected" in columns):
-        raise BadRow(f"--loss dpo needs the columns 'prompt', 'chosen' and 'rejected', but {found}.")
+        raise BadRow(f"`preference=True` needs the columns 'prompt', 'chosen' and 'rejected', but {found}.")
     if len(shapes) == 1:
         missing = next(name for name in shapes[0].needs if name not in columns)
         raise BadRow(f"field {missing!r} is missing: {found}.")
     if "chosen" in columns and "rejected" in columns:
-        raise BadRow(f"{found}, which is preference data. Pass --loss dpo{choices and ', or '}{choices}.")
+        raise BadRow(f"{found}, which is preference data. Pass `preference=True`{choices and ', or '}{choices}.")
     if len(fitting) > 1:
         raise BadRow(f"{found}, which can be read in more than one way. Pass {choices}.")
     if not fitting:
         near = [name for s in shapes if set(s.needs) & set(columns) for name in s.needs if name not in columns]
         problem = f"field {near[0]!r} is missing: {found}" if near else f"{found}, which fit no known shape"
-        raise BadRow(f"{problem}. Name the columns to use, as in {flags}.")
+        raise BadRow(f"{problem}. Name the columns to use, as in {templates}.")
     if fitting[0].name == "text" and unused(fitting[0], columns):
-        ways = f"Pass {flags} to learn one from the other, or {choices} to learn the text alone."
+        ways = f"Pass {templates} to learn one from the other, or {choices} to learn the text alone."
         raise BadRow(f"{found}, which can be read in more than one way. {ways}")
     return fitting[0]

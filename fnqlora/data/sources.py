@@ -1,7 +1,6 @@
 """What the user names (files, folders, a hub dataset, a list of dicts) as sources of rows."""
 
 import difflib
-import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fnqlora import checksums
 from fnqlora.data.readers import FORMATS, Note, Rows, from_arrow, read, suffix
 from fnqlora.errors import UserError
 
@@ -31,11 +31,6 @@ def resolve(source: Any) -> list[Source]:
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         return [found for item in items for found in _named(os.fspath(item))]
     return [Source("the list", None, lambda *_: _numbered(items))]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _numbered(rows: Iterable[Any]) -> Rows:
@@ -77,7 +72,7 @@ def _file(path: Path) -> Source:
     if suffix(path) not in FORMATS:
         raise UserError(f"{path} is not a kind of file that can be read. Save it as one of {KINDS}.")
     try:
-        return Source(str(path), file_digest(path) + suffix(path), partial(read, path))
+        return Source(str(path), checksums.of_file(path) + suffix(path), partial(read, path))
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
@@ -100,5 +95,5 @@ def _hub(given: str, name: str, subset: str | None, split: str) -> Source:
     def named(row: dict[str, Any]) -> dict[str, Any]:
         return from_arrow(row) | {name: dict(enumerate(names)).get(row[name]) for name, names in labels.items()}
 
-    digests = [file_digest(Path(file["filename"])) for file in table.cache_files]
+    digests = [checksums.of_file(Path(file["filename"])) for file in table.cache_files]
     return Source(given, f"{digests}@{split}" if digests else None, lambda *_: _numbered(map(named, table)))

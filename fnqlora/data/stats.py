@@ -1,5 +1,6 @@
 """What happened to the rows on their way to tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +30,21 @@ class Stats:
     file_notes: dict[str, Tally] = field(default_factory=dict)
 
 
-def count(tallies: dict[str, Tally], reason: str, where: Where) -> None:
+def count(tallies: dict[str, Tally], reason: str, where: Where, more: int = 1) -> None:
     rows, source, place = tallies.get(reason, (0, *where))
-    tallies[reason] = Tally(rows + 1, source, place)
+    tallies[reason] = Tally(rows + more, source, place)
+
+
+def joined(parts: Sequence[Stats]) -> Stats:
+    """The counts of several readings together."""
+    whole = Stats()
+    for part in parts:
+        for group in "dropped", "cut", "noted", "file_notes":
+            tallies = getattr(whole, group)
+            for reason, (rows, source, place) in getattr(part, group).items():
+                count(tallies, reason, Where(len(whole.sources) + source, place), rows)
+        whole.sources += part.sources
+        whole.shapes = list(dict.fromkeys(whole.shapes + part.shapes))
+        whole.template = whole.template or part.template
+        whole.rows += part.rows
+    return whole

@@ -6,7 +6,7 @@ The seed and the step's number alone choose the examples. Ranks and micro-batche
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,16 @@ from fnqlora.errors import UserError
 
 if TYPE_CHECKING:
     from fnqlora.core.batch import Batch
+
+
+class Division(NamedTuple):
+    """How a step's items are divided."""
+
+    micro_tokens: int  # the most in a micro-batch, but an item is never split, so one that is longer goes alone
+    share_prefixes: bool = False
+    padded: bool = False  # whether each example counts as long as its micro-batch's longest
+    rank: int = 0
+    world_size: int = 1
 
 
 def batches(
@@ -37,7 +47,8 @@ def batches(
         raise UserError("batches needs data, a positive batch_size and micro_tokens, and 0 <= rank < world_size.")
     end = None if epochs is None else epochs * steps_per_epoch(len(dataset), batch_size)
     steps = (step_items(len(dataset), batch_size, seed, n) for n in itertools.islice(itertools.count(), start, end))
-    return (divide(dataset, items, micro_tokens, share_prefixes, rank, world_size) for items in steps)
+    division = Division(micro_tokens, share_prefixes, rank=rank, world_size=world_size)
+    return (divide(dataset, items, division) for items in steps)
 
 
 def steps_per_epoch(size: int, batch_size: int) -> int:
@@ -50,22 +61,11 @@ def step_items(size: int, batch_size: int, seed: int, step: int) -> np.ndarray:
     return _order(size, seed, epoch)[index * batch_size : (index + 1) * batch_size]
 
 
-def divide(
-    dataset: Dataset,
-    items: Sequence[int] | np.ndarray,
-    micro_tokens: int,
-    share_prefixes: bool,
-    rank: int,
-    world_size: int,
-    padded: bool = False,
-) -> "list[Batch]":
-    """This rank's share of `items`, in as few micro-batches as fit, of about equal size.
-
-    An item is never split, so one that is longer than `micro_tokens` goes alone. With `padded`, each
-    example counts as long as its micro-batch's longest.
-    """
+def divide(dataset: Dataset, items: Sequence[int] | np.ndarray, division: Division) -> "list[Batch]":
+    """This rank's share of `items`, in as few micro-batches as fit, of about equal size."""
     from fnqlora.core.batch import pack, shared_length
 
+    micro_tokens, share_prefixes, padded, rank, world_size = division
     lengths = dict(zip(map(int, items), dataset.select(items).lengths.tolist(), strict=True))
     loads, own = [0] * world_size, {}
     for item in sorted(lengths, key=lambda i: (-lengths[i], i)):  # the longest first, to the lightest rank
@@ -109,6 +109,7 @@ def divide(
                 ids=[item * len(own[item]) + j for item, j, _ in members],
                 groups=[item for item, _, _ in members],
                 share_prefixes=share_prefixes,
+                extras=dataset.select([item for item, _, _ in members]).extras,
             )
         )
     return result

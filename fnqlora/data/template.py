@@ -25,7 +25,7 @@ class Template:
     @property
     def cure(self) -> str:
         name = "chatml" if self.vocabulary.control.fullmatch("<|im_end|>") else "plain"
-        return f"Pass --data.template {name}, which renders every role and tool calls, or a file of your own."
+        return f"Pass `template={name!r}`, which renders every role and tool calls, or a file of your own."
 
     def render(self, messages: list[Row], tools: list[Row] | None = None, *, prompt: bool = False) -> str:
         return self._render(messages, tools, add_generation_prompt=prompt)[0][0]
@@ -52,7 +52,7 @@ class Template:
 
 
 def find(choice: str | None, tokenizer: Any, vocabulary: Vocabulary) -> Template:
-    """The template that `--data.template` names, else the model's own, else the plain one."""
+    """The template that `choice` names, else the model's own, else the plain one."""
     own = tokenizer.chat_template
     own = own if isinstance(own, dict) else {"default": own} if own else {}
     if choice is None and "default" in own:
@@ -61,12 +61,12 @@ def find(choice: str | None, tokenizer: Any, vocabulary: Vocabulary) -> Template
     if name in own:
         return Template(f"the model's {name}", own[name], vocabulary)
     if name == "chatml" and not vocabulary.control.fullmatch("<|im_end|>"):
-        raise UserError("This tokenizer has no <|im_end|> token for ChatML. Pass --data.template plain.")
+        raise UserError("This tokenizer has no <|im_end|> token for ChatML. Pass `template='plain'`.")
     try:
         source = BUILT_IN.get(name, Path(name).expanduser()).read_text("utf-8-sig")
     except (OSError, UnicodeError):
         names = ", ".join([*BUILT_IN, *own])
-        raise UserError(f"--data.template {name!r} is not a UTF-8 Jinja file, nor one of {names}.") from None
+        raise UserError(f"`template` {name!r} is not a UTF-8 Jinja file, nor one of {names}.") from None
     return Template(name, source, vocabulary)
 
 

@@ -1,10 +1,10 @@
 """What the data layer needs of a transformers tokenizer, on a copy of its own."""
 
-import hashlib
 import json
 import re
 from typing import Any
 
+from fnqlora import checksums
 from fnqlora.errors import UserError
 
 
@@ -30,7 +30,7 @@ class Vocabulary:
         self.control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps([self.backend.to_str(), self.named], default=str).encode()).hexdigest()
+        return checksums.of_bytes([json.dumps([self.backend.to_str(), self.named], default=str).encode()])
 
     def encode(self, texts: list[str]) -> list[Any]:
         return self.backend.encode_batch(texts, add_special_tokens=False)

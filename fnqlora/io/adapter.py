@@ -16,11 +16,9 @@ from fnqlora.core import tree
 from fnqlora.core.checks import check_leaves, checked_lora
 from fnqlora.errors import UserError
 from fnqlora.io import files, hub
-from fnqlora.io.weights import transposed
 from fnqlora.models.layers import Embedding
 from fnqlora.models.lora_config import ALL_LINEAR, LoraConfig
 from fnqlora.models.model import Model, matching, with_lora
-from fnqlora.sharding import world
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -42,10 +40,10 @@ _ALLOWED = {
 def save_adapter(path: str | os.PathLike[str], model: Model, lora: TensorDict, tokenizer: Any = None) -> None:
     """Write a folder that PEFT loads, with the tokenizer and its chat template if one is passed.
 
-    Under torchrun every rank calls this, and rank 0 writes.
+    If the model was loaded with a placement, every rank calls this, and the first writes.
     """
     leaves = checked_lora(model, lora)
-    if world.rank():
+    if not model.ranks.first:
         return
     config = {
         "peft_type": "LORA",
@@ -57,7 +55,7 @@ def save_adapter(path: str | os.PathLike[str], model: Model, lora: TensorDict, t
         "target_modules": _shortest(model.targets, model.skeleton.module_names),
         "use_dora": model.lora.dora,
         "use_rslora": model.lora.rslora,
-        "fan_in_fan_out": bool(transposed(model.skeleton)),
+        "fan_in_fan_out": bool(model.skeleton.transposed),
         "bias": "none",
         "inference_mode": True,
     }
@@ -69,8 +67,7 @@ def save_adapter(path: str | os.PathLike[str], model: Model, lora: TensorDict, t
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        for source in list(folder.iterdir()) if path.exists() else [folder]:
-            files.publish(source, path / source.relative_to(folder))
+        files.publish_into(folder, path)
 
 
 def load_adapter(path: str | os.PathLike[str], model: Model) -> tuple[Model, TensorDict]:

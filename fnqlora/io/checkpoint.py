@@ -7,7 +7,7 @@
 A checkpoint is built aside and renamed into place, so a folder named by a number was once whole.
 """
 
-import hashlib
+import contextlib
 import json
 import os
 import shutil
@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnqlora import checksums
 from fnqlora.core import tree
 from fnqlora.core.checks import check_leaves
 from fnqlora.core.step import TrainState
@@ -34,11 +35,11 @@ MANIFEST, SUMS = "fnqlora.json", "SHA256SUMS"
 
 
 def save_state(path: str | os.PathLike[str], state: TrainState) -> None:
-    """Save a checkpoint as `path/STEP`. Under torchrun every rank calls this, and rank 0 writes."""
-    leaves = snapshot(state)
-    if world.rank() == 0:
+    """Save a checkpoint as `path/STEP`. Under a placement all ranks call this, and one writes to each path."""
+    ranks, leaves = world.joined(), snapshot(state)
+    if ranks.everyone(os.path.abspath(path)).index(os.path.abspath(path)) == ranks.rank:
         write(Path(path), int(state.step), leaves, {})
-    world.check_in()  # so that no rank goes on to read it early
+    ranks.check_in()  # so that no rank goes on to read it early
 
 
 def restore_state(path: str | os.PathLike[str], like: TrainState, step: int | None = None) -> TrainState:
@@ -79,9 +80,13 @@ def write(path: Path, step: int, leaves: dict[str, Tensor], fingerprints: dict[s
         folder = scratch / str(step)
         (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "fingerprints": fingerprints, "leaves": shapes}))
         (folder / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in _digests(folder).items()))
-        if target.exists():
+        with contextlib.suppress(FileNotFoundError):
             target.rename(scratch / "replaced")
-        files.publish(folder, target)
+        try:
+            files.publish(folder, target)
+        except OSError:
+            if not target.exists():  # Otherwise another process has just saved this step there.
+                raise
 
 
 def read(path: Path, step: int) -> dict[str, Tensor]:
@@ -131,8 +136,8 @@ def set_aside_after(path: Path, step: int) -> None:
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def prune(path: Path, keep: int) -> None:
-    for step in steps(path)[:-keep]:
+def prune(path: Path, keep: int, best: int | None) -> None:
+    for step in set(steps(path)[:-keep]) - {best}:
         with files.staging(path, path) as scratch:  # renamed first, so that no half-deleted one is ever seen
             (path / str(step)).rename(scratch / "old")
 
@@ -158,9 +163,6 @@ def _damage(path: Path, step: int) -> str | None:
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    digests = {}
-    for file in sorted(folder.rglob("*")):
-        if file.is_file() and file.name != SUMS and not file.name.startswith("."):  # such as .DS_Store
-            with file.open("rb") as stream:
-                digests[file.relative_to(folder).as_posix()] = hashlib.file_digest(stream, "sha256").hexdigest()
-    return digests
+    found = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    own = (file for file in found if file.name != SUMS and not file.name.startswith("."))  # such as .DS_Store
+    return {file.relative_to(folder).as_posix(): checksums.of_file(file) for file in own}

@@ -46,6 +46,11 @@ def publish(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def require_empty(folder: Path, flag: str) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not empty, and is never overwritten. Pass another {flag}.")
+def publish_into(source: Path, target: Path) -> None:
+    """A folder whole, or if `target` holds files, perhaps by now from another process, a file at a time."""
+    if not target.exists():
+        with contextlib.suppress(OSError):
+            return publish(source, target)
+    for file in [path for path in source.rglob("*") if path.is_file()]:
+        (target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        publish(file, target / file.relative_to(source))

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import difflib
 import functools
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -15,6 +14,7 @@ import huggingface_hub
 import transformers
 from huggingface_hub import errors as hub_errors
 
+from fnqlora import checksums
 from fnqlora.errors import UserError
 from fnqlora.io.presets import PRESETS
 
@@ -115,13 +115,15 @@ def read_json(path: Path) -> dict[str, Any]:
 def _adapter_error(name: str, path: Path) -> UserError:
     adapter = path if (path / "adapter_config.json").exists() else path / "adapter"
     base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path") or "ITS_BASE_MODEL"
-    return UserError(f"{name} holds an adapter, not a model. Pass --model {base} --lora.init-from {adapter}")
+    return UserError(
+        f"{name} holds an adapter, not a model. Use `load({base!r})` and `load_adapter({str(adapter)!r})`."
+    )
 
 
 @functools.cache
 def _download(repo: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
     locks = Path(huggingface_hub.constants.HF_HUB_CACHE, ".locks")
-    lock = filelock.FileLock(locks / f"fnqlora-{hashlib.sha256(repo.encode()).hexdigest()[:16]}.lock")
+    lock = filelock.FileLock(locks / f"fnqlora-{checksums.of_bytes([repo.encode()])[:16]}.lock")
     try:
         # One rank downloads while the others wait, and they then find the files there.
         with lock if os.access(locks.parent, os.W_OK) or not locks.parent.exists() else contextlib.nullcontext():
@@ -138,5 +140,5 @@ def _download(repo: str, patterns: tuple[str, ...], revision: str | None = None)
             f"{repo} cannot be downloaded ({type(error).__name__}). "
             + ("" if known else f"Did you mean {near[0]}? " if near else "Check its name. ")
             + f"If it is gated or private, accept its terms at https://huggingface.co/{repo} and log in with "
-            "`hf auth login`. Without a network, pass --model FOLDER with a local copy."
+            "`hf auth login`. Without a network, pass `name='FOLDER'` with a local copy."
         ) from error

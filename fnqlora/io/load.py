@@ -1,25 +1,30 @@
 """From a model's name to its description and its frozen base."""
 
+import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fnqlora.console import Console
 from fnqlora.errors import UserError
 from fnqlora.io import hub, preflight
-from fnqlora.io.weights import Weights, random_leaf, to_leaf, transposed
+from fnqlora.io.weights import Weights, random_leaf
 from fnqlora.models import families, probe
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model
 from fnqlora.models.skeleton import build
 from fnqlora.ops.formats import FORMATS
+from fnqlora.ops.ranks import ALONE, Ranks
 from fnqlora.sharding import world
 from fnqlora.sharding.base import place
 from fnqlora.sharding.spec import Grid, Placement
 
-_DEFAULT_LORA = LoraConfig()
+_RANDOM = "random weights of "
+_DEFAULT_LORA, _QUIET = LoraConfig(), Console(quiet=True)
 
 
 def load(
@@ -52,13 +57,51 @@ def load(
     name = hub.canonical(name)
     config = hub.load_config(name, shapes_suffice=random_weights)
     device = choose_device(device)
-    if placement is not None:
-        world.join(device)
-        dtype = common_dtype(choose_dtype(dtype, device, config))
+    ranks = ALONE if placement is None else world.join(device)
+    dtype = common_dtype(ranks, choose_dtype(dtype, device, config))
     model = describe(name, config, lora, quantize, device, dtype, remat, compile, offload)
-    preflight.choose_paths(model, together=placement is not None)
-    model, weights = (model, None) if random_weights else open_weights(model)
-    return model, read_base(model, weights, grid)
+    model, base = open_base(dataclasses.replace(model, ranks=ranks), grid, random_weights)
+    return model, base.read()
+
+
+@dataclasses.dataclass
+class UnreadBase:
+    """A base whose files are checked. Reading takes minutes, so it waits until nothing else can be refused."""
+
+    model: Model
+    weights: Weights | None  # None for random ones
+    grid: Grid
+    _base: Any = None
+
+    def read(self, console: Console = _QUIET) -> Any:
+        """Streams it into its placement, the first time."""
+        if self._base is None:
+            keys = self.weights.keys(self.model.skeleton) if self.weights else {}
+            with console.counting("Loading", len(self.model.base_shapes)) as advance:
+
+                def leaf(name: str, device: torch.device) -> Tensor:
+                    advance()
+                    if self.weights is None:
+                        return random_leaf(self.model, name, device)
+                    return self.weights.read_leaf(self.model, name, keys[name], device)
+
+                self._base = place(self.model, leaf, self.grid)
+        return self._base
+
+
+def open_base(
+    model: Model, grid: Grid, random_weights: bool, warn: Callable[[str], None] = warnings.warn
+) -> tuple[Model, UnreadBase]:
+    preflight.choose_paths(model, warn)
+    if random_weights:
+        model = dataclasses.replace(model, fingerprint=_RANDOM + model.name)
+        return model, UnreadBase(model, None, grid)
+    model, weights = open_weights(model)
+    return model, UnreadBase(model, weights, grid)
+
+
+def has_random_weights(model: Model) -> bool:
+    return model.fingerprint == _RANDOM + model.name
 
 
 def describe(
@@ -77,9 +120,9 @@ def describe(
     if quantize not in FORMATS:
         raise UserError(f"`quantize` is {quantize!r}. Pass {' or '.join(FORMATS)}.")
     if unknown := set(offload) - {"activations", "embedding"}:
-        raise UserError(f"offload names {min(unknown)!r}. Pass 'activations', 'embedding' or both.")
+        raise UserError(f"`offload` names {min(unknown)!r}. Pass 'activations', 'embedding' or both.")
     if not isinstance(compile, bool):
-        raise UserError(f"compile is {compile!r}. Pass True or False.")
+        raise UserError(f"`compile` is {compile!r}. Pass True or False.")
     dtype = choose_dtype(dtype, device, config)
     skeleton = build(config, probe.choose_attention(config), dtype, device)
     return Model(
@@ -94,37 +137,22 @@ def open_weights(model: Model) -> tuple[Model, Weights]:
     head = weights.find(skeleton, f"{skeleton.head.name}.weight")
     if skeleton.tied and head and weights.sample(head) != weights.sample(keys[f"{skeleton.tied}.weight"]):
         skeleton.config.tie_word_embeddings = model.config.tie_word_embeddings = False
-        settings = model.quantize, model.device, model.dtype, model.remat, model.compile, model.offload
-        model = describe(model.name, skeleton.config, model.lora, *settings)
-    return model, weights
-
-
-def read_base(model: Model, weights: Weights | None, grid: Grid, on_leaf: Callable[[], None] = lambda: None) -> Any:
-    """Stream the base into its placement, from `weights` or at random."""
-    keys, flipped = weights.keys(model.skeleton) if weights else {}, transposed(model.skeleton)
-
-    def read(name: str, device: torch.device) -> Tensor:
-        on_leaf()
-        if weights is None:
-            return random_leaf(model, name, device)
-        dense = weights.read(keys[name])
-        leaf = to_leaf(model, name, dense.T if name in flipped else dense, device)
-        weights.check_finite(keys[name], leaf)
-        return leaf
-
-    return place(model, read, grid)
+        model = dataclasses.replace(
+            model, skeleton=build(skeleton.config, skeleton.attention, model.dtype, model.device)
+        )
+    return dataclasses.replace(model, fingerprint=weights.fingerprint()), weights
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if str(device).partition(":")[0] not in ("cpu", "cuda") or not (str(device).partition(":")[2] or "0").isdigit():
-        raise UserError(f"The device {device!r} is not supported. Pass cpu, cuda or cuda:N.")
+        raise UserError(f"`device` is {device!r}, which is not supported. Pass cpu, cuda or cuda:N.")
     device, count = torch.device(device), torch.cuda.device_count()
     if device.type == "cpu":
         return torch.device("cpu")
     if (device.index or 0) >= count:
-        raise UserError(f"The device {device} was asked for, but torch sees {count} GPUs. Pass --device cpu.")
+        raise UserError(f"The device {device} was asked for, but torch sees {count} GPUs. Pass `device='cpu'`.")
     own = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % count
     return torch.device("cuda", own if device.index is None else device.index)
 
@@ -139,13 +167,13 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device, config: 
         return torch.float16 if families.tolerates_float16(config) else torch.float32
     name = str(dtype).removeprefix("torch.")
     if name not in ("float32", "bfloat16", "float16"):
-        raise UserError(f"The dtype {name} is not supported. Pass float32, bfloat16 or float16.")
+        raise UserError(f"`dtype` is {name}, which is not supported. Pass float32, bfloat16 or float16.")
     return getattr(torch, name)
 
 
-def common_dtype(own: torch.dtype) -> torch.dtype:
+def common_dtype(ranks: Ranks, own: torch.dtype) -> torch.dtype:
     """One for all ranks, whose GPUs may be of different ages. Where they differ, the oldest's."""
-    found = world.everyone(own)
+    found = ranks.everyone(own)
     return next(dtype for dtype in (torch.float32, torch.float16, own) if dtype in found)
 
 
@@ -155,5 +183,5 @@ def count_remat(remat: bool | int | str, blocks: int) -> int:
     if remat is False or remat == "none":
         return 0
     if not str(remat).isdigit():
-        raise UserError(f"--remat is {remat!r}. Pass none, all or a number of blocks.")
+        raise UserError(f"`remat` is {remat!r}. Pass none, all or a number of blocks.")
     return min(int(remat), blocks)

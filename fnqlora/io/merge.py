@@ -15,7 +15,7 @@ from torch import Tensor
 from fnqlora.core.checks import checked_lora
 from fnqlora.core.lora import merge_
 from fnqlora.io import files, hub
-from fnqlora.io.weights import FLOATS, Stored, Weights, to_leaf, transposed
+from fnqlora.io.weights import FLOATS, Stored, Weights, to_leaf
 from fnqlora.models.layers import Embedding
 from fnqlora.models.model import Model
 from fnqlora.ops import formats
@@ -40,7 +40,7 @@ def save_merged(
     `stop` are the tokens that end a turn in the template that was trained with.
     """
     skeleton, adapter = model.skeleton, checked_lora(model, lora)
-    keys, flipped, modules = weights.keys(skeleton), transposed(skeleton), skeleton.adaptable
+    keys, flipped, modules = weights.keys(skeleton), skeleton.transposed, skeleton.adaptable
     sources = {key: key for key in weights.stored}
     config = hub.read_json(weights.folder / "config.json")
     if skeleton.tied:

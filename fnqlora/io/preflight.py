@@ -5,15 +5,14 @@ from collections.abc import Callable
 
 from fnqlora.models.model import Model
 from fnqlora.ops import fast, verify
-from fnqlora.sharding import world
 
 
-def choose_paths(model: Model, together: bool = False, warn: Callable[[str], None] = warnings.warn) -> None:
-    """With `together`, every rank calls this, and a path that fails on any of them is off on all."""
+def choose_paths(model: Model, warn: Callable[[str], None] = warnings.warn) -> None:
+    """Each of the model's ranks calls this, and a path that fails on any of them is off on all."""
     sizes = _attention_sizes(model)
     while True:  # Turning a path off may bring another into use.
         own = dict(verify.failures(sizes, model.device, model.dtype))
-        failures = {path: why for found in (world.everyone(own) if together else [own]) for path, why in found.items()}
+        failures = {path: why for found in model.ranks.everyone(own) for path, why in found.items()}
         if not failures:
             return
         fast.turn_off(failures, model.device)

@@ -9,6 +9,7 @@ import transformers
 from fnqlora.errors import UserError
 from fnqlora.io import hub
 
+CONFIG = "tokenizer_config.json"
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 

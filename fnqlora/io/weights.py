@@ -1,6 +1,5 @@
 """A model's safetensors files, checked as a whole and read one tensor at a time."""
 
-import hashlib
 import json
 import zlib
 from pathlib import Path
@@ -10,10 +9,10 @@ import safetensors
 import torch
 from torch import Tensor
 
+from fnqlora import checksums
 from fnqlora.errors import UserError
 from fnqlora.io import hub
 from fnqlora.models import families
-from fnqlora.models.layers import Linear
 from fnqlora.models.model import Model
 from fnqlora.models.skeleton import Skeleton
 from fnqlora.ops import formats
@@ -51,7 +50,7 @@ class Weights:
 
     def keys(self, skeleton: Skeleton) -> dict[str, str]:
         """The stored name of each leaf, once all are known to be there, in floating point and in shape."""
-        keys, flipped = {}, transposed(skeleton)
+        keys, flipped = {}, skeleton.transposed
         for leaf, expected in skeleton.shapes.items():
             names = [leaf, *(n for n, owner in skeleton.head.leaves.items() if owner == leaf)]
             key = next(filter(None, (self.find(skeleton, name) for name in names)), None)
@@ -87,29 +86,26 @@ class Weights:
     def sample(self, key: str) -> bytes:
         """A digest of a tensor of up to 1 MiB, or of 1 MiB from evenly spaced places in a larger one."""
         file, dtype, shape, start, stop = self.stored[key]
-        digest = hashlib.sha256(f"{dtype}{shape}".encode())
+        pieces = [f"{dtype}{shape}".encode()]
         with file.open("rb") as stream:
             for offset in range(start, stop, max(_SAMPLE_BYTES, (stop - start) // _SAMPLES)):
                 stream.seek(offset)
-                digest.update(stream.read(min(_SAMPLE_BYTES, stop - offset)))
-        return digest.digest()
+                pieces.append(stream.read(min(_SAMPLE_BYTES, stop - offset)))
+        return bytes.fromhex(checksums.of_bytes(pieces))
 
     def fingerprint(self) -> str:
         """Identifies the config and the weights, wherever they lie and however they are split into files."""
         config = hub.read_json(self.folder / "config.json")
         config = {k: v for k, v in config.items() if k not in ("transformers_version", "_name_or_path")}
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        for key in sorted(self.stored):
-            digest.update(key.encode() + self.sample(key))
-        return digest.hexdigest()
+        samples = (key.encode() + self.sample(key) for key in sorted(self.stored))
+        return checksums.of_bytes([json.dumps(config, sort_keys=True).encode(), *samples])
 
-    def check_finite(self, key: str, leaf: Tensor) -> None:
+    def read_leaf(self, model: Model, name: str, key: str, device: torch.device) -> Tensor:
+        dense = self.read(key)
+        leaf = to_leaf(model, name, dense.T if name in model.skeleton.transposed else dense, device)
         if not formats.is_finite(leaf):
             raise UserError(f"{key} in {self.stored[key].file} holds values that are not finite. {_AGAIN}")
-
-
-def transposed(skeleton: Skeleton) -> set[str]:
-    return {f"{n}.weight" for n, m in skeleton.adaptable.items() if isinstance(m, Linear) and m.transposed}
+        return leaf
 
 
 def to_leaf(model: Model, name: str, dense: Tensor, device: torch.device) -> Tensor:

@@ -9,6 +9,8 @@ from typing import Any
 from tensordict import TensorDict
 from torch import Tensor
 
+from fnqlora.ops.ranks import ALONE, Ranks
+
 _locks_held: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.ContextVar("locks", default=None)
 
 
@@ -16,6 +18,7 @@ class Base(abc.ABC):
     """A frozen base, as the forward pass and the step see it. The defaults suit one process."""
 
     leaves: Mapping[str, Tensor]  # every leaf; one that is not at hand is on the meta device
+    ranks: Ranks = ALONE
 
     @abc.abstractmethod
     def use(self, site: str, f: Callable[[Mapping[str, Tensor]], Any], in_backward: bool = True) -> Any:
@@ -26,21 +29,13 @@ class Base(abc.ABC):
         """A pass or a step, throughout which weights that are used again may stay gathered."""
         yield
 
-    def lockstep(self) -> contextlib.AbstractContextManager[None]:
-        """Goes around collectives, so that a rank whose pass has failed is noticed before it is waited for."""
-        return contextlib.nullcontext()
-
-    def most(self, count: int) -> int:
-        """The largest of the ranks' counts."""
-        return count
-
-    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Float32 tensors summed over the ranks."""
-        return tensors
-
     def place_adapter(self, lora: TensorDict) -> TensorDict:
         """A full adapter, as the placement wants it kept between steps."""
         return lora
+
+
+def ranks_of(base: TensorDict | Base) -> Ranks:
+    return base.ranks if isinstance(base, Base) else ALONE
 
 
 class PlainBase(Base):
@@ -62,8 +57,3 @@ def differentiating() -> Iterator[None]:
 def hold_through_backward(lock: contextlib.AbstractContextManager[Any]) -> None:
     if (stack := _locks_held.get()) is not None:
         stack.enter_context(lock)
-
-
-def ranks_of(base: TensorDict | Base) -> Base:
-    """For what ranks do together, which needs no leaves."""
-    return base if isinstance(base, Base) else PlainBase({})

@@ -13,6 +13,8 @@ from fnqlora.models.layers import Embedding
 from fnqlora.models.lora_config import ALL_LINEAR, LoraConfig
 from fnqlora.models.skeleton import Skeleton
 from fnqlora.ops import formats
+from fnqlora.ops.ranks import ALONE, Ranks
+from fnqlora.settings import Fixed
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,13 +24,15 @@ class Model:
     name: str  # the hub id or folder of the base
     skeleton: Skeleton
     lora: LoraConfig
-    quantize: str
+    quantize: Fixed[str]
     device: torch.device
-    dtype: torch.dtype
+    dtype: Fixed[torch.dtype]
     remat: int = 0  # how many blocks, from the first, are recomputed in backward
     compile: bool = False
     offload: tuple[str, ...] = ()
     loss_scale: float = 4.0  # for float16: see loss_scaling
+    fingerprint: str | None = None  # of the files that the base was read from
+    ranks: Ranks = ALONE  # those of the placement that it was loaded with
 
     def __post_init__(self) -> None:
         _ = self.targets
@@ -48,7 +52,7 @@ class Model:
             if not matches:
                 short = dict.fromkeys(name.rpartition(".")[2] for name in known)
                 raise UserError(
-                    f"--lora.targets names {target!r}, which is no module of {self.name}. "
+                    f"`targets` names {target!r}, which is no module of {self.name}. "
                     f"Choose from: {', '.join([ALL_LINEAR, *short])}."
                 )
             chosen.update(matches)

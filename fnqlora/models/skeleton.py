@@ -56,6 +56,11 @@ class Skeleton:
     def block_linears(self) -> list[str]:
         return [n for site in self.blocks for n, m in site.adaptable.items() if isinstance(m, Linear)]
 
+    @functools.cached_property
+    def transposed(self) -> set[str]:
+        """The leaves that checkpoints store as (in, out)."""
+        return {f"{name}.weight" for name, m in self.adaptable.items() if isinstance(m, Linear) and m.transposed}
+
     @property
     def head_shape(self) -> torch.Size:
         """The vocabulary and the width."""

@@ -9,14 +9,14 @@ import transformers
 
 from fnqlora.errors import UserError
 
-_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor)
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.normal, torch.tensor)
 _PATCHING = threading.Lock()  # transformers wraps the functions of torch.nn.init while it initialises
 
 
 def build(config: Any, attention: str, dtype: torch.dtype) -> Any:
     """Parameters are on the meta device. Buffers, such as RoPE's frequencies, are in no checkpoint, and are real."""
     auto = _auto_class(config)
-    with torch.device("meta"), _DefaultDtype(dtype):
+    with torch.device("meta"), _DefaultDtype(dtype), _OwnRandomness():
         options = {"attn_implementation": attention, "dtype": None, "trust_remote_code": False}
         model = auto.from_config(copy.deepcopy(config), **options)
     for module in model.modules():
@@ -61,5 +61,5 @@ class _OwnRandomness(torch.overrides.TorchFunctionMode):
     """Some models draw a parameter's first values on the CPU, even if it is on the meta device."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        draws = func in (torch.rand, torch.randn, torch.Tensor.uniform_, torch.Tensor.normal_)
+        draws = func in (torch.rand, torch.randn, torch.normal, torch.Tensor.uniform_, torch.Tensor.normal_)
         return func(*args, **(kwargs or {}) | ({"generator": torch.Generator()} if draws else {}))

@@ -113,14 +113,14 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
         seeds = (torch.arange(1, 2 * tokens + 1).view(2, tokens) * 2654435761 % 2**32).to(x.device)
         return lambda x: rowwise.dropout(x, seeds, 0.1), [x]
 
-    def weight(format: formats.Format) -> Tensor:
+    def encoded(format: formats.Format) -> Tensor:
         return formats.map_parts(lambda part: part.to(x.device), format.encode(draw(width, width).cpu(), x.dtype))
 
     if path in formats.FORMATS:  # its decoder
-        leaf = weight(formats.FORMATS[path])
+        leaf = encoded(formats.FORMATS[path])
         return lambda: formats.dequantize(leaf, x.dtype), []
     if path == "matmul":
-        weights = [formats.frozen(weight(format)) for format in formats.FORMATS.values()]
+        weights = [formats.frozen(encoded(format)) for format in formats.FORMATS.values()]
 
         def project(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
             return linear.project(x, [linear.Layer(each, width, a, b) for each in weights])

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from fnqlora.models.base import Base, hold_through_backward
 from fnqlora.models.layers import Lock
 from fnqlora.models.model import Model
 from fnqlora.ops import dtensors, formats
+from fnqlora.ops.ranks import ALONE
 from fnqlora.sharding import world
 from fnqlora.sharding.host_memory import Arena
 from fnqlora.sharding.spec import REST, Grid
@@ -79,6 +79,7 @@ class PlacedBase(Base):
         self, model: Model, grid: Grid, kept: dict[str, Tensor], by_site: dict[str, Unit], rest: Unit | None
     ) -> None:
         self.grid, self.device = grid, model.device
+        self.ranks = world.World() if grid.world_size > 1 else ALONE
         self.leaves = types.MappingProxyType(model.base_shapes | kept)
         self.units = list(dict.fromkeys(by_site.values()))
         self.fetched_bytes = 0  # brought to the device so far
@@ -120,22 +121,6 @@ class PlacedBase(Base):
             if not self._holds:
                 self._release()
 
-    def lockstep(self) -> contextlib.AbstractContextManager[None]:
-        return world.lockstep() if self.grid.world_size > 1 else contextlib.nullcontext()
-
-    def most(self, count: int) -> int:
-        return world.maximum(count)[0] if self.grid.world_size > 1 else count
-
-    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
-        if self.grid.world_size == 1:
-            return tensors
-        flat = torch.cat([x.reshape(-1) for x in tensors])
-        with self.lockstep():
-            dist.all_reduce(flat)
-        parts = flat.split([x.numel() for x in tensors])
-        # A metric must not be a view: it would keep the whole buffer alive.
-        return [p.view(x.shape) if x.ndim else p[0].clone() for p, x in zip(parts, tensors, strict=True)]
-
     def place_adapter(self, lora: TensorDict) -> TensorDict:
         return place_adapter(lora, self.grid, self.device)
 
@@ -171,7 +156,7 @@ class PlacedBase(Base):
             return
         # Claim the gather's memory and hand it back, so that it runs out while the pass can still be abandoned.
         torch.empty(unit.nbytes * (self.grid.shard + 2), dtype=torch.uint8, device=self.device)
-        with self.lockstep():
+        with self.ranks.lockstep():
             unit.prefetch()
 
     def _before_backward(self, unit: Unit) -> None:

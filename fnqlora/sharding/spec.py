@@ -20,7 +20,7 @@ class Placement:
     replicate: int | None = None
     """How many copies of the base there are. shard x replicate is the number of ranks."""
     adapters: Literal["replicate", "shard"] = "replicate"
-    """Whether every rank keeps all of the adapters, their gradients and the optimizer's state, or a part."""
+    """Whether every rank keeps all of the adapters and the optimizer's state, or a part. Gradients are always whole."""
     cpu_offload: bool = False
     """Keep the base in host memory, and bring in a block at a time."""
     reshard_after_forward: bool = True
@@ -34,9 +34,9 @@ class Placement:
         object.__setattr__(self, "units", (self.units,) if isinstance(self.units, str) else tuple(self.units))
         for name, count in ("shard", self.shard), ("replicate", self.replicate):
             if count is not None and count < 1:
-                raise UserError(f"--placement.{name} is {count}. Pass a number of ranks, from 1 up.")
+                raise UserError(f"`{name}` is {count}. Pass a number of ranks, from 1 up.")
         if self.adapters not in ("replicate", "shard"):
-            raise UserError(f"--placement.adapters is {self.adapters!r}. Pass replicate or shard.")
+            raise UserError(f"`adapters` is {self.adapters!r}. Pass replicate or shard.")
 
     def resolve(self, world_size: int) -> "Grid":
         """The spec for this many ranks, with nothing left open."""
@@ -50,7 +50,7 @@ class Placement:
                 f"torchrun --nproc-per-node {shard * replicate} train.py ..."
             )
         sizes = [n for n in range(1, world_size + 1) if world_size % n == 0]
-        fitting = "; ".join(f"--placement.shard {n} --placement.replicate {world_size // n}" for n in sizes)
+        fitting = "; ".join(f"`shard={n}, replicate={world_size // n}`" for n in sizes)
         raise UserError(f"shard {shard} x replicate {replicate} does not fit {world_size} ranks. These do: {fitting}.")
 
 
@@ -82,7 +82,7 @@ class Grid:
             matches = {o for name, o in outer.items() if _matches(name, pattern)}
             if not matches and not any(_matches(name, pattern) for name in blocks):
                 raise UserError(
-                    f"--placement.units {pattern!r} matches no module outside the blocks. Each block is a "
+                    f"`units` {pattern!r} matches no module outside the blocks. Each block is a "
                     f"unit already, and adapters never are. Choose from: {', '.join(outer)}."
                 )
             own |= matches

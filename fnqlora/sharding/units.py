@@ -64,7 +64,7 @@ class ShardedUnit(Unit):
         self._holder: Any = nn.Module()
         self._handle: Any = None
         self._abstract: dict[str, Tensor] = {}
-        shards = []
+        shards: list[Tensor] = []
         for name, leaf in leaves:
             self._abstract[name] = formats.map_parts(lambda part: part.to("meta"), leaf)
             own = [_own_bytes(part, mesh.get_local_rank(), mesh.size(), home) for part in formats.parts(leaf)]
@@ -105,6 +105,7 @@ class HostUnit(Unit):
     """Weights in host memory, for one rank, which then needs no process group."""
 
     def __init__(self, leaves: Iterable[tuple[str, Tensor]], device: torch.device, arena: Arena) -> None:
+        self._device = device
         self._stream = _copy_stream(device) if device.type == "cuda" else None
         self._copied: torch.cuda.Event | None = None
         self._pairs: list[tuple[Tensor, Tensor]] = []
@@ -123,7 +124,7 @@ class HostUnit(Unit):
         for host, there in self._pairs:
             there.untyped_storage().resize_(host.nbytes)
         if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream())  # the memory's last user may still run
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))  # The memory's last user may still run.
         with torch.cuda.stream(self._stream) if self._stream else torch.no_grad():
             for host, there in self._pairs:
                 there.data.copy_(host, non_blocking=True)  # through .data, autograd sees no change
@@ -131,7 +132,7 @@ class HostUnit(Unit):
 
     def _wait(self) -> None:
         if self._copied:
-            self._copied.wait()
+            self._copied.wait(torch.cuda.current_stream(self._device))
 
     def _weights(self) -> dict[str, Tensor]:
         return self._leaves

@@ -5,16 +5,22 @@ import contextlib
 import datetime
 import functools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fnqlora.ops.ranks import ALONE, Ranks
+
+T = TypeVar("T")
 _TIMEOUT = datetime.timedelta(hours=2)  # one rank may wait out another's download
 _ABANDONED = 2**62  # above any value that ranks compare
 _STRANDED = "Other ranks may be waiting in a collective that this one did not join."
+_control: dict[Any, Any] = {}  # for each process group that a placement has joined, its twin on the CPU
 
 
 class Abandoned(Exception):
@@ -26,11 +32,14 @@ class Abandoned(Exception):
 
 
 def size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+    """How many ranks a placement would join."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    if count > 1 and "MASTER_ADDR" not in os.environ:
+        warnings.warn("WORLD_SIZE is set and MASTER_ADDR is not, so this process works alone.", stacklevel=1)
+        return 1
+    return count
 
 
 def local_size() -> int:
@@ -38,14 +47,24 @@ def local_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def join(device: torch.device) -> None:
+def join(device: torch.device) -> Ranks:
     """Start the process group, unless there is one process or the caller has started it."""
+    if size() == 1:
+        return ALONE
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if size() > 1 and not dist.is_initialized():
+        torch.cuda.set_device(device)  # NCCL works on the current one
+    if not dist.is_initialized():
         own_gpu = device.type == "cuda" and local_size() <= torch.cuda.device_count()  # NCCL insists on it
         dist.init_process_group("nccl" if own_gpu else "gloo", timeout=_TIMEOUT)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    if dist.group.WORLD not in _control:
+        _control[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    return World()
+
+
+def joined() -> Ranks:
+    """The ranks that a placement has joined, for a function that is passed neither that nor a base."""
+    return World() if dist.is_initialized() and dist.group.WORLD in _control else ALONE
 
 
 def shard_mesh(device: torch.device, shard: int) -> DeviceMesh:
@@ -53,69 +72,61 @@ def shard_mesh(device: torch.device, shard: int) -> DeviceMesh:
     return _mesh(dist.group.WORLD, device.type, shard)
 
 
-def maximum(*values: int) -> list[int]:
-    """The largest of each value over the ranks. No GPU is waited for. With one value, it is also a check-in."""
-    largest = _maximum(values)
-    if largest[0] >= _ABANDONED:
-        raise Abandoned(largest[0] - _ABANDONED)
-    return largest
-
-
-def check_in() -> None:
-    """Wait for the other ranks, and raise `Abandoned` if one of them has called `abandon` instead."""
-    maximum(0)
-
-
-def abandon(code: int) -> int:
-    """Meet the others at their next check-in. Several may do so at once, and all learn the largest code."""
-    return _maximum([_ABANDONED + code])[0] - _ABANDONED
-
-
-@contextlib.contextmanager
-def lockstep() -> Iterator[None]:
-    """Goes around the collectives of work that may be abandoned, so that no rank enters one alone."""
-    check_in()
-    try:
-        yield
-    except Exception as error:
-        error.add_note(_STRANDED)
-        raise
-
-
 def strands_others(error: Exception) -> bool:
     """Whether the error came inside `lockstep`, where it is too late to abandon."""
     return _STRANDED in getattr(error, "__notes__", ())
 
 
-def everyone(value: Any) -> list[Any]:
-    """Each rank's value."""
-    values = [value] * size() if dist.is_initialized() else [value]
-    if dist.is_initialized():
-        dist.all_gather_object(values, value, group=_control(dist.group.WORLD))
-    return values
+class World(Ranks):
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
+    def max_over_ranks(self, value: int) -> int:
+        (largest,) = _maximum([value])
+        if largest >= _ABANDONED:
+            raise Abandoned(largest - _ABANDONED)
+        return largest
 
-def from_first(value: Any) -> Any:
-    """Rank 0's value, on every rank."""
-    box = [value]
-    if dist.is_initialized():
-        dist.broadcast_object_list(box, 0, group=_control(dist.group.WORLD))
-    return box[0]
+    def max_by_name(self, **values: int) -> dict[str, int]:
+        return dict(zip(values, _maximum(list(values.values())), strict=True))
+
+    def abandon(self, code: int) -> int:
+        return _maximum([_ABANDONED + code])[0] - _ABANDONED
+
+    @contextlib.contextmanager
+    def lockstep(self) -> Iterator[None]:
+        self.check_in()
+        try:
+            yield
+        except Exception as error:
+            error.add_note(_STRANDED)
+            raise
+
+    def everyone(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=_control[dist.group.WORLD])
+        return values
+
+    def from_first(self, value: Any) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, 0, group=_control[dist.group.WORLD])
+        return box[0]
+
+    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
+        flat = torch.cat([x.reshape(-1) for x in tensors])
+        with self.lockstep():
+            dist.all_reduce(flat)
+        parts = flat.split([x.numel() for x in tensors])
+        # A metric must not be a view: it would keep the whole buffer alive.
+        return [p.view(x.shape) if x.ndim else p[0].clone() for p, x in zip(parts, tensors, strict=True)]
 
 
 def _maximum(values: Sequence[int]) -> list[int]:
-    if not dist.is_initialized():
-        return list(values)
-    tensor = torch.tensor(values)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_control(dist.group.WORLD))
+    tensor = torch.tensor(values, dtype=torch.int64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_control[dist.group.WORLD])
     return tensor.tolist()
 
 
 @functools.cache
 def _mesh(world: Any, device_type: str, shard: int) -> DeviceMesh:
     return init_device_mesh(device_type, (size() // shard, shard), mesh_dim_names=("replicate", "shard"))["shard"]
-
-
-@functools.cache
-def _control(world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=_TIMEOUT)

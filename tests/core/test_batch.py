@@ -1,9 +1,13 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fnqlora as fq
+from tests import helpers
 
 # Few symbols, so that prefixes are often shared.
 EXAMPLES = st.lists(
@@ -49,3 +53,31 @@ def test_each_example_shares_with_its_nearest_relative():
 def test_bad_input(arguments, message):
     with pytest.raises(fq.UserError, match=message):
         fq.pack(**arguments)
+
+
+def test_extras_go_where_the_batch_goes_and_it_unpacks_as_before():
+    batch = fq.pack([[1, 5, 9], [1, 7]], pad_to=6, extras={"advantage": [0.5, -2]})
+    assert batch.extras["advantage"].tolist()[:3] == [0.5, -2, 0] and len(batch.extras["advantage"]) == len(
+        batch.groups
+    )
+    assert isinstance(batch, fq.Batch) and len(batch) == 10 and fq.Batch(*batch).extras == {}
+    for same in batch._replace(ids=batch.ids), fq.tree.copy(batch), pickle.loads(pickle.dumps(batch)), copy.copy(batch):
+        assert fq.tree.equal(same.extras, batch.extras)
+    sums = torch.func.vmap(lambda b: b.extras["advantage"].sum())(fq.tree.stack([batch, batch]))
+    assert sums.tolist() == [-1.5, -1.5]
+
+
+@pytest.mark.parametrize("values", [[1], ["a", "b"], [1, float("nan")], [[1], [2]], None], ids=str)
+def test_extras_are_a_number_for_each_example(values):
+    with pytest.raises(fq.UserError, match="advantage"):
+        fq.pack([[1, 5, 9], [1, 7]], extras={"advantage": values})
+
+
+@pytest.mark.parametrize("options", [{}, {"share_prefixes": True}, {"pad_to": 40}], ids=str)
+def test_example_logprobs_equal_transformers(options, tiny):
+    model, base = fq.load(tiny, device="cpu")
+    sequences = [[3, 4, 5, 6, 7, 8], [9, 10], [3, 4, 5, 6, 7, 11, 12]]
+    masks = [[0, 0, 1, 1, 1, 1], [0, 0], [0, 1, 0, 0, 0, 1, 1]]
+    found = fq.example_logprobs(model, base, None, fq.pack(sequences, masks, **options))
+    expected = helpers.stock_logprobs(helpers.stock(tiny, base), sequences, masks)
+    assert helpers.relative(found[:3], expected) < 1e-5 and not found[3:].any()

@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fnqlora.data import DataConfig, cache, load, summary
+from fnqlora.data import DataConfig, cache, load
+from fnqlora.data.report import summary
 from fnqlora.errors import UserError
 from tests.data.tiny import STYLES, jsonl, make_tokenizer
 
@@ -14,7 +15,7 @@ CONFIG = DataConfig(max_length=60)
 @pytest.fixture
 def builds(monkeypatch):
     folders, create = [], cache._create
-    monkeypatch.setattr(cache, "_create", lambda folder, build: (folders.append(folder), create(folder, build)))
+    monkeypatch.setattr(cache, "_create", lambda folder, *rest: (folders.append(folder), create(folder, *rest)))
     return folders
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from fnqlora.data import DataConfig, load, readers, summary
+from fnqlora.data import DataConfig, load, readers
+from fnqlora.data.report import summary
 from fnqlora.errors import UserError
 from tests.data.tiny import chat, make_tokenizer
 
@@ -11,8 +12,8 @@ def test_a_cut_keeps_the_start_and_adds_no_end_token(tokenizer):
     whole, data = load(ROWS, tokenizer), load(ROWS, tokenizer, DataConfig(max_length=30))
     assert [array.tolist() for array in data[1][0]] == [array[:30].tolist() for array in whole[1][0]]
     assert len(data) == 2 and set(summary(data)[2:]) == {
-        "Cut 1 row: over --data.max-length 30 (first at row 2)",
-        "Dropped 1 row: no target within --data.max-length 30 (first at row 3)",
+        "Cut 1 row: over `max_length=30` (first at row 2)",
+        "Dropped 1 row: no target within `max_length=30` (first at row 3)",
         "Dropped 1 row: an empty assistant turn (first at row 4)",
     }
 
@@ -21,11 +22,11 @@ def test_drop_keeps_a_row_of_exactly_the_limit(tokenizer):
     limit = int(load(ROWS, tokenizer).lengths[0])
     data = load(ROWS, tokenizer, DataConfig(max_length=limit, overlong="drop"))
     assert data.lengths.tolist() == [limit]
-    assert f"Dropped 2 rows: over --data.max-length {limit} (first at row 2)" in summary(data)
+    assert f"Dropped 2 rows: over `max_length={limit}` (first at row 2)" in summary(data)
 
 
 def test_no_row_left_is_an_error(tokenizer):
-    with pytest.raises(UserError, match=r"(?s)No row.*Dropped 3 rows.*Raise --data\.max-length"):
+    with pytest.raises(UserError, match=r"(?s)No row.*Dropped 3 rows.*Raise `max_length`"):
         load(ROWS, tokenizer, DataConfig(max_length=4))
     with pytest.raises(UserError, match="needs an assistant turn"):
         load([{"messages": chat("A")}], tokenizer)

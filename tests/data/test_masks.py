@@ -3,7 +3,8 @@ from datetime import datetime
 import pytest
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from fnqlora.data import DataConfig, load, summary
+from fnqlora.data import DataConfig, load
+from fnqlora.data.report import summary
 from fnqlora.errors import UserError
 from tests.data.tiny import CHATML_PROMPT, STYLES, chat, each_turn, make_tokenizer, prompt, shown
 
@@ -139,7 +140,7 @@ def test_template_syntax_stays_text_and_control_tokens_are_counted(tokenizer):
     ],
 )
 def test_what_a_template_drops_or_refuses_is_an_error_with_a_cure(style, row, fault):
-    with pytest.raises(UserError, match=f"row 1: .*{fault}.*--data.template chatml"):
+    with pytest.raises(UserError, match=f"row 1: .*{fault}.*`template='chatml'`"):
         load([row], make_tokenizer(STYLES[style]))
 
 

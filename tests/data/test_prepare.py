@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from fnqlora.data import DataConfig, load, prepare, task
+from fnqlora.cli.data import show_data
+from fnqlora.data import DataConfig, load, task
+from fnqlora.data.loading import prepare
 from fnqlora.errors import UserError
-from fnqlora.run.show_data import show_data
 from tests.data.tiny import jsonl
 
 ROWS = [{"question": f"[bold]{number}[/red] \x1b[2J", "answer": f"R{number}"} for number in range(20)]
@@ -63,8 +64,8 @@ def test_the_built_in_task_has_checkable_answers_and_unseen_held_out_orders(toke
         {"overlong": "trim"},
     ],
 )
-def test_bad_settings_name_their_flag(tokenizer, settings):
-    with pytest.raises(UserError, match=f"--data.{next(iter(settings)).replace('_', '-')}"):
+def test_bad_settings_name_their_argument(tokenizer, settings):
+    with pytest.raises(UserError, match=f"`{next(iter(settings))}`"):
         load(ROWS, tokenizer, DataConfig(**settings))
 
 

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fnqlora.data import DataConfig, load, readers, summary
+from fnqlora.data import DataConfig, load, readers
+from fnqlora.data.report import summary
 from fnqlora.data.rows import MAX_SIZE
 from fnqlora.errors import UserError
 from tests.data.tiny import jsonl

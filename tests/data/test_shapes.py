@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from fnqlora.data import DataConfig, load, summary
+from fnqlora.data import DataConfig, load
+from fnqlora.data.report import summary
 from fnqlora.errors import UserError
 from tests.data.tiny import chat, shown
 
@@ -76,9 +77,9 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"category": "c", "text": "t"}, '--data.prompt "{text}" --data.completion "{category}"'),
-        ({"instruction": "A", "output": "B", "text": "T"}, "--data.shape alpaca or --data.shape text"),
-        ({"en": "a", "de": "b"}, '--data.prompt "{en}" --data.completion "{de}"'),
+        ({"category": "c", "text": "t"}, "`prompt='{text}', completion='{category}'`"),
+        ({"instruction": "A", "output": "B", "text": "T"}, "`shape='alpaca'` or `shape='text'`"),
+        ({"en": "a", "de": "b"}, "`prompt='{en}', completion='{de}'`"),
         ({"question": "A"}, "field 'answer' is missing"),
         ({"question": "A", "answer": {"text": "B"}}, "field 'answer' is an object, where text belongs"),
         ({"question": None, "answer": "B"}, "field 'question' is null"),
@@ -96,7 +97,7 @@ def nested(depth):
         ({"input_ids": [1, 2.5]}, "whole numbers"),
         ({"input_ids": [1, 2], "labels": [2, -100]}, "not shifted"),
         ({"input_ids": [1, 2], "mask": [1]}, "'mask' has 1 values for 2 tokens"),
-        ({"prompt": "A", "chosen": "B", "rejected": "C"}, "Pass --loss dpo"),
+        ({"prompt": "A", "chosen": "B", "rejected": "C"}, "Pass `preference=True`"),
         (7, "the row is a number"),
     ],
 )
@@ -130,7 +131,7 @@ def test_a_pair_shares_its_prompt_when_a_reply_merges_with_it(tokenizer):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "A", "answer": "B"}, "--loss dpo needs"),
+        ({"question": "A", "answer": "B"}, "`preference=True` needs"),
         ({"chosen": chat("A", "Y"), "rejected": chat("C", "N")}, "differ only in their last turn"),
         ({"chosen": "Y", "rejected": "N"}, "'prompt' is missing"),
         ({"prompt": "A", "chosen": "Y", "rejected": "Y"}, "chosen and rejected are the same"),

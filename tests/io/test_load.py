@@ -85,7 +85,7 @@ def test_what_is_no_plain_model_says_what_it_is(tiny, tmp_path):
         variant("remote", model_type="custom", auto_map={"AutoConfig": "x.Y"}): "Remote code is never run",
         tmp_path / "pickled": "pickles",
         tmp_path / "model.gguf": "GGUF",
-        tmp_path / "adapter": f"--model {tiny} --lora.init-from",
+        tmp_path / "adapter": f"{tiny}.*load_adapter",
         "lama2-7b": "Did you mean llama2-7b",
     }.items():
         with pytest.raises(fq.UserError, match=message):
@@ -97,7 +97,7 @@ def test_an_unreachable_preset_says_how_to_log_in_and_never_falls_back(monkeypat
         raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
-    with pytest.raises(fq.UserError, match=r"hf auth login.*--model FOLDER"):
+    with pytest.raises(fq.UserError, match=r"hf auth login.*name='FOLDER'"):
         fq.load("llama2-7b")
 
 

@@ -10,14 +10,13 @@ import torch
 import torch.distributed as dist
 
 import fnqlora as fq
-from fnqlora.sharding import world
 from fnqlora.sharding.units import Unit
 from tests import families
 from tests.helpers import assert_close, examples, gradients, trained_lora
 
 scratch, device, *chosen = Path(sys.argv[1]), *sys.argv[2:]
-fq.shard(*fq.testing.tiny_model(device=device), fq.Placement())  # starts the process group
-rank, size = world.rank(), world.size()
+ranks = fq.shard(*fq.testing.tiny_model(device=device), fq.Placement()).ranks  # It starts the process group.
+rank, size = ranks.rank, ranks.size
 TOLERANCE = 1e-5 if device == "cpu" else 1e-3
 SEQUENCES, MASKS = examples((13, 5, 20, 3, 9))
 BATCH = fq.pack(SEQUENCES, MASKS)
@@ -28,7 +27,7 @@ DESCENT = fq.optim.scale_by_learning_rate(1.0)  # shows the scale of the gradien
 def saved(name, **changes):
     if rank == 0:
         families.save(name, scratch / name, **changes)
-    world.maximum(0)
+    ranks.check_in()
     return scratch / name
 
 

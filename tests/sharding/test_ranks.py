@@ -71,7 +71,7 @@ FAILS_ON_ONE = """
 import os, sys, time
 sys.path.insert(0, ".")
 from fnqlora import cli
-from fnqlora.run import loop
+from fnqlora.train import loop
 def failing(*args, **kwargs):
     print("failing at", time.time(), flush=True)
     raise ValueError("rank " + "one broke")

@@ -19,7 +19,7 @@ def test_resolving(settings, ranks, expected):
 
 
 def test_a_spec_that_does_not_fit_names_those_that_do():
-    with pytest.raises(fq.UserError, match=r"shard 2 --placement\.replicate 3; --placement\.shard 3"):
+    with pytest.raises(fq.UserError, match=r"shard=2, replicate=3`; `shard=3"):
         fq.Placement(shard=4).resolve(6)
     with pytest.raises(fq.UserError, match="torchrun --nproc-per-node 4"):
         fq.Placement(shard=2, replicate=2).resolve(1)

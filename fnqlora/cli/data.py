@@ -1,0 +1,93 @@
+"""`fnqlora data`: what will be learned, shown without loading any weights."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rich.console
+from rich.text import Text
+
+from fnqlora.cli import values
+from fnqlora.cli.flags import ShowDataFlags
+from fnqlora.cli.startup import CONSOLE, start
+from fnqlora.console import printable
+from fnqlora.data import Dataset, Example
+from fnqlora.data.report import counted, size, summary
+from fnqlora.errors import UserError
+
+BINS, BAR = 10, 40
+SHOWN = 1200  # characters of one stretch of a sample
+SIDES = ("chosen", "rejected")
+
+
+def main(flags: ShowDataFlags) -> None:
+    start()
+    tokenizer = values.model_tokenizer(flags)
+    train, held_out = values.datasets(flags.data, tokenizer, flags.seed, values.objective(flags).pairs, CONSOLE)
+    show_data(train, held_out, tokenizer, samples=flags.samples, dump=flags.dump)
+
+
+def show_data(train: Dataset, held_out: Dataset | None, tokenizer: Any, *, samples: int, dump: Path | None) -> None:
+    console = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    split = held_out if held_out is not None and held_out.store is train.store else None
+    lines = summary(train)
+    if held_out is not None:
+        lines += [f"Held out: {line}" for line in ([size(held_out)] if split else summary(held_out))]
+    CONSOLE.say(*lines, "", *_histogram(train.lengths))
+
+    for index in np.linspace(0, len(train) - 1, min(samples, len(train))).round().astype(int):
+        item = train[index]
+        for side, example in zip(SIDES if len(item) == 2 else [""], item, strict=True):
+            title = f"Example {index + 1} {side}".strip()
+            counts = f"{counted(len(example.mask), 'token')}, {counted(example.mask.sum(), 'target')}"
+            console.print(f"\n{title}: {counts}, shown between [[ and ]]", style="bold")
+            console.print(_highlighted(example, tokenizer))
+    if dump is not None:
+        CONSOLE.show(f"\nWrote {counted(_dump(train, split, Path(dump)), 'example')} to {dump}")
+
+
+def _histogram(lengths: np.ndarray) -> list[str]:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = (high - low) // BINS + 1
+    counts = np.bincount((lengths - low) // width)
+    lines = [f"Lengths in tokens: shortest {low:,}, median {np.median(lengths):,.0f}, longest {high:,}"]
+    for index, number in enumerate(counts):
+        first, bar = low + index * width, "#" * int(np.ceil(BAR * number / counts.max()))
+        lines.append(f"{first:>7,} to {min(first + width - 1, high):<7,} {bar:<{BAR}} {number:,}")
+    return lines
+
+
+def _highlighted(example: Example, tokenizer: Any) -> Text:
+    text, end, before = Text(), 0, ""
+    for target, run in itertools.groupby(example.mask):
+        end += len(list(run))
+        # Decoded from the start each time: on its own, a stretch can lose its leading space.
+        so_far = tokenizer.decode(example.input_ids[:end].tolist(), clean_up_tokenization_spaces=False)
+        piece, before = printable(so_far[len(before) :]), so_far
+        if len(piece) > SHOWN:
+            piece = f"{piece[: SHOWN // 2]} (... {len(piece) - SHOWN:,} characters ...) {piece[-SHOWN // 2 :]}"
+        text.append(f"[[{piece}]]" if target else piece, style="bold green" if target else "dim")
+    return text
+
+
+def _dump(train: Dataset, split: Dataset | None, path: Path) -> int:
+    """Writes the examples in file order, those that `split` holds out among them."""
+    if any(path.exists() and Path(name).exists() and path.samefile(name) for name in train.stats.sources):
+        raise UserError(f"--dump {path} would overwrite the data. Name another file.")
+    views = [train] if split is None else [train, split]
+    order = sorted((at, side, i) for side, view in enumerate(views) for i, at in enumerate(view.positions))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w") as file:
+            for _, held, index in order:
+                item = views[held][index]
+                for side, (ids, mask) in zip(SIDES, item, strict=False):
+                    row: dict[str, Any] = {"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()}
+                    row |= {"side": side} if len(item) == 2 else {}
+                    row |= {"held_out": bool(held)} if split is not None else {}
+                    print(json.dumps(row), file=file)
+    except OSError as error:
+        raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
+    return len(order) * len(train[0])

@@ -1,0 +1,277 @@
+"""Each command's flags. They are apart from the commands, so that help and a mistyped flag do not wait for torch."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from tyro.conf import Positional, Suppress
+
+from fnqlora import settings
+from fnqlora.data.config import DataConfig
+from fnqlora.errors import UserError, require_at_least, require_positive
+from fnqlora.io.presets import PRESETS
+from fnqlora.models.lora_config import LoraConfig
+from fnqlora.sharding.spec import Placement
+from fnqlora.train.config import FitConfig, OptimConfig, Switch
+
+Quantize = Literal["nf4", "none"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+RECORDS = {"train": "config.json", "sweep": "sweep.json"}  # where each command that resumes keeps its flags
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraFlags(LoraConfig):
+    """The adapter: y = W x + (alpha / rank) B A x."""
+
+    init_from: str | None = None
+    """Start from this PEFT adapter or finished run. Its rank, alpha, targets and kind are used."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Source(DataConfig):
+    """What one of several sources in a config file may set."""
+
+    weight: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class DataFlags(DataConfig):
+    """Where the data is, and how its rows become examples. A --config file can list several sources."""
+
+    sources: Suppress[tuple[dict[str, Any], ...]] = ()  # what each sets for itself
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sources and self.path:
+            raise UserError("data has both a path and sources. List that path among the sources.")
+        self.each_source()
+
+    @property
+    def given(self) -> bool:
+        return bool(self.path or self.sources)
+
+    @property
+    def holds_out(self) -> bool:
+        configs = [self, *(config for config, _ in self.each_source())]
+        return not self.given or any(config.eval_path or config.eval_fraction for config in configs)
+
+    def each_source(self) -> list[tuple[DataConfig, float]]:
+        """With its weight. What a source leaves out is as for all the data, but for the held-out files."""
+        found: list[tuple[DataConfig, float]] = []
+        for own in self.sources:
+            common: dict[str, Any] = settings.fields_of(self, DataConfig) | {"eval_path": ()}
+            common |= {"eval_fraction": 0.0} if own.get("eval_path") else {}
+            try:
+                source = Source(**common | own)
+                require_positive(weight=source.weight)
+            except UserError as error:
+                raise UserError(f"In source {len(found) + 1}, {', '.join(own['path'])}: {error}") from None
+            found.append((DataConfig(**settings.fields_of(source, DataConfig)), source.weight))
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Inputs:
+    """The first flags of train. A dataclass lists the fields of its last base first."""
+
+    config: str | None = None
+    """A YAML file of settings, nested as the flags are, or a run's config.json. Flags override it."""
+    model: str = "smollm2-135m"
+    """A preset such as llama2-7b, a hub id or a folder."""
+    quantize: Quantize = "nf4"
+    """How the frozen base is stored. none is plain LoRA."""
+    random_weights: bool = False
+    """Use the model's true shapes with random values and no download. For benchmarks and dry runs."""
+    lora: LoraFlags = dataclasses.field(default_factory=LoraFlags)
+    data: DataFlags = dataclasses.field(default_factory=DataFlags)
+    loss: str = "sft"
+    """sft is cross-entropy on the targets. dpo needs prompt/chosen/rejected data. FILE.py:NAME is your own loss_fn."""
+    dpo_beta: float = 0.1
+    """How closely DPO keeps to its reference."""
+    optim: OptimConfig = dataclasses.field(default_factory=OptimConfig)
+    out: str | None = None
+    """The run's folder. The default is a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --out, or start it if it has no checkpoint. Flags left out are taken from there."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainFlags(FitConfig, _Inputs):
+    """Fine-tune a model. With no flags, a small model learns a built-in task."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N. The default is a GPU if there is one."""
+    dtype: Dtype = "auto"
+    """For computing. The default is bfloat16 on a GPU that has it, float16 on an older one if the model tolerates
+    it, and otherwise float32. Adapters stay in float32."""
+    deterministic: bool = False
+    """Use CUDA kernels that repeat bit for bit. The CPU always does."""
+    compile: Switch = "auto"
+    """Compile the blocks. auto does only where that was measured to be faster, which so far is nowhere."""
+    offload: tuple[Literal["activations", "embedding"], ...] = ()
+    """Keep in host memory the inputs of recomputed blocks, the input embedding, or both."""
+    placement: Placement = dataclasses.field(default_factory=Placement)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(dpo_beta=self.dpo_beta)
+        if self.loss not in ("sft", "dpo") and not all(self.loss.rpartition(":")):
+            raise UserError(f"--loss is {self.loss!r}. Pass sft, dpo, or FILE.py:NAME for a function of your own.")
+        if self.resume and self.out is None:
+            raise UserError("--resume needs --out, the folder of the run to continue.")
+
+    def to_json(self) -> dict[str, Any]:
+        """As a run records them, with paths made absolute, so that it resumes from any directory."""
+
+        def absolute(name: Any) -> Any:
+            return os.path.abspath(name) if name and os.path.exists(name) else name
+
+        stored = settings.to_json(self) | {"config": None, "out": None, "resume": False}
+        for data in stored["data"], *stored["data"]["sources"]:
+            data |= {name: list(map(absolute, data[name])) for name in ("path", "eval_path") if name in data}
+            data |= {"template": absolute(data["template"])} if "template" in data else {}
+        stored["lora"]["init_from"] = absolute(self.lora.init_from)
+        path, colon, name = self.loss.rpartition(":")
+        model = self.model if self.model in PRESETS else absolute(self.model)
+        return stored | {"model": model, "loss": absolute(path) + colon + name}
+
+
+@dataclasses.dataclass(frozen=True)
+class ShowDataFlags(TrainFlags):
+    """Show what train would learn from the data, without loading weights."""
+
+    samples: int = 3
+    """How many examples to show."""
+    dump: Path | None = None
+    """Write every kept example here, in file order, as JSON Lines with input_ids and mask."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(0, samples=self.samples)
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanFlags(TrainFlags):
+    """Predict the memory and traffic of train, without weights. --device cuda works without a GPU."""
+
+    devices: int = 1
+    """How many ranks to plan for."""
+    json: bool = False
+    """Print the plan as JSON."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, devices=self.devices)
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepFlags(TrainFlags):
+    """Train every combination of some settings over one copy of the base, and rank them."""
+
+    lrs: tuple[float, ...] = ()
+    """Values of --optim.lr."""
+    ranks: tuple[int, ...] = ()
+    """Values of --lora.rank."""
+    alphas: tuple[float, ...] = ()
+    """Values of --lora.alpha."""
+    dropouts: tuple[float, ...] = ()
+    """Values of --lora.dropout."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckFlags:
+    """Test and time every fast path on this machine. It downloads nothing, and exits with 0 if all are right."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N."""
+    json: bool = False
+    """Print the results as JSON."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFlags:
+    run: Positional[Path]
+    """A run's folder, or a PEFT adapter's."""
+    step: int | Literal["best"] | None = None
+    """Use the checkpoint of this step, or of the lowest held-out loss. The default is the final state, or the
+    newest checkpoint."""
+    model: str | None = None
+    """Where the base model is now, if it has moved."""
+
+
+@dataclasses.dataclass(frozen=True)
+class InferenceFlags(RunFlags):
+    quantize: Quantize | None = None
+    """How the base is stored. The default is as in training."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N."""
+    dtype: Dtype = "auto"
+    """For computing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalFlags(InferenceFlags):
+    """Loss and perplexity of the base and the adapter, on --data.path or the run's held-out set."""
+
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    exact_match: bool = False
+    """Also generate each last reply, and count those that equal the data's."""
+    json: bool = False
+    """Print the results as JSON."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerateFlags(InferenceFlags):
+    """Answer a prompt with a trained adapter, through the template used in training."""
+
+    prompt: str
+    """The user's turn."""
+    system: str | None = None
+    """A system turn before it."""
+    max_new_tokens: int = 256
+    """Stop after this many tokens, if the turn has not ended."""
+    temperature: float = 0.0
+    """0 is greedy. Above that, sample."""
+    top_p: float = 1.0
+    """Sample from the likeliest tokens that have this much probability together."""
+    seed: int = 0
+    """For sampling."""
+    compare: bool = False
+    """Show the base model's answer too."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, max_new_tokens=self.max_new_tokens)
+        require_at_least(0, temperature=self.temperature)
+        if not 0 < self.top_p <= 1 or (self.top_p != 1 and not self.temperature):
+            raise UserError("--top-p must be above 0 and at most 1, and needs a --temperature above 0.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportFlags(RunFlags):
+    """Write a run's adapter in PEFT's format, or merged into its base as a Hugging Face model."""
+
+    to: Path
+    """A new folder."""
+    format: Literal["peft", "merged"] = "peft"
+    """The adapter alone, or a whole model."""
+    base: Literal["original", "dequantized"] = "original"
+    """What to merge into: the stored weights, or their NF4 values, which reproduces the trained model."""
+    dtype: Dtype = "auto"
+    """Of the merged weights. The default is the base's own."""
+
+    def __post_init__(self) -> None:
+        if self.format == "peft" and (self.base, self.dtype) != ("original", "auto"):
+            raise UserError("--base and --dtype apply to a merged model. Pass --format merged.")
+
+
+COMMANDS: dict[str, type] = {  # Each has a module of its name, whose `main` takes these.
+    "train": TrainFlags,
+    "data": ShowDataFlags,
+    "plan": PlanFlags,
+    "eval": EvalFlags,
+    "generate": GenerateFlags,
+    "export": ExportFlags,
+    "sweep": SweepFlags,
+    "check": CheckFlags,
+}

@@ -1,0 +1,117 @@
+"""From words to flags. Those left out come from `--config`, then from the run that is resumed, then from defaults."""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from fnqlora import settings
+from fnqlora.cli.config_file import ConfigFile
+from fnqlora.cli.flags import COMMANDS, RECORDS, EvalFlags, TrainFlags
+from fnqlora.cli.spelling import as_flags
+from fnqlora.data.config import DataConfig
+from fnqlora.errors import UserError
+from fnqlora.runs import record
+
+
+class BadFlags(Exception):
+    """With tyro's own complaint."""
+
+
+def parse(command: str, words: Sequence[str]) -> Any:
+    kind = COMMANDS[command]
+    if issubclass(kind, TrainFlags):
+        return _layered(command, words)
+    flags = _tyro(command, words)
+    if kind is EvalFlags and (saved := record.read(flags.run / RECORDS["train"])):
+        own = {name: saved.settings["data"].get(name) for name in _OF_THE_ROWS}
+        return _tyro(command, words, dataclasses.replace(flags, data=DataConfig(**own)))
+    return flags
+
+
+# What eval takes from the run's data settings. Its tokenizer carries the chat template already.
+_OF_THE_ROWS = ("max_length", "overlong", "prompt", "completion", "shape", "train_on_all", "skip_bad_rows")
+
+
+def _layered(command: str, words: Sequence[str]) -> Any:
+    kind, early = COMMANDS[command], _early(words)
+    given = {re.sub(r"(^|\.)no_", r"\1", w[2:].partition("=")[0].replace("-", "_")) for w in words if w[:2] == "--"}
+    stored, lines = _config(Path(early.config), kind) if early.config else ({}, {})
+    out, resume = early.out or stored.get("out"), stored.get("resume") if early.resume is None else early.resume
+    if resume and out and command in RECORDS:
+        stored = _overlay(_resumed(Path(out, RECORDS[command])), stored)
+    if sources := stored.get("data", {}).get("sources"):  # Flags win over each source's own settings too.
+        kept = [{name: value for name, value in source.items() if f"data.{name}" not in given} for source in sources]
+        stored["data"]["sources"] = [] if "data.path" in given else kept
+
+    try:
+        return _tyro(command, words, settings.from_json(kind, stored, check=False))
+    except UserError as error:
+        named = as_flags(str(error))
+        line = next(
+            (n for name, n in lines.items() if name not in given and as_flags(f"`{name}`") + " " in named), None
+        )
+        raise UserError(f"{early.config}, line {line}: {error}") if line else error from None
+
+
+def _early(words: Sequence[str]) -> argparse.Namespace:
+    """The flags that say where the others come from. What is wrong with them is left to tyro."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", nargs="?")
+    parser.add_argument("--out", nargs="?")
+    parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
+    return parser.parse_known_args(words)[0]
+
+
+def _config(path: Path, kind: type) -> tuple[dict[str, Any], dict[str, int]]:
+    """The settings in a YAML file or a run's record, and the line of each if there are lines."""
+    with contextlib.suppress(UserError):  # It is no JSON.
+        if path.suffix == ".json" and (saved := record.read(path)):
+            known = {field.name for field in dataclasses.fields(kind)}
+            return ({name: value for name, value in saved.settings.items() if name in known}, {})
+    file = ConfigFile(path, kind)
+    return file.settings, file.lines
+
+
+def _resumed(path: Path) -> dict[str, Any]:
+    """A run's or a sweep's flags, less a layout that was meant for another number of ranks."""
+    if (saved := record.read(path)) is None:
+        return {}
+    if saved.from_python:
+        raise UserError(
+            f"{path.parent} was started by fq.fit, with values that no flag names. Call that again with resume=True, "
+            f"or start a new run from its adapter with `lora={str(path.parent)!r}`."
+        )
+    same_ranks = saved.chosen["ranks"] == int(os.environ.get("WORLD_SIZE", 1))
+    return _overlay(
+        saved.settings, {"profile": False, "placement": {} if same_ranks else {"shard": None, "replicate": None}}
+    )
+
+
+def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    if "path" in above or "sources" in above:  # One replaces the other.
+        below = below | {"path": [], "sources": []}
+    nested = {name: _overlay(below[name], value) for name, value in above.items() if isinstance(below.get(name), dict)}
+    return below | above | nested
+
+
+def _tyro(command: str, words: Sequence[str], default: Any = tyro.MISSING_NONPROP) -> Any:
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            return tyro.cli(COMMANDS[command], args=words, prog=f"fnqlora {command}", default=default)
+    except SystemExit as exit_:
+        cause: BaseException | None = exit_
+        while cause := cause and cause.__context__:  # tyro also catches what a config's own check raises.
+            if isinstance(cause, UserError):
+                raise cause from None
+        if exit_.code:
+            raise BadFlags(complaint.getvalue().rstrip()) from None
+        raise

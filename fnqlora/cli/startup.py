@@ -1,0 +1,25 @@
+"""Settings of the whole process, which only the command line may change."""
+
+import os
+
+import torch
+import transformers
+
+from fnqlora.cli.spelling import as_flags
+from fnqlora.console import Console
+from fnqlora.io import load
+from fnqlora.train import process
+
+CONSOLE = Console(spell=as_flags)
+
+
+def start(device_name: str = "cpu", deterministic: bool = False) -> torch.device:
+    transformers.logging.set_verbosity_error()
+    process.keep_freed_memory()
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    device = load.choose_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,79 @@
+"""`fnqlora sweep`: ordinary runs, one after another, over one base and one pass of tokenising."""
+
+import dataclasses
+import itertools
+import math
+from pathlib import Path
+
+from fnqlora import settings
+from fnqlora.cli import train, values
+from fnqlora.cli.flags import RECORDS, SweepFlags, TrainFlags
+from fnqlora.errors import UserError
+from fnqlora.runs import record, report
+from fnqlora.runs.run import Run
+from fnqlora.train import resuming
+from fnqlora.train.loop import Diverged
+
+_AXES = {
+    "lrs": ("optim", "lr"),
+    "ranks": ("lora", "rank"),
+    "alphas": ("lora", "alpha"),
+    "dropouts": ("lora", "dropout"),
+}
+
+
+def main(flags: SweepFlags) -> None:
+    if not flags.data.holds_out:
+        raise UserError("A sweep ranks runs by held-out loss. Pass --data.eval-fraction or --data.eval-path.")
+    combinations = _combinations(flags)
+    sweep, device = train.open_folder(flags, f"{Path(flags.model).name}-sweep")
+    runs = {name: Run(sweep.path / name, sweep.console, ranks=sweep.ranks) for name in combinations}
+    with sweep.claim(flags.resume, RECORDS["sweep"]), train.saying_how_to_resume("sweep", sweep, more_to_do=True):
+        # All share the layout of the one that needs the most memory.
+        hungriest = max(combinations.values(), key=lambda own: (own.lora.rank, own.lora.dropout))
+        inputs = train.prepare(hungriest, sweep, device, next(iter(runs.values())).read())
+        for name, own in combinations.items():  # Any of them is refused before anything is trained or written.
+            model, start = values.adapter(own.lora, inputs.base.model)
+            fixed = resuming.fixed_values(model, inputs.dataset, start, inputs.objective, own.optim, own)
+            resuming.check_same(runs[name], fixed, own.to_json())
+        if sweep.ranks.first:
+            stored = record.Record(flags.to_json(), {}, {"ranks": sweep.ranks.size}, 0, chat=False)
+            record.write(sweep.path / RECORDS["sweep"], stored)
+
+        for number, (name, own) in enumerate(combinations.items(), 1):
+            sweep.console.say("", f"Run {number} of {len(runs)}: {name}")
+            try:
+                train.fit(dataclasses.replace(own, resume=True, out=str(runs[name].path)), runs[name], inputs)
+            except Diverged as error:
+                sweep.console.warn(str(error))
+        if sweep.ranks.first:
+            _rank(sweep, runs)
+
+
+def _combinations(flags: SweepFlags) -> dict[str, TrainFlags]:
+    """Each run's flags, by the name of its folder."""
+    axes = {_AXES[axis]: dict.fromkeys(getattr(flags, axis)) for axis in _AXES if getattr(flags, axis)}
+    if not axes:
+        raise UserError("There is nothing to sweep. Pass lists such as --lrs 1e-4 3e-4 or --ranks 4 16.")
+    runs = {}
+    for chosen in itertools.product(*axes.values()):
+        own, parts = TrainFlags(**settings.fields_of(flags, TrainFlags)), []
+        for (section, name), value in zip(axes, chosen, strict=True):
+            own = dataclasses.replace(own, **{section: dataclasses.replace(getattr(own, section), **{name: value})})
+            parts.append(f"{name}{value}")
+        runs["-".join(parts)] = own
+    return runs
+
+
+def _rank(sweep: Run, runs: dict[str, Run]) -> None:
+    def final_loss(run: Run) -> float:
+        saved, losses = run.read(), run.held_out_losses()
+        return losses[max(losses)] if saved and saved.finished and losses else math.inf
+
+    results = sorted((final_loss(run), name) for name, run in runs.items())
+    ranking = [(name, f"{loss:.4f}" if loss < math.inf else "diverged") for loss, name in results]
+    report.write_sweep(sweep, ranking)
+    sweep.console.show(
+        "", "Held-out loss, the best first:", *(f"  {loss:>9}  {runs[name].path}" for name, loss in ranking)
+    )
+    sweep.console.show(f"Their curves are in {sweep.report}")

@@ -1,0 +1,149 @@
+"""`fnqlora train`."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict
+
+import fnqlora as fq
+from fnqlora import data, settings
+from fnqlora.cli import startup, values
+from fnqlora.cli.flags import TrainFlags
+from fnqlora.data import report, task
+from fnqlora.io import load
+from fnqlora.runs import metrics
+from fnqlora.runs.record import Record
+from fnqlora.runs.run import Request, Run
+from fnqlora.sharding import world
+from fnqlora.sharding.base import units_of
+from fnqlora.train import answers
+from fnqlora.train.fit import Stopped
+from fnqlora.train.objectives import Objective
+from fnqlora.train.recovery import OutOfMemory
+
+_SHOWN = 3
+
+
+class Inputs(NamedTuple):
+    """What the runs of a sweep have in common."""
+
+    base: load.UnreadBase
+    dataset: data.Dataset
+    held_out: data.Dataset | None
+    objective: Objective
+
+
+def main(flags: TrainFlags) -> None:
+    run, device = open_folder(flags, Path(flags.model).name)
+    with run.claim(flags.resume) as run, saying_how_to_resume("train", run, more_to_do=False):
+        inputs = prepare(flags, run, device, run.read())
+        state = fit(flags, run, inputs)
+        own_task = not (flags.data.given or flags.data.eval_path or flags.data.eval_fraction or flags.data.train_on_all)
+        if own_task and inputs.held_out and not flags.random_weights:
+            _show_answers(run, inputs.base, state.lora, inputs.held_out)
+
+
+def open_folder(flags: TrainFlags, label: str) -> tuple[Run, torch.device]:
+    """Configure this process, join the other ranks, and name the run's folder."""
+    metrics.check_installed(flags.log_to)
+    device = startup.start(flags.device, flags.deterministic)
+    flags.placement.resolve(world.size())  # to refuse a wrong one before waiting for other ranks
+    ranks = world.join(device)
+    path = Path(flags.out) if flags.out else ranks.from_first(_new_folder(label) if ranks.first else None)
+    return Run(path, dataclasses.replace(startup.CONSOLE, quiet=not ranks.first), ranks=ranks), device
+
+
+def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | None) -> Inputs:
+    """The quickest to refuse first. `saved` is the record of a run to continue."""
+    config = values.model_config(flags, shapes_suffice=flags.random_weights)
+    dtype = load.common_dtype(run.ranks, load.choose_dtype(flags.dtype, device, config))
+    if saved and (flags.dtype, dtype, saved.fixed["dtype"]) == ("auto", torch.float16, "float32"):
+        dtype = torch.float32  # as it began
+    model = dataclasses.replace(values.model(flags, config, device, dtype), ranks=run.ranks)
+    model, start = values.adapter(flags.lora, model)
+    objective, options = values.objective(flags, start), values.grids(flags.placement, run.ranks.size)
+    units_of(model, options[-1])
+
+    dataset, held_out = values.datasets(
+        flags.data, values.model_tokenizer(flags), flags.seed, objective.pairs, run.console
+    )
+    if not flags.data.given:
+        run.console.say("No --data.path was given, so this run trains on a built-in task.")
+    run.console.say(*report.summary(dataset), *([f"Held out: {report.size(held_out)}"] if held_out else []))
+    if flags.random_weights:
+        run.console.warn("RANDOM WEIGHTS: this is a dry run, and its adapter is of no use with the real model.")
+
+    as_before = saved and saved.settings["memory_gb"] == flags.memory_gb and saved.chosen["placement"]
+    options = [grid for grid in options if str(grid) == as_before] or options
+    _, base = load.open_base(model, options[0], flags.random_weights, run.console.warn)
+    if len(options) > 1:
+        fit_config = objective.constrain(values.fit_config(flags))
+        base.grid = values.first_fitting(options, base.model, dataset, fit_config, run.ranks, device).grid
+    return Inputs(base, dataset, held_out, objective)
+
+
+def fit(flags: TrainFlags, run: Run, inputs: Inputs) -> fq.TrainState:
+    base, dataset, held_out, objective = inputs
+    model, start = values.adapter(flags.lora, base.model)
+    arguments = vars(values.fit_config(flags)).copy()
+    arguments |= {f"checkpoint_{name}": value for name, value in vars(arguments.pop("checkpoint")).items()}
+    run = dataclasses.replace(run, request=Request(flags.to_json(), settings.to_json(TrainFlags())))
+    return fq.fit(
+        model, base, dataset, run, loss_fn=objective, optimizer=flags.optim, lora=start, held_out=held_out,
+        resume=flags.resume, **arguments,
+    )  # fmt: skip
+
+
+@contextlib.contextmanager
+def saying_how_to_resume(command: str, run: Run, more_to_do: bool) -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemory as error:
+        raise OutOfMemory(f"{error}\nAdd flags to: {_resume_command(command, run)}") from error
+    except Stopped as stopped:
+        if more_to_do or not stopped.finished:
+            run.console.show(f"Saved step {stopped.step}. To go on, run:", f"  {_resume_command(command, run)}")
+            raise SystemExit(128 + stopped.number) from None
+
+
+def _resume_command(command: str, run: Run) -> str:
+    script = sys.argv[0] if sys.argv[0].endswith("train.py") else None
+    if run.ranks.size == 1:
+        start = ["python", script] if script else ["fnqlora", command]
+    else:
+        start = ["torchrun", "--nproc-per-node", str(world.local_size())]
+        if (nodes := run.ranks.size // world.local_size()) > 1:
+            address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+            start += ["--nnodes", str(nodes), "--rdzv-backend", "c10d", "--rdzv-endpoint", address]
+        start += [script] if script else ["-m", "fnqlora", command]
+    return shlex.join([*start, "--resume", "--out", str(run.path)])
+
+
+def _new_folder(label: str) -> Path:
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    for attempt in itertools.count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path
+
+
+def _show_answers(run: Run, base: load.UnreadBase, lora: TensorDict, held_out: data.Dataset) -> None:
+    """What the built-in task has taught the model."""
+    tokenizer, examples = answers.trained_tokenizer(held_out), [held_out[i][0] for i in range(_SHOWN)]
+    before, after = (answers.answer(base.model, base.read(), x, tokenizer, True, examples) for x in (None, lora))
+    run.console.show("", "Held-out sentences, before and after training:")
+    for row, *pair in zip(task.generate()[1], before, after, strict=False):
+        old, new = (" ".join(answer.given.split()) for answer in pair)
+        verdict = "right" if new == row["completion"] else "wrong"
+        run.console.show(f"  {row['prompt']}", f"    before: {old}", f"    after:  {new}  ({verdict})")

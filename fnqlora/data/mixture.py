@@ -1,0 +1,52 @@
+"""Several datasets as one, each as often as its weight says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fnqlora.data import cache
+from fnqlora.data.dataset import Dataset
+from fnqlora.data.stats import Stats, Tally, joined
+from fnqlora.errors import UserError
+
+
+def mix(
+    sources: Sequence[Dataset], weights: Sequence[float], held_out: Sequence[Dataset], seed: int
+) -> tuple[Dataset, Dataset | None]:
+    """The training set and the held-out set. An epoch has each item of a source `weight` times.
+
+    For a weight's fraction, the seed chooses the items. Held-out items count once.
+    """
+    whole = _concatenate([*sources, *held_out])
+    random, start = np.random.RandomState(seed % 2**32), 0
+    chosen, stats = [], []
+    for number, (source, weight) in enumerate(zip(sources, weights, strict=True), 1):
+        count = max(1, round(weight * len(source)))
+        chosen.append(start + np.sort(np.resize(random.permutation(len(source)), count)))
+        note = f"source {number} has weight {weight:g}: an epoch takes {count:,} examples from its {len(source):,}"
+        stats.append(replace(source.stats, file_notes=source.stats.file_notes | {note: Tally(1, 0, "")}))
+        start += len(source)
+    whole = replace(whole, stats=joined(stats))
+    return whole.select(np.concatenate(chosen)), whole.select(np.arange(start, len(whole))) if held_out else None
+
+
+def _concatenate(parts: Sequence[Dataset]) -> Dataset:
+    """Through the cache, so that the tokens stay on disk."""
+    first = parts[0]
+    templates = {part.template for part in parts} - {None}
+    if len(templates) > 1:
+        raise UserError("The sources have different chat templates, and a model learns one. Set `template` once.")
+    for part in parts:
+        if (part.holds_pairs, list(part.extras)) != (first.holds_pairs, list(first.extras)):
+            names = f"{first.stats.sources[0]} and {part.stats.sources[0]}"
+            raise UserError(f"{names} cannot be mixed. All sources or none must hold pairs, with the same `extras`.")
+
+    def build(write: cache.Write) -> tuple[str | None, Stats]:
+        for part in parts:
+            columns = list(part.extras.values())
+            write((item, [column[i] for column in columns]) for i, item in enumerate(part))
+        return next(iter(templates), None), Stats()
+
+    name = cache.key([(part.fingerprint, part.template) for part in parts])
+    return replace(cache.cached(name, build, len(first[0]), tuple(first.extras)), tokenizer=first.tokenizer)

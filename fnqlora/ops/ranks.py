@@ -1,0 +1,52 @@
+"""The processes that work together. They come with a placement, never from the environment."""
+
+import contextlib
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """One process, on its own. `sharding/world.py` has the kind that talks to others."""
+
+    rank, size = 0, 1
+
+    @property
+    def first(self) -> bool:
+        """Whether this is the rank that prints and writes."""
+        return self.rank == 0
+
+    def max_over_ranks(self, value: int) -> int:
+        """It waits for no GPU, and is also a check-in."""
+        return value
+
+    def max_by_name(self, **values: int) -> dict[str, int]:
+        return values
+
+    def check_in(self) -> None:
+        """Wait for the other ranks, and raise `Abandoned` if one of them has called `abandon` instead."""
+        self.max_over_ranks(0)
+
+    def abandon(self, code: int) -> int:
+        """Meet the others at their next check-in. Several may do so at once, and all learn the largest code."""
+        return code
+
+    def lockstep(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around the collectives of work that may be abandoned, so that no rank enters one alone."""
+        return contextlib.nullcontext()
+
+    def everyone(self, value: T) -> list[T]:
+        """Each rank's value."""
+        return [value]
+
+    def from_first(self, value: Any) -> Any:
+        return value
+
+    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Float32 tensors summed over the ranks, in one collective."""
+        return tensors
+
+
+ALONE = Ranks()

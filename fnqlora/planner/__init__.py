@@ -1,0 +1,1 @@
+"""Memory and traffic, predicted from shapes."""

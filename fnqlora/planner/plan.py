@@ -1,0 +1,148 @@
+"""Predicting a run's memory and traffic from the shapes of its trees, and choosing settings that fit."""
+
+import bisect
+import dataclasses
+from typing import Any
+
+import torch
+
+from fnqlora.core import tree
+from fnqlora.data.steps import Division
+from fnqlora.models.layers import MLP_SLICE
+from fnqlora.models.model import Model
+from fnqlora.ops import logprobs
+from fnqlora.planner import activations, machine
+from fnqlora.planner.workload import Work, Workload
+from fnqlora.sharding.base import units_of
+from fnqlora.sharding.spec import REST, Grid
+
+GIB = 2**30
+# Micro-batch sizes to try, the fastest first. Below the last, dequantising costs more than recomputing.
+MICRO_TOKENS = {"cpu": (768, 384), "cuda": (8192, 4096, 2048)}
+# Python with its libraries on the CPU; the CUDA context, which no allocator statistic shows, on a GPU.
+RUNTIME = {"cpu": int((1.0 if torch.version.cuda else 0.7) * GIB), "cuda": int(0.6 * GIB)}
+_HOST_SLACK = 1.25  # resident memory also counts the holes that freed activations leave in the heap
+_HEADROOM = {"cpu": 1.0, "cuda": 0.92}  # the share of a device that fragmentation leaves usable
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One way to carry out a run. Bytes are those of one device."""
+
+    model: Model  # with its remat and offload
+    grid: Grid
+    device: str  # "cpu" or "cuda": the one planned for, which this machine need not have
+    saved: activations.Saved
+    micro_tokens: int
+    share_prefixes: bool
+    workload: Workload
+    budget: float | None  # what it has to fit in, if that is known
+
+    def replace(self, **changes: Any) -> "Plan":
+        """With other values of its own fields, or of its model's."""
+        of_model = {name: changes.pop(name) for name in list(changes) if not hasattr(self, name)}
+        model = dataclasses.replace(self.model, **of_model) if of_model else self.model
+        return dataclasses.replace(self, model=model, **changes)
+
+    def division(self, rank: int) -> Division:
+        padded = not self.model.skeleton.packed
+        return Division(self.micro_tokens, self.share_prefixes, padded, rank, self.grid.world_size)
+
+    @property
+    def work(self) -> Work:
+        return self.workload(self.grid.world_size, self.micro_tokens)
+
+    def memory(self) -> dict[str, int]:
+        """The bytes at the peak, by kind."""
+        model, ranks = self.model, self.grid.world_size if self.grid.shards_adapters else 1
+        adapter = tree.nbytes(model.lora_shapes)
+        base, gathered = self._base()
+        memory = {"base": base, "adapters": adapter // ranks, "optimizer": 2 * adapter // ranks}
+        # A pure step holds its gradients, the new state and a joined copy beside the old. Activations are gone by then.
+        update = {"gradients": adapter + (9 if ranks == 1 else 6) * adapter // ranks, "activations": 0, "gathered": 0}
+        backward = {"gradients": (4 if ranks == 1 else 5) * adapter, "activations": self._activations()}
+        backward["gathered"] = gathered
+        return memory | max(backward, update, key=lambda m: sum(m.values())) | {"runtime": RUNTIME[self.device]}
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.memory().values())
+
+    @property
+    def fits(self) -> bool:
+        return self.budget is None or self.peak_bytes <= self.budget * _HEADROOM[self.device]
+
+    def traffic(self) -> dict[str, int]:
+        """The bytes that one rank brings together in a step."""
+        spec, adapter = self.grid.spec, tree.nbytes(self.model.lora_shapes)
+        passes = self.work.passes
+        sizes, blocks = self._units(), {site.name for site in self.model.skeleton.blocks}
+        again = {u: passes * (1 + (u in blocks)) for u in sizes if u != REST and spec.reshard_after_forward}
+        return {
+            "base_gathered": sum(size * again.get(unit, 1) for unit, size in sizes.items()),
+            "adapters_gathered": adapter if self.grid.shards_adapters else 0,
+            "gradients_reduced": adapter if self.grid.world_size > 1 else 0,
+        }
+
+    def _units(self) -> dict[str, int]:
+        shapes = self.model.base_shapes
+        return {u: tree.nbytes([shapes[n] for n in names]) for u, names in units_of(self.model, self.grid)[1].items()}
+
+    def _base(self) -> tuple[int, int]:
+        """What is stored, and the most that is gathered at once."""
+        model, units, on_gpu = self.model, self._units(), self.device == "cuda"
+        kept = tree.nbytes({n: x for n, x in model.base_shapes.items() if not (on_gpu and n in model.host_leaves)})
+        share = 0 if on_gpu and self.grid.spec.cpu_offload else sum(units.values()) // self.grid.shard
+        stored = kept - sum(units.values()) + share
+        if not units:
+            return stored, 0
+        rest, copies = units.pop(REST, 0), 2 if self.grid.shard > 1 else 1  # FSDP copies out of a buffer
+        block = max(units.get(site.name, 0) for site in model.skeleton.blocks)
+        passing = max(copies * max(units.values()), (1 + copies) * block)
+        return stored, rest + (passing if self.grid.spec.reshard_after_forward else sum(units.values()) + block)
+
+    def _activations(self) -> int:
+        model, rows, item = self.model, self.work.rows, self.model.dtype.itemsize
+        vocabulary, width = model.skeleton.head_shape
+        sliced = self.saved.mlp * (rows > MLP_SLICE)
+        blocks = [rows * (size - sliced) for size in self.saved.blocks]
+        on_host = self.device == "cuda" and "activations" in model.offload
+        inputs = 0 if on_host else model.remat * rows * width * item
+        # One block's gradients in flight, and its activations if they are recomputed.
+        working = (max(blocks) + MLP_SLICE * sliced) * (1.5 if model.remat else 0.5)
+        largest = max(model.skeleton.shapes[f"{name}.weight"].numel() for name in model.skeleton.block_linears)
+        dense = 2 * largest * item if self.device == "cuda" else 0  # two projections at once, or DoRA's in float32
+        working += 3 * rows * width * item if model.lora.dropout else 0  # a copy for each of q, k and v
+        tile_rows, tile_columns = logprobs.tile_shape(torch.device(self.device), rows)
+        per_logit = 20 if model.skeleton.head.name in model.targets else 10
+        logits = per_logit * min(rows, tile_rows) * min(vocabulary, tile_columns)
+        kept = sum(blocks[model.remat :]) + inputs
+        peak = kept + max(working + dense, rows * self.saved.outside + logits)
+        return int(peak * (1 if self.device == "cuda" else _HOST_SLACK))
+
+
+def budget(memory_gb: float | None, device: torch.device) -> float | None:
+    if memory_gb:
+        return memory_gb * GIB
+    free = machine.memory_to_plan_for(device)
+    # A plan counts CUDA's context, which asking for the free memory has made already.
+    return free + RUNTIME["cuda"] if free is not None and device.type == "cuda" else free
+
+
+def choose(plan: Plan, *, micro_tokens: bool, remat: bool) -> Plan:
+    """The fastest plan that fits, varying only what is named; or else the leanest."""
+    for size in MICRO_TOKENS[plan.device] if micro_tokens else (plan.micro_tokens,):
+        plan = plan.replace(micro_tokens=size)
+        if plan.fits:
+            return _widened(plan) if micro_tokens else plan
+    if not remat:
+        return plan
+    blocks = range(len(plan.model.skeleton.blocks))
+    return plan.replace(remat=bisect.bisect_left(blocks, True, key=lambda count: plan.replace(remat=count).fits))
+
+
+def _widened(plan: Plan) -> Plan:
+    """Each micro-batch computes a shared prefix again, so a long one is worth larger micro-batches."""
+    wider = (plan.replace(micro_tokens=plan.micro_tokens * factor) for factor in (2, 4, 8))
+    fitting = [plan, *(candidate for candidate in wider if candidate.fits)]
+    return next(p for p in fitting if p.work.computed <= 1.15 * fitting[-1].work.computed)

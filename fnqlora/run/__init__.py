@@ -1,1 +1,0 @@
-"""What has effects: settings, the training loop, metrics, reports, plans and sweeps."""

@@ -1,0 +1,1 @@
+"""The run folder as one value: its record, checkpoints, metrics and report."""

@@ -1,0 +1,70 @@
+"""Curves of metrics, as SVG."""
+
+import io
+from collections.abc import Callable, Mapping
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+
+from fnqlora.runs.metrics import OWN, Row
+
+Charts = dict[str, Callable[[Row], float | None]]  # by title: a row's value, if it has one
+USUAL: Charts = {
+    "Loss": lambda row: row.get("loss"),
+    "Held-out loss": lambda row: row.get("eval_loss"),
+    "Learning rate": lambda row: row.get("lr"),
+    "Gradient norm": lambda row: row.get("grad_norm"),
+    "Tokens a second": lambda row: row["tokens"] / row["seconds"] if "tokens" in row else None,
+    "Peak memory (GiB)": lambda row: row["peak_memory_bytes"] / 2**30 if "tokens" in row else None,
+}
+_FROM_ZERO = list(USUAL)[2:]
+_POINTS = 1000  # a longer curve is averaged down to this many
+_DRAWN = ("loss", "eval_loss", "lr", "grad_norm", "tokens", "target_tokens", "skipped")
+
+
+def of_aux(rows: list[Row]) -> Charts:
+    """One for each further value that the loss gave."""
+    names = dict.fromkeys(name for row in reversed(rows) for name in row if name not in (*OWN, *_DRAWN))
+    ordered = sorted(names, key=lambda name: (name.removeprefix("eval_"), name.startswith("eval_")))
+    return {name: methodcaller("get", name) for name in ordered}
+
+
+def draw(runs: Mapping[str, list[Row]], charts: Charts, best: int | None = None) -> str:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    columns = min(3, len(charts))
+    rows, svg = -(-len(charts) // columns), io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
+        figure = Figure(figsize=(12, 3.2 * rows + (len(runs) > 1)), layout="constrained")
+        for number, (title, value) in enumerate(charts.items(), 1):
+            axes = figure.add_subplot(rows, columns, number)
+            for name, own in runs.items():
+                _plot(axes, name, np.array([(row["step"], y) for row in own if (y := value(row)) is not None]))
+            _finish(axes, title)
+            if title == "Held-out loss" and best is not None:
+                axes.axvline(best, color="grey", linestyle=":")
+                axes.set_title(f"best at step {best}", loc="right", color="grey", fontsize="medium")
+        if len(runs) > 1:
+            figure.axes[-1].legend(frameon=False)
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def _plot(axes: Any, label: str, points: np.ndarray) -> None:
+    if len(points):
+        means = np.array([part.mean(0) for part in np.array_split(points, min(len(points), _POINTS))])
+        axes.plot(*means.T, label=label, marker="o" if len(points) < 15 else None, markersize=4)
+
+
+def _finish(axes: Any, title: str) -> None:
+    if not axes.lines:
+        axes.text(0.5, 0.5, "not measured", ha="center", color="grey", transform=axes.transAxes)
+    elif title in _FROM_ZERO:
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    axes.set_title(title, loc="left")
+    axes.set_xlabel("step")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)

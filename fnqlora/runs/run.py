@@ -1,0 +1,122 @@
+"""A run's folder. Every rank may read it, and the first writes."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from fnqlora.console import Console
+from fnqlora.errors import UserError
+from fnqlora.io import checkpoint, files
+from fnqlora.ops.ranks import ALONE, Ranks
+from fnqlora.runs import metrics, record
+
+RECORD = "config.json"
+_LOCK = ".lock"
+
+
+class Request(NamedTuple):
+    """The settings that a run was started with, as its record and its report show them."""
+
+    settings: dict[str, Any]
+    defaults: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    path: Path
+    console: Console = dataclasses.field(default_factory=Console)
+    request: Request | None = None  # the command line's. Without it, `fit` records its own arguments.
+    ranks: Ranks = ALONE
+    claimed: bool = False
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def held_out(self) -> Path:
+        """The tokens of a held-out set that no file holds."""
+        return self.path / "held_out.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def read(self) -> record.Record | None:
+        return record.read(self.path / RECORD)
+
+    def write(self, new: record.Record) -> None:
+        if self.ranks.first:
+            record.write(self.path / RECORD, new)
+
+    def held_out_losses(self) -> dict[int, float]:
+        """By step. One that was not finite is infinite."""
+        since = saved.held_out_since if (saved := self.read()) else 0
+        rows = (row for row in metrics.read(self.path) if "eval_loss" in row and row["step"] >= since)
+        return {row["step"]: math.inf if row["eval_loss"] is None else row["eval_loss"] for row in rows}
+
+    def best_checkpoint(self, losses: Mapping[int, float]) -> int | None:
+        """Not the best step only if that one's checkpoint could not be written, or was lost."""
+        kept = checkpoint.steps(self.checkpoints)
+        return best_step({step: loss for step, loss in losses.items() if step in kept})
+
+    @contextlib.contextmanager
+    def claim(self, resume: bool, marker: str = RECORD) -> Iterator["Run"]:
+        """Lock the folder against other processes. It must be empty, or with `resume` hold the file `marker`."""
+        with contextlib.ExitStack() as stack:
+            refusal = None
+            try:
+                if self.ranks.first and not self.claimed:
+                    stack.enter_context(_locked(self.path, resume, marker))
+            except UserError as error:
+                refusal = error
+            if refusal := self.ranks.from_first(refusal):
+                raise refusal
+            yield dataclasses.replace(self, claimed=True)
+
+
+def best_step(losses: Mapping[int, float]) -> int | None:
+    """The earliest with the lowest loss."""
+    return min(sorted(losses), key=losses.__getitem__, default=None)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, resume: bool, marker: str) -> Iterator[None]:
+    try:
+        if path.is_dir() and _contents(path) and record.read(path / marker) is None:
+            raise UserError(f"{path} holds other files, and is never overwritten. Pass another `out`.")
+        path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path / _LOCK, blocking=False)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another process is training in {path}. Wait for it, or pass another `out`.") from None
+    except OSError as error:
+        raise UserError(f"The run's folder cannot be made: {error}. Pass another `out`.") from error
+    try:
+        if not resume and _contents(path):
+            raise UserError(f"{path} holds another run. Pass `resume=True` to continue it, or another `out`.")
+        yield
+    finally:
+        unused = not _contents(path)
+        lock.release()
+        if unused:  # bad input leaves nothing behind
+            with contextlib.suppress(OSError):
+                (path / _LOCK).unlink(missing_ok=True)
+                path.rmdir()
+
+
+def _contents(path: Path) -> list[Path]:
+    return [p for p in path.iterdir() if p.name != _LOCK and not p.name.startswith(files.PARTIAL)]

@@ -1,0 +1,54 @@
+"""Checkpoints written in the background, one at a time."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from fnqlora.core.step import TrainState
+from fnqlora.errors import UserError
+from fnqlora.io import checkpoint
+from fnqlora.runs.run import Run
+
+_SECONDS = 600
+
+
+class Saver:
+    def __init__(self, run: Run, fixed: dict[str, Any], every: int | None, keep: int) -> None:
+        self.saved: set[int] = run.ranks.from_first(set(checkpoint.steps(run.checkpoints)))  # or being saved
+        self._run, self._fixed, self._every, self._keep = run, fixed, every, keep
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._time = time.monotonic()
+
+    def due(self, step: int) -> bool:
+        return step % self._every == 0 if self._every else time.monotonic() - self._time > _SECONDS
+
+    def save(self, state: TrainState, held_out_losses: Mapping[int, float]) -> None:
+        """Every rank calls this. It holds training up only to gather the state, and for an unfinished save."""
+        if (step := int(state.step)) in self.saved:
+            return
+        self.saved.add(step)
+        self._time = time.monotonic()
+        leaves = checkpoint.snapshot(state)
+        self.poll(wait=True)
+        if self._run.ranks.first:
+            self._pending = self._thread.submit(self._write, step, leaves, dict(held_out_losses))
+
+    def poll(self, wait: bool = False) -> None:
+        """Report a save that has failed. Training goes on, as the next one may succeed."""
+        if self._pending and (wait or self._pending.done()):
+            try:
+                self.finish()
+            except UserError as error:
+                self._run.console.warn(f"{error} Earlier checkpoints are whole, and training goes on.")
+
+    def finish(self) -> None:
+        """Wait for the last save, and raise its error."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, step: int, leaves: dict[str, Any], held_out_losses: Mapping[int, float]) -> None:
+        checkpoint.write(self._run.checkpoints, step, leaves, self._fixed)
+        checkpoint.prune(self._run.checkpoints, self._keep, self._run.best_checkpoint(held_out_losses))

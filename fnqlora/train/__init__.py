@@ -1,0 +1,1 @@
+"""`fit`, the one loop, and the objectives that it trains for."""

@@ -1,0 +1,65 @@
+"""Generated text: for prompts, and in place of the last reply of examples."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tensordict import TensorDict
+
+from fnqlora import data
+from fnqlora.core.generate import generate
+from fnqlora.models.model import Model
+
+
+class Answer(NamedTuple):
+    prompt: str
+    expected: str
+    given: str
+
+
+def trained_tokenizer(dataset: data.Dataset) -> Any:
+    """The dataset's tokenizer, if it is known, with the template that the rows went through."""
+    tokenizer = copy.copy(dataset.tokenizer)
+    if tokenizer is not None:
+        tokenizer.chat_template = dataset.template or tokenizer.chat_template
+    return tokenizer
+
+
+def stop_tokens(model: Model, tokenizer: Any, chat: bool) -> list[int]:
+    """The token that the template ends a reply with, and the model's end-of-sequence tokens."""
+    ends = getattr(model.config, "eos_token_id", None)
+    tokens = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+    if chat:
+        (example,) = data.load([{"prompt": "Hello", "completion": "Hello"}], tokenizer)[0]
+        tokens.insert(0, _split(example)[1][-1])
+    return list(dict.fromkeys(token for token in tokens if token is not None))
+
+
+def answer(
+    model: Model, base: Any, lora: TensorDict | None, tokenizer: Any, chat: bool, examples: Sequence[data.Example],
+    most_tokens: int | None = None,
+) -> list[Answer]:  # fmt: skip
+    """Greedily. An answer that `most_tokens` cuts short ends in an ellipsis."""
+    prompts, replies = zip(*map(_split, examples), strict=True)
+    stop = stop_tokens(model, tokenizer, chat)
+    enough = max(map(len, replies)) + 4  # the same text may take more tokens
+    given = generate(model, base, lora, prompts, stop=stop, max_new_tokens=min(enough, most_tokens or enough))
+    return [
+        Answer(
+            tokenizer.decode(prompt),
+            text(tokenizer, reply, stop),
+            text(tokenizer, tokens, stop) + " ..." * (len(tokens) == most_tokens and tokens[-1] not in stop),
+        )
+        for prompt, reply, tokens in zip(prompts, replies, given, strict=True)
+    ]
+
+
+def text(tokenizer: Any, tokens: list[int], stop: list[int]) -> str:
+    return tokenizer.decode(tokens[:-1] if tokens[-1] in stop else tokens).strip()
+
+
+def _split(example: data.Example) -> tuple[list[int], list[int]]:
+    """All that comes before an example's last run of targets, and that run."""
+    start, stop = np.flatnonzero(np.diff(example.mask, append=False))[-2:] + 1
+    return example.input_ids[:start].tolist(), example.input_ids[start:stop].tolist()

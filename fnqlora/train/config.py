@@ -1,0 +1,93 @@
+"""The settings of the loop. They are `fit`'s arguments, and flags of `train`."""
+
+import dataclasses
+from typing import Literal, get_args
+
+from fnqlora.errors import UserError, require_at_least, require_counts, require_positive
+from fnqlora.settings import Fixed
+
+Switch = Literal["auto", "on", "off"]
+Sink = Literal["tensorboard", "wandb"]
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimConfig:
+    """AdamW."""
+
+    lr: Fixed[float] = 3e-4
+    """The peak learning rate."""
+    weight_decay: Fixed[float] = 0.0
+    """Decoupled weight decay."""
+    warmup_steps: Fixed[int | None] = None
+    """Steps over which the rate rises. The default is a twentieth of the run, and at most 100."""
+    schedule: Fixed[Literal["cosine", "linear", "constant"]] = "cosine"
+    """How the rate falls to 0 after the warm-up."""
+    clip: Fixed[float] = 1.0
+    """The largest global norm of the gradient. 0 turns clipping off."""
+    lora_plus: Fixed[float] = 1.0
+    """LoRA+: how many times faster B learns than A."""
+
+    def __post_init__(self) -> None:
+        require_positive(lr=self.lr, lora_plus=self.lora_plus)
+        require_at_least(0, weight_decay=self.weight_decay, warmup_steps=self.warmup_steps, clip=self.clip)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig:
+    """Checkpoints. One is always written at the end, on Ctrl-C or SIGTERM, and at the best evaluation."""
+
+    every: int | None = None
+    """Steps between checkpoints. The default is one every 10 minutes."""
+    keep: int = 3
+    """How many of the newest are kept, beside the best."""
+
+    def __post_init__(self) -> None:
+        require_counts(checkpoint_every=self.every, checkpoint_keep=self.keep)
+
+
+@dataclasses.dataclass(frozen=True)
+class FitConfig:
+    batch_size: Fixed[int] = 8
+    """Examples in one optimizer step, over all ranks."""
+    epochs: int | None = None
+    """Passes over the data. The default is one, or as many as --max-steps takes."""
+    max_steps: int | None = None
+    """The most steps to take."""
+    seed: Fixed[int] = 0
+    """Chooses the adapter's first values, the order of the data, dropout and the held-out share."""
+    eval_every: int | None = None
+    """Steps between evaluations of the held-out set. The default is up to 10 in a run, fewer if they are slow."""
+    patience: int | None = None
+    """Stop after this many evaluations in a row that are no better than the best."""
+    checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
+    log_to: tuple[Sink, ...] = ()
+    """Also send the metrics there."""
+    micro_tokens: int | None = None
+    """The most tokens in one forward pass, after prefixes are shared. The default is planned."""
+    remat: str = "auto"
+    """Blocks recomputed in backward to save memory: auto, none, all or a number."""
+    share_prefixes: Switch = "auto"
+    """Compute once the tokens that examples begin with. auto does where the result is known to be the same."""
+    memory_gb: float | None = None
+    """GiB on each device to plan for. The default is what is free, but on a CPU at most a quarter of all."""
+    profile: bool = False
+    """Write a torch profiler trace of a few steps to profile.json in the run's folder."""
+
+    def __post_init__(self) -> None:
+        require_counts(batch_size=self.batch_size, epochs=self.epochs, max_steps=self.max_steps)
+        require_counts(eval_every=self.eval_every, patience=self.patience, micro_tokens=self.micro_tokens)
+        require_positive(memory_gb=self.memory_gb)
+        if not isinstance(self.seed, int):
+            raise UserError(f"`seed` is {self.seed!r}. Pass a whole number.")
+        if self.remat not in ("auto", "none", "all") and not self.remat.isdecimal():
+            raise UserError(f"`remat` is {self.remat!r}. Pass auto, none, all or a number of blocks.")
+        if self.share_prefixes not in get_args(Switch):
+            raise UserError(f"`share_prefixes` is {self.share_prefixes!r}. Pass auto, on or off.")
+        if unknown := set(self.log_to) - set(get_args(Sink)):
+            raise UserError(f"`log_to` names {min(unknown)!r}. Pass tensorboard, wandb or both.")
+
+    def total_steps(self, items: int) -> int:
+        epoch = -(-items // self.batch_size)
+        if self.epochs is None:
+            return self.max_steps or epoch
+        return min(self.epochs * epoch, self.max_steps or self.epochs * epoch)

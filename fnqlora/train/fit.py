@@ -1,0 +1,204 @@
+"""`fit`: from values to a finished run folder. Whatever can be refused is, before anything is read or written."""
+
+import dataclasses
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from fnqlora import settings
+from fnqlora.console import Console
+from fnqlora.core import keys, optim, tree
+from fnqlora.core.checks import check_tokens, checked_base, checked_lora
+from fnqlora.core.lora import init_lora
+from fnqlora.core.losses import LossFn
+from fnqlora.core.step import TrainState, init_state
+from fnqlora.data import Dataset
+from fnqlora.errors import UserError
+from fnqlora.io import checkpoint, load
+from fnqlora.models.base import ranks_of
+from fnqlora.models.model import Model
+from fnqlora.planner.plan import Plan
+from fnqlora.runs import metrics
+from fnqlora.runs.record import Record
+from fnqlora.runs.run import Run
+from fnqlora.runs.saver import Saver
+from fnqlora.sharding.base import place_adapter
+from fnqlora.sharding.spec import Placement
+from fnqlora.train import notices, objectives, optimizers, outputs, planning, process, resuming
+from fnqlora.train.config import CheckpointConfig, FitConfig, OptimConfig
+from fnqlora.train.loop import loop
+from fnqlora.train.objectives import Objective
+from fnqlora.train.recovery import Recovery
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM came during a run, which has saved its last step."""
+
+    def __init__(self, number: int, step: int, finished: bool) -> None:
+        super().__init__(f"{signal.Signals(number).name}. Saved step {step}: resume=True goes on from there.")
+        self.number, self.step, self.finished = number, step, finished
+
+
+def fit(
+    model: Model,
+    base: Any,
+    dataset: Dataset,
+    out: str | os.PathLike[str] | Run,
+    *,
+    loss_fn: LossFn | Objective | None = None,
+    optimizer: optim.GradientTransformation | OptimConfig | None = None,
+    lora: TensorDict | None = None,
+    held_out: Dataset | None = None,
+    resume: bool = False,
+    batch_size: int = FitConfig.batch_size,
+    epochs: int | None = FitConfig.epochs,
+    max_steps: int | None = FitConfig.max_steps,
+    seed: int = FitConfig.seed,
+    eval_every: int | None = FitConfig.eval_every,
+    patience: int | None = FitConfig.patience,
+    checkpoint_every: int | None = CheckpointConfig.every,
+    checkpoint_keep: int = CheckpointConfig.keep,
+    log_to: Sequence[str] = FitConfig.log_to,
+    micro_tokens: int | None = FitConfig.micro_tokens,
+    remat: int | str = FitConfig.remat,
+    share_prefixes: str = FitConfig.share_prefixes,
+    memory_gb: float | None = FitConfig.memory_gb,
+    profile: bool = FitConfig.profile,
+) -> TrainState:
+    """Train an adapter into the run folder `out`, with metrics, evaluation, checkpoints and a report.
+
+    This is the loop of `fnqlora train`. Arguments that are not listed below mean what its flags do. With a placed
+    base, every rank makes the same call. Ctrl-C and SIGTERM save the step, and then raise `KeyboardInterrupt`.
+
+    Args:
+        loss_fn: as for `train_step`. The default is cross-entropy. The held-out set is scored with it too.
+        optimizer: any `GradientTransformation`. The default is AdamW at 3e-4, with warm-up, cosine and clipping.
+        lora: the adapter to start from. The default is a new one, from `seed`.
+        resume: continue the run in `out`, or start it. Another model, dataset or setting is refused, but
+            functions cannot be compared: keep `loss_fn` and `optimizer` the same yourself.
+        remat: "auto" is the model's own if it was loaded with one, and otherwise planned.
+        share_prefixes: "auto" is off with a `loss_fn`. Pass "on" if it needs only log-probabilities.
+    """
+    config = FitConfig(
+        batch_size=batch_size,
+        epochs=epochs,
+        max_steps=max_steps,
+        seed=seed,
+        eval_every=eval_every,
+        patience=patience,
+        checkpoint=CheckpointConfig(checkpoint_every, checkpoint_keep),
+        log_to=(log_to,) if isinstance(log_to, str) else tuple(log_to),  # type: ignore[arg-type]
+        micro_tokens=micro_tokens,
+        remat=_remat(remat, model),
+        share_prefixes=share_prefixes,  # type: ignore[arg-type]
+        memory_gb=memory_gb,
+        profile=profile,
+    )
+    objective, optimizer = objectives.of(loss_fn), optimizers.checked(optimizer)
+    unread = isinstance(base, load.UnreadBase)
+    ranks = model.ranks if unread else ranks_of(checked_base(model, base))
+    run = out if isinstance(out, Run) else Run(Path(out), Console(quiet=not ranks.first))
+    run = dataclasses.replace(run, ranks=ranks)
+    _check_data(run, model, objective, config, dataset, held_out)
+    metrics.check_installed(config.log_to)
+    start = None if lora is None else tree.map(torch.Tensor.detach, tree.nest(checked_lora(model, lora)))
+    request = run.request or outputs.request(model, dataset, loss_fn, optimizer, config)
+
+    with run.claim(resume):
+        grid = getattr(base, "grid", Placement().resolve(1))
+        plan = planning.make_plan(model, grid, dataset, objective.constrain(config), ranks)
+        steps = config.total_steps(len(dataset))
+        record = Record(
+            settings=request.settings,
+            fixed=resuming.fixed_values(model, dataset, start, objective, optimizer, config),
+            chosen={"warmup_steps": optimizers.warmup_steps(optimizer, steps)},
+            steps=steps,
+            chat=dataset.template is not None,
+            from_python=run.request is None,
+            held_out=held_out.fingerprint if held_out else None,
+        )
+        saved, resumed = resuming.starting_point(run, record)
+        record, plan = _with_choices(record, plan, saved, resumed)
+        transformation = optimizers.build(optimizer, record.chosen["warmup_steps"], record.steps)
+        notices.announce(run, plan, config, record.steps)
+
+        def first_state() -> TrainState:
+            for_adapter, for_dropout = keys.split(keys.key(seed))
+            new = (
+                init_lora(for_adapter, model, base) if start is None else place_adapter(start, plan.grid, model.device)
+            )
+            return init_state(new, transformation, for_dropout)
+
+        recovery = Recovery(run, plan, config)
+        with recovery.advising():
+            base = base.read(run.console) if unread else base
+            state = (
+                checkpoint.place(checkpoint.read(run.checkpoints, resumed), first_state()) if resumed else first_state()
+            )
+            outputs.begin(run, record, resumed, dataset, held_out)
+            saver = Saver(run, record.fixed, checkpoint_every, checkpoint_keep)
+            with process.deferring_signals(run.console.quiet) as signals:
+                with metrics.logger(run.path, resumed, config.log_to, record.settings, ranks.first) as log:
+                    state, finished = loop(
+                        run, state, first_state=first_state, base=base, dataset=dataset, held_out=held_out,
+                        objective=objective, optimizer=transformation, config=config, recovery=recovery, saver=saver,
+                        log=log, signals=signals,
+                    )  # fmt: skip
+                outputs.end(run, model, base, state.lora if finished else None, dataset, held_out, saver, request)
+                number = ranks.max_over_ranks(max(signals, default=0))  # and no rank leaves before the files are whole
+
+    if finished:
+        notices.conclude(run, int(state.step), record.steps, run.held_out_losses())
+    if number:
+        raise Stopped(number, int(state.step), finished)
+    return state
+
+
+def _remat(asked: int | str, model: Model) -> str:
+    if isinstance(asked, bool):
+        return "all" if asked else "none"
+    return str(model.remat if asked == "auto" and model.remat else asked)
+
+
+def _check_data(
+    run: Run, model: Model, objective: Objective, config: FitConfig, dataset: Dataset, held_out: Dataset | None
+) -> None:
+    parts = {"dataset": dataset} if held_out is None else {"dataset": dataset, "held_out": held_out}
+    for name, part in parts.items():
+        if not isinstance(part, Dataset) or not len(part):
+            raise UserError(f"`{name}` is {part!r:.80}. Pass one that fq.data.load made, with at least one item.")
+        if objective.pairs is False and part.holds_pairs:
+            raise UserError(f"`{name}` holds preference pairs. Pass a `loss_fn` for them, such as fq.dpo_loss().")
+        if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
+            raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
+        check_tokens(model, torch.tensor(int(part.store.ids.max())))
+    if config.patience and held_out is None:
+        raise UserError("`patience` counts evaluations, and nothing is held out. Pass `held_out`.")
+    context = getattr(model.config, "max_position_embeddings", None)
+    if context and (longest := int(dataset.store.index[dataset.positions, :, 1].max())) > context:
+        run.console.warn(
+            f"An example has {longest:,} tokens, but the model was made for {context:,}. Lower `max_length`."
+        )
+
+
+def _with_choices(record: Record, plan: Plan, saved: Record | None, resumed: int) -> tuple[Record, Plan]:
+    """On the layout that it had, a run that is continued chooses as it did, so that it gives the same bits."""
+    layout = {"ranks": plan.grid.world_size, "device": plan.device, "placement": str(plan.grid)}
+    warmup = record.chosen["warmup_steps"]
+    if saved:
+        warmup, changed = saved.chosen["warmup_steps"], settings.differences(saved.settings, record.settings)
+        if "memory_gb" not in changed and not settings.differences(saved.chosen, layout):
+            plan = plan.replace(
+                **{name: saved.chosen[name] for name in ("micro_tokens", "remat") if name not in changed}
+            )
+        held_out = record.held_out or saved.held_out
+        since = saved.held_out_since if saved.held_out in (None, held_out) else resumed + 1
+        record = dataclasses.replace(record, held_out=held_out, held_out_since=since)
+    chosen = layout | {"warmup_steps": warmup, "micro_tokens": plan.micro_tokens, "remat": plan.model.remat}
+    chosen |= {"compile": plan.model.compile, "share_prefixes": plan.share_prefixes}
+    return dataclasses.replace(record, chosen=chosen), plan

@@ -1,0 +1,170 @@
+"""The training loop: where steps, evaluations, logs and checkpoints meet, for any objective and layout."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnqlora.core.batch import Batch, with_extras
+from fnqlora.core.optim import GradientTransformation
+from fnqlora.core.step import TrainState, train_step
+from fnqlora.data import Dataset
+from fnqlora.data.steps import Division, step_items
+from fnqlora.errors import UserError
+from fnqlora.planner import machine
+from fnqlora.planner.plan import Plan
+from fnqlora.runs import metrics
+from fnqlora.runs.run import Run, best_step
+from fnqlora.runs.saver import Saver
+from fnqlora.train import evaluation, process, progress
+from fnqlora.train.config import FitConfig
+from fnqlora.train.objectives import Objective
+from fnqlora.train.recovery import Recovery
+
+_MOST_SKIPPED = 5  # steps in a row that are not finite
+
+
+class Diverged(UserError):
+    pass
+
+
+def loop(
+    run: Run,
+    state: TrainState,
+    *,
+    first_state: Callable[[], TrainState],
+    base: Any,
+    dataset: Dataset,
+    held_out: Dataset | None,
+    objective: Objective,
+    optimizer: GradientTransformation,
+    config: FitConfig,
+    recovery: Recovery,
+    saver: Saver,
+    log: Callable[[metrics.Row], None],
+    signals: list[int],
+) -> tuple[TrainState, bool]:
+    """The last state, which is being saved, and whether the run is finished. If not, a signal has stopped it."""
+    model, console, ranks = recovery.plan.model, run.console, run.ranks
+    step, total, skipped = int(state.step), config.total_steps(len(dataset)), 0
+    eval_every = config.eval_every or _eval_interval(dataset, held_out, config.batch_size, total)
+    losses: dict[int, float] = ranks.from_first(run.held_out_losses())
+
+    def items(step: int) -> Any:
+        return step_items(len(dataset), config.batch_size, config.seed, step - 1)
+
+    def pack(step: int, division: Division) -> list[Batch]:
+        batches = objective.batches(dataset, items(step), division)
+        return list(map(_pinned, batches)) if model.device.type == "cuda" else batches
+
+    def take_step(plan: Plan) -> tuple[TrainState, dict[str, Tensor]]:
+        batches = packed(step, plan.division(ranks.rank))
+        return train_step(plan.model, optimizer, base, state, batches, loss_fn=objective.loss_fn)
+
+    def evaluate(held_out: Dataset) -> None:
+        def score(plan: Plan) -> dict[str, float]:
+            division = plan.division(ranks.rank)
+            return evaluation.evaluate(plan.model, base, state.lora, held_out, objective, division, config.batch_size)
+
+        scores = ranks.from_first(recovery.attempt(score, held_out.lengths, training=False))
+        losses[step] = scores["loss"] if math.isfinite(scores["loss"]) else math.inf
+        log({"step": step, **{f"eval_{name}": value for name, value in scores.items()}})
+        best = best_step(losses)
+        console.say(f"Held-out loss at step {step}: {scores['loss']:.4f}" + " (the best so far)" * (best == step > 0))
+        if best == 0 < step and 0 not in saver.saved:  # The start is saved only once it proves hard to beat.
+            saver.save(first_state(), losses)
+
+    def finished() -> bool:
+        return step == total or _out_of_patience(losses, config.patience)
+
+    with (
+        process.trimming() if model.remat and model.device.type == "cpu" else contextlib.nullcontext(),
+        process.sparing_the_collector(),
+        _one_step_ahead(pack) as packed,
+    ):
+        if held_out and step == 0:
+            evaluate(held_out)
+        with (
+            progress.training(console, step, total) as show,
+            progress.profiling(run, config.profile, total - step) as profile,
+        ):
+            while not finished():
+                step, began = step + 1, time.perf_counter()
+                state, results = recovery.attempt(take_step, dataset.select(items(step)).lengths, training=True)
+                row = _row(step, results) | {"seconds": time.perf_counter() - began}
+
+                own = machine.peak_memory(model.device)
+                agreed = ranks.max_by_name(save=saver.due(step), **own)
+                row |= {name: agreed[name] for name in own}
+                log(row)
+                show(row)
+                profile()
+
+                skipped = skipped + 1 if row.get("skipped") else 0
+                _check_finite(run, step, skipped, total)
+                if model.dtype == torch.float16 and row["loss_scale"] < model.loss_scale and not skipped:
+                    console.say(f"Step {step} overflowed float16, and was done again at a lower loss scale.")
+                if held_out and (step % eval_every == 0 or step == total):
+                    evaluate(held_out)
+                saver.poll()
+                if ranks.max_over_ranks(len(signals)) or finished():
+                    break
+                if agreed["save"] or best_step(losses) == step:
+                    saver.save(state, losses)
+    saver.save(state, losses)
+    return state, finished()
+
+
+@contextlib.contextmanager
+def _one_step_ahead(pack: Callable[[int, Division], list[Batch]]) -> Iterator[Callable[[int, Division], list[Batch]]]:
+    """`pack`, which works on each step while the one before it runs."""
+    coming: dict[tuple[int, Division], Future[list[Batch]]] = {}
+
+    def packed(step: int, division: Division) -> list[Batch]:
+        own = coming.get((step, division)) or thread.submit(pack, step, division)
+        coming.clear()
+        coming[step + 1, division] = thread.submit(pack, step + 1, division)
+        return own.result()
+
+    with ThreadPoolExecutor(1) as thread:
+        yield packed
+
+
+def _pinned(batch: Batch) -> Batch:
+    return with_extras([x.pin_memory() for x in batch], {name: x.pin_memory() for name, x in batch.extras.items()})
+
+
+def _row(step: int, results: dict[str, Tensor]) -> metrics.Row:
+    """The step's one wait for the device."""
+    if taken := [name for name in results if name in metrics.OWN or name.startswith("eval_")]:
+        raise UserError(f"aux has the key {taken[0]!r}, which the run's metrics use. Rename it in `loss_fn`.")
+    values = dict(zip(results, torch.stack([x.float() for x in results.values()]).tolist(), strict=True))
+    del values["weight"]
+    row = {"step": step, **values, **{name: round(values[name]) for name in ("tokens", "target_tokens")}}
+    return row | {"skipped": True} if row.pop("skipped") else row
+
+
+def _check_finite(run: Run, step: int, skipped: int, total: int) -> None:
+    if skipped >= min(_MOST_SKIPPED, total):
+        raise Diverged(
+            f"The loss or the gradient was not finite in {skipped} steps in a row, up to step {step}. None of "
+            "them reached the adapter. Lower `learning_rate`, or pass `dtype='float32'`."
+        )
+    if skipped:
+        run.console.warn(f"Step {step} was skipped: its loss or gradient is not finite.")
+
+
+def _eval_interval(dataset: Dataset, held_out: Dataset | None, batch_size: int, total: int) -> int:
+    """Up to ten evaluations, which take at most about a tenth of the time."""
+    cost = 0.0 if held_out is None else held_out.lengths.sum() / 2 / (batch_size * dataset.lengths.mean())
+    return max(math.ceil(total / 10), math.ceil(10 * cost), 10)
+
+
+def _out_of_patience(losses: Mapping[int, float], patience: int | None) -> bool:
+    best = best_step(losses) or 0
+    return patience is not None and sum(step > best for step in losses) >= patience

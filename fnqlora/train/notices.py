@@ -1,0 +1,37 @@
+"""What a run tells its user: what it chose, and how it ended."""
+
+from collections.abc import Mapping
+
+from fnqlora.console import format_bytes
+from fnqlora.planner import savings
+from fnqlora.planner.plan import Plan
+from fnqlora.runs.run import Run, best_step
+from fnqlora.train.config import FitConfig
+
+
+def announce(run: Run, plan: Plan, config: FitConfig, steps: int) -> None:
+    model = plan.model
+    run.console.say(
+        repr(model),
+        f"{steps:,} steps of {config.batch_size} examples into {run.path}: {plan.grid}",
+        f"  micro-batches of up to {plan.micro_tokens:,} tokens, remat {model.remat} of "
+        f"{len(model.skeleton.blocks)} blocks, compile {'on' if model.compile else 'off'}, shared prefixes "
+        f"{'on' if plan.share_prefixes else 'off'}, predicted peak {format_bytes(plan.peak_bytes)}",
+    )
+    if model.unties:
+        run.console.warn(
+            "The head and the embedding are tied, and the adapter makes them differ, so it cannot be merged "
+            "into one tied weight. fnqlora export unties them; PEFT's own merge would be wrong."
+        )
+    if plan.budget and (config.memory_gb or model.device.type == "cuda") and not plan.fits:
+        run.console.warn(f"This run may not fit in {format_bytes(plan.budget)}. {savings.advice(plan)}")
+
+
+def conclude(run: Run, step: int, steps: int, losses: Mapping[int, float]) -> None:
+    if (best := best_step(losses)) is not None:
+        if step < steps:
+            run.console.say(f"Stopped early at step {step}, as `patience` ran out.")
+        use = "" if best == step else " fnqlora eval, generate and export take it with --step best."
+        use = use if best == run.best_checkpoint(losses) else " It has no checkpoint."
+        run.console.say(f"The best held-out loss was {losses[best]:.4f}, at step {best}.{use}")
+    run.console.say(f"The adapter is in {run.adapter}, and a report in {run.report}")

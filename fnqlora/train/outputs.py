@@ -1,0 +1,91 @@
+"""What a run writes before its first step, and after its last."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from tensordict import TensorDict
+
+from fnqlora import settings
+from fnqlora.core import tree
+from fnqlora.core.checks import checked_lora
+from fnqlora.data import DataConfig, Dataset
+from fnqlora.io import checkpoint, files, load
+from fnqlora.io.adapter import save_adapter
+from fnqlora.models.lora_config import LoraConfig
+from fnqlora.models.model import Model
+from fnqlora.runs import report
+from fnqlora.runs.record import Record
+from fnqlora.runs.run import Request, Run
+from fnqlora.runs.saver import Saver
+from fnqlora.train import answers
+from fnqlora.train.config import FitConfig, OptimConfig
+
+_ANSWERS, _ANSWER_TOKENS = 3, 48  # in the report
+
+
+def request(model: Model, dataset: Dataset, loss_fn: Any, optimizer: Any, config: FitConfig) -> Request:
+    """`fit`'s arguments, under the names that the command line's settings have."""
+    asked = {
+        "model": model.name,
+        "quantize": model.quantize,
+        "random_weights": load.has_random_weights(model),
+        "lora": model.lora,
+        "data": dataset.config,
+        "loss": "sft" if loss_fn is None else getattr(loss_fn, "__qualname__", type(loss_fn).__name__),
+        **({"optim": optimizer} if isinstance(optimizer, OptimConfig) else {"optimizer": "your own"}),
+    }
+    usual = {"quantize": "nf4", "random_weights": False, "lora": LoraConfig(), "data": DataConfig(), "loss": "sft"}
+    usual["optim"] = OptimConfig()
+    return Request(settings.to_json(asked | vars(config)), settings.to_json(usual | vars(FitConfig())))
+
+
+def begin(run: Run, record: Record, resumed: int, dataset: Dataset, held_out: Dataset | None) -> None:
+    run.ranks.check_in()  # every rank has read the folder
+    run.write(record)
+    if not run.ranks.first:
+        return
+    checkpoint.set_aside_after(run.checkpoints, resumed)
+    if (tokenizer := answers.trained_tokenizer(dataset)) is not None and not (resumed and run.tokenizer.exists()):
+        with files.staging(run.path, run.tokenizer) as scratch:
+            tokenizer.save_pretrained(scratch)
+            files.publish_into(scratch, run.tokenizer)
+    if record.from_python and held_out:
+        rows = ({"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()} for (ids, mask), *_ in held_out)
+        files.write_text(run.held_out, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def end(
+    run: Run, model: Model, base: Any, lora: TensorDict | None, dataset: Dataset, held_out: Dataset | None,
+    saver: Saver, request: Request,
+) -> None:  # fmt: skip
+    """`lora` is the final adapter, or None if the run is not finished."""
+    shown = []
+    if lora is not None:
+        lora = tree.nest(checked_lora(model, lora))
+        if run.ranks.first:
+            save_adapter(run.adapter, model, lora, answers.trained_tokenizer(dataset))
+        shown = _some_answers(run, model, base, lora, held_out) if held_out else []
+    if run.ranks.first and (record := run.read()):
+        record = dataclasses.replace(record, finished=lora is not None)
+        try:
+            report.write_run(run, record, request.defaults, shown)
+            saver.finish()
+        finally:  # The adapter is whole even if the last checkpoint is not.
+            run.write(record)
+
+
+def _some_answers(run: Run, model: Model, base: Any, lora: TensorDict, held_out: Dataset) -> list[answers.Answer]:
+    context = getattr(model.config, "max_position_embeddings", None) or math.inf
+    first = (item[0] for item in held_out.select(range(min(100, len(held_out)))))
+    prompted = (example for example in first if not example.mask[1:].all())  # Plain text has no prompt.
+    examples = [example for example in prompted if len(example.mask) + _ANSWER_TOKENS <= context][:_ANSWERS]
+    if not examples or held_out.tokenizer is None or load.has_random_weights(model):
+        return []
+    try:
+        tokenizer, chat = answers.trained_tokenizer(held_out), held_out.template is not None
+        return answers.answer(model, base, lora, tokenizer, chat, examples, _ANSWER_TOKENS)
+    except Exception as error:  # They are not worth a finished run.
+        run.console.warn(f"The report has no held-out answers, as generating them failed: {error}")
+        return []

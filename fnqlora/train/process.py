@@ -1,0 +1,84 @@
+"""What a run does to its process while it lasts: its signals, its heap and its garbage collector."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import os
+import platform
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextlib.contextmanager
+def deferring_signals(quiet: bool) -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM are only listed, so that the loop can finish its step and save.
+
+    After a Ctrl-C, the next signal ends the process at once. A repeated SIGTERM does not, since a
+    scheduler and torchrun may each send one.
+    """
+    received: list[int] = []
+
+    def handle(number: int, _: Any) -> None:
+        if signal.SIGINT in received:
+            os._exit(128 + signal.SIGINT)
+        received.append(number)
+        if len(received) == 1 and not quiet:
+            os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to stop at once.\n")
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def trimming() -> Iterator[None]:
+    """Hand the heap's holes back twice a second. Recomputed blocks leave many, which would stay resident."""
+    done = threading.Event()
+
+    def trim() -> None:
+        while not done.wait(0.5):
+            _trim()
+
+    threading.Thread(target=trim, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+@contextlib.contextmanager
+def sparing_the_collector() -> Iterator[None]:
+    """Keep the libraries' objects out of garbage collection, or every few dozen steps it pauses to walk them all."""
+    gc.collect()  # Or what a sweep's last run left would be kept as well, in the heap or in its holes.
+    _trim()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def keep_freed_memory() -> None:
+    """For good, so only for a process of our own. Faulting activations in again costs a sixth of a CPU step."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _trim() -> None:
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

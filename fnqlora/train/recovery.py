@@ -1,0 +1,110 @@
+"""Doing a step again when it runs out of memory or fails to compile. A step is pure, so nothing has to be undone.
+
+On several ranks the one that failed tells the others at their next check-in, and all change course alike.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import gc
+import math
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from fnqlora import compat
+from fnqlora.errors import UserError
+from fnqlora.planner import machine, savings
+from fnqlora.planner.plan import Plan
+from fnqlora.runs.run import Run
+from fnqlora.sharding import world
+from fnqlora.train.config import FitConfig
+
+T = TypeVar("T")
+
+
+class OutOfMemory(UserError):
+    pass
+
+
+class Cause(enum.IntEnum):
+    MEMORY = 1
+    COMPILER = 2
+
+
+class Recovery:
+    """Holds the plan, as failures have changed it."""
+
+    def __init__(self, run: Run, plan: Plan, config: FitConfig) -> None:
+        self.plan, self._run = plan, run
+        self._asked = {"remat": config.remat != "auto", "micro_tokens": config.micro_tokens is not None}
+
+    def attempt(self, work: Callable[[Plan], T], lengths: np.ndarray, training: bool) -> T:
+        """`lengths` are those of the work's examples."""
+        ranks = self._run.ranks
+        while True:
+            try:
+                result = work(self.plan)
+                ranks.check_in()
+                return result
+            except world.Abandoned as other:
+                cause, detail = Cause(other.code), ""
+            except Exception as error:
+                if not (own := _cause(error)):
+                    raise
+                cause = Cause(ranks.abandon(own))
+                detail = str(error).strip().partition("\n")[0] if own == cause else ""
+
+            gc.collect()  # The failed pass's tensors, and its hooks, are held by cycles through its traceback.
+            torch.cuda.empty_cache()
+            if cause == Cause.COMPILER:
+                self._stop_compiling(max(ranks.everyone(detail)))
+            else:
+                self._use_less_memory(lengths, training)
+
+    @contextlib.contextmanager
+    def advising(self) -> Iterator[None]:
+        """Where memory runs out and nothing can be done again, the error says what would fit."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not machine.out_of_memory(error):
+                raise
+            raise self._out_of_memory() from error
+
+    def _stop_compiling(self, reason: str) -> None:
+        if not self.plan.model.compile:
+            raise RuntimeError(f"Compiling failed outside the model's blocks: {reason}")
+        self._run.console.warn(f"Compiling failed, so the run goes on without it: {reason}")
+        self.plan = self.plan.replace(compile=False)
+
+    def _use_less_memory(self, lengths: np.ndarray, training: bool) -> None:
+        """What the user left to the planner gives way first. The change lasts, and is recorded for resuming."""
+        options = [(name, plan) for name, plan in savings.retreats(self.plan, lengths) if training or name != "remat"]
+        if not options:
+            model = self.plan.model
+            remat = "all" if model.remat == len(model.skeleton.blocks) else model.remat
+            raise self._out_of_memory(f", even with `remat={remat!r}` and one example at a time")
+        name, self.plan = min(options, key=lambda option: self._asked[option[0]])
+        chosen = {"remat": self.plan.model.remat, "micro_tokens": self.plan.micro_tokens}
+        self._run.console.warn(
+            f"The {self.plan.device} device ran out of memory. Trying again, and going on, with "
+            f"`{name}={chosen[name]}`, which changes the result only by rounding."
+        )
+        if record := self._run.read():
+            self._run.write(dataclasses.replace(record, chosen=record.chosen | chosen))
+
+    def _out_of_memory(self, despite: str = "") -> OutOfMemory:
+        budget = min(self.plan.budget or math.inf, 0.8 * self.plan.peak_bytes)  # The prediction was too low.
+        advice = savings.advice(self.plan.replace(budget=budget))
+        return OutOfMemory(f"The {self.plan.device} device ran out of memory{despite}. {advice}")
+
+
+def _cause(error: Exception) -> Cause | None:
+    if world.strands_others(error):
+        return None
+    if machine.out_of_memory(error):
+        return Cause.MEMORY
+    return Cause.COMPILER if compat.is_compiler_error(error) else None

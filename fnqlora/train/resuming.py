@@ -1,0 +1,90 @@
+"""Deciding whether a folder's run can be continued, and from which step. Nothing here writes."""
+
+from typing import Any
+
+from tensordict import TensorDict
+
+from fnqlora import checksums, settings
+from fnqlora.core import tree
+from fnqlora.data import Dataset
+from fnqlora.errors import UserError
+from fnqlora.io import checkpoint
+from fnqlora.models.model import Model
+from fnqlora.runs.record import Record
+from fnqlora.runs.run import Run
+from fnqlora.train.config import FitConfig, OptimConfig
+from fnqlora.train.objectives import Objective
+
+_ARGUMENTS = {"data": "dataset", "lora.init_from": "lora", "loss": "loss_fn", "optim": "optimizer"}  # by stored name
+_CHECKSUMS = ("model", "data", "lora.init_from")
+
+
+def fixed_values(
+    model: Model, dataset: Dataset, start: TensorDict | None, objective: Objective, optimizer: Any, config: FitConfig
+) -> dict[str, Any]:
+    """All that the result depends on but the run's length: the fields marked `Fixed`, and checksums of the inputs."""
+    arrays = (leaf.cpu().contiguous().numpy().data for leaf in tree.leaves(start))
+    origin = None if start is None else checksums.of_bytes(arrays)
+    resolved = {"alpha": float(model.lora.effective_alpha), "targets": sorted(model.lora.targets), "init_from": origin}
+    values = {
+        "model": model.fingerprint,
+        "data": dataset.fingerprint,
+        "lora": settings.fixed(model.lora) | resolved,
+        "optim": settings.fixed(optimizer) if isinstance(optimizer, OptimConfig) else "your own",
+    }
+    return settings.to_json(values | settings.fixed(model) | settings.fixed(objective) | settings.fixed(config))
+
+
+def check_same(run: Run, fixed: dict[str, Any], asked: dict[str, Any]) -> Record | None:
+    """The run's record, if it has a result to lose. Anything that would change that result is refused."""
+    saved = run.read()
+    if saved is None or not (saved.finished or checkpoint.steps(run.checkpoints)):
+        return None
+    _compare(run, saved.fixed, fixed, settings.differences(saved.settings, asked))
+    return saved
+
+
+def starting_point(run: Run, new: Record) -> tuple[Record | None, int]:
+    """The record of the run to continue and its checkpoint's step, or None and 0 for a fresh start."""
+    saved = check_same(run, new.fixed, new.settings)
+    step = checkpoint.choose(run.checkpoints, None, run.console.warn)
+    if len(set(run.ranks.everyone(step))) > 1:
+        raise UserError(f"The ranks see different checkpoints in {run.checkpoints}. Put `out` on a shared file system.")
+    if saved is None:
+        return None, 0
+    if step is None:
+        raise UserError(f"The run in {run.path} is finished and has no checkpoint. Pass its adapter as `lora`.")
+
+    _compare(run, checkpoint.manifest(run.checkpoints, step)["fingerprints"], new.fixed, {})
+    if new.steps < saved.steps:
+        raise UserError(
+            f"The run in {run.path} has {saved.steps} steps, and `max_steps` and `epochs` now give {new.steps}, "
+            "which would change its schedule. They can only be raised. To use a checkpoint, run fnqlora export."
+        )
+    if new.steps > saved.steps:
+        run.console.say(f"The run grows from {saved.steps} to {new.steps} steps.{_on_the_schedule(new)}")
+    run.console.say(f"Resuming from the checkpoint of step {step}.")
+    return saved, step
+
+
+def _compare(run: Run, old: dict[str, Any], new: dict[str, Any], changed_settings: dict[str, tuple[Any, Any]]) -> None:
+    def was(name: str, values: tuple[Any, Any]) -> str:
+        return f"`{_ARGUMENTS.get(name, name)}` was {values[0]}, now {values[1]}"
+
+    def contents(name: str) -> str:
+        detail = ", ".join(was(*change) for change in changed_settings.items() if change[0].startswith(name))
+        return f"the contents of `{_ARGUMENTS.get(name, name)}` differ" + (f" ({detail})" if detail else "")
+
+    if found := settings.differences(old, new):
+        causes = "; ".join(contents(name) if name in _CHECKSUMS else was(name, found[name]) for name in found)
+        raise UserError(
+            f"{run.path} cannot be resumed like this: {causes}. Nothing was changed. "
+            "Resume with the original settings, or pass a new `out`."
+        )
+
+
+def _on_the_schedule(record: Record) -> str:
+    schedule = settings.flatten(record.fixed).get("optim.schedule")
+    if schedule == "constant":
+        return " The schedule's learning rate is constant, and stays so."
+    return f" The schedule's learning rate now reaches 0 at step {record.steps}, so it steps up." if schedule else ""

@@ -1,0 +1,92 @@
+"""The comparison of fast paths before a run, and `fnqlora check`."""
+
+import json
+
+import huggingface_hub
+import pytest
+import torch
+
+import fnqlora as fq
+from fnqlora.cli import check
+from fnqlora.ops import fast, native, verify
+from tests import helpers
+
+OUTPUTS = {"decode": -1, "norm": 3, "gate_backward": 3, "rope": 4, "dropout": 3}  # each kernel's, among its arguments
+PATHS = {"decode": "nf4", "norm": "norm", "gate_backward": "gate", "rope": "rope", "dropout": "dropout"}
+if native.has_tiles():
+    OUTPUTS |= {"thin_gradients": -2, "attend_backward": -2}
+    PATHS |= {"thin_gradients": "matmul", "attend_backward": "C attention"}
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Makes one C kernel's result a hundredth too large, or makes it raise."""
+    launch = native.launch
+
+    def install(kernel, raises=False):
+        def spoiled(name, *args):
+            if name == kernel and raises:
+                raise RuntimeError("no kernel image is available")
+            launch(name, *args)
+            if name == kernel:
+                args[OUTPUTS[name]].data.mul_(1.01)
+
+        monkeypatch.setattr(native, "launch", spoiled)
+        monkeypatch.setattr(fast, "_off", set())
+        verify.compare.cache_clear()
+
+    yield install
+    verify.compare.cache_clear()
+
+
+@pytest.mark.parametrize("kernel", OUTPUTS)
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_path_that_differs_or_raises_is_named_and_left(kernel, raises, spoil, tiny):
+    model, base = fq.load(tiny, fq.LoraConfig(dropout=0.1), device="cpu")
+    arguments = helpers.trained_lora(model, base), fq.pack(*helpers.examples()), fq.key(0)
+    expected = helpers.gradients(model, base, *arguments)
+
+    spoil(kernel, raises)
+    with pytest.warns(UserWarning, match=f"for {PATHS[kernel]} failed.*{'no kernel image' if raises else 'error is'}"):
+        model, base = fq.load(tiny, fq.LoraConfig(dropout=0.1), device="cpu")
+    assert fast._off == {("cpu", PATHS[kernel])}
+    helpers.assert_close(helpers.gradients(model, base, *arguments), expected)
+
+
+def test_loading_checks_under_any_mode_and_leaves_no_trace(spoil, tiny):
+    spoil(None)
+    before = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        fq.load(tiny, device="cpu")
+    assert not fast._off and torch.equal(torch.get_rng_state(), before)
+
+
+def test_without_a_c_compiler_a_run_says_so_once_and_gives_the_same(flags, cli, tmp_path, monkeypatch):
+    cli("train", *flags, "--out", tmp_path / "fast")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    output = helpers.finish(helpers.start("train.py", *flags, "--out", tmp_path / "portable"))
+    assert output.count("Warning") == 1 and "no working C compiler" in output
+    assert output.index("Warning") < output.index("steps of")
+    helpers.assert_close(helpers.adapter_file(tmp_path / "portable"), helpers.adapter_file(tmp_path / "fast"), 1e-4)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    monkeypatch.setattr(check, "_SECONDS_TIMED", {"cpu": 1e-9})
+
+
+def test_check_passes_offline(quick, cli):
+    report = json.loads(cli("check", "--json", "--device", "cpu"))
+    results = {row["name"]: row for row in report["results"]}
+    assert report["ok"] and "torch" in report["machine"]["packages"]
+    assert 0 < results["small gemma2, float16"]["gradient_error"] < 1e-2 and results["norm, float32"]["ms"] > 0
+    assert report["results"][-1]["tokens_per_second"] > 0
+
+
+def test_check_names_what_fails_and_goes_on(quick, spoil, cli, tiny, monkeypatch):
+    monkeypatch.setattr(check, "_SPEED", {"cpu": [(str(tiny), (9,) * 8)]})
+    spoil("rope")
+    lines = cli("check", "--device", "cpu", fails=True).splitlines()
+    (failed,) = (line for line in lines if line.startswith("FAILED"))
+    assert "rope, float32" in failed and "error is 0.02" in failed and "tokens per second" in lines[-3]

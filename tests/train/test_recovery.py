@@ -1,0 +1,136 @@
+"""Steps that run out of memory, or fail to compile, on one rank or on one of several."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+from fnqlora.ops import matmul
+from fnqlora.train import loop
+from tests import helpers
+from tests.helpers import adapter_file, assert_close, finish, start
+
+
+def chosen(run):
+    return json.loads((run / "config.json").read_text())["chosen"]
+
+
+def assert_same_run(run, expected):
+    assert_close(adapter_file(run), adapter_file(expected), 1e-4)
+    for key in "loss", "eval_loss", "tokens":
+        ours, theirs = ([row[key] for row in helpers.metrics(folder, key)] for folder in (run, expected))
+        assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_step_is_done_again_in_less_memory(where, flags, cli, tmp_path, monkeypatch):
+    flags += ["--data.eval-fraction", 0.3, "--optim.schedule", "constant", "--max-steps", 4]
+    cli("train", *flags, "--out", tmp_path / "whole")
+    product = getattr(matmul, where)
+
+    def limited(x, *args, **kwargs):
+        if len(x) > 100:
+            raise torch.OutOfMemoryError
+        return product(x, *args, **kwargs)
+
+    monkeypatch.setattr(matmul, where, limited)
+    output = cli("train", *flags, "--max-steps", 2, "--out", run := tmp_path / "run")
+    assert "ran out of memory. Trying again, and going on, with --micro-tokens" in output
+    assert chosen(run)["micro_tokens"] < 200
+    assert f"up to {chosen(run)['micro_tokens']} tokens" in cli("train", "--resume", "--out", run, "--max-steps", 4)
+    assert_close(adapter_file(run), adapter_file(tmp_path / "whole"), 1e-4)
+
+
+def test_what_was_left_to_the_planner_gives_way_first(flags, cli, tmp_path, monkeypatch):
+    step, errors = loop.train_step, []
+
+    def failing(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return step(*args, **kwargs)
+
+    monkeypatch.setattr(loop, "train_step", failing)
+    for asked, changed in ("--remat", "--micro-tokens"), ("--micro-tokens", "--remat"):
+        errors.append(RuntimeError("DefaultCPUAllocator: can't allocate memory"))
+        value = {"--remat": "none", "--micro-tokens": 4096}[asked]
+        assert f"going on, with {changed}" in cli("train", *flags, asked, value, "--out", tmp_path / asked)
+
+
+def test_when_nothing_more_can_be_saved_the_run_ends_with_advice(flags, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "train_step", mock.Mock(side_effect=torch.OutOfMemoryError()))
+    output = cli("train", *flags, "--out", tmp_path, fails=True)
+    assert "ran out of memory, even with --remat all" in output and "--resume" in output
+
+
+# Rank 1 alone fails: at the given calls of a function, with the given error.
+FAILING = """
+import importlib, itertools, os, sys
+sys.path.insert(0, ".")
+import torch
+from fnqlora import cli
+errors = {"memory": torch.OutOfMemoryError, "compiler": torch._dynamo.exc.TorchDynamoException}
+def spoil(module, name, error, *calls):
+    owner, _, name = name.rpartition(".")
+    owner = getattr(importlib.import_module(module), owner) if owner else importlib.import_module(module)
+    function, count = getattr(owner, name), itertools.count(1)
+    def failing(*args, **kwargs):
+        if str(next(count)) in calls:
+            raise errors[error]("spoiled")
+        return function(*args, **kwargs)
+    setattr(owner, name, failing)
+from fnqlora.models import compiled
+compiled._compiled = lambda: compiled._run
+from fnqlora.train import notices
+def announce(*args, announce=notices.announce):  # once the planner has made its own calls
+    for fault in sys.argv[1].split(";") if os.environ["RANK"] == "1" else ():
+        spoil(*fault.split())
+    announce(*args)
+notices.announce = announce
+cli.main(sys.argv[2:])
+"""
+FAULTS = (
+    "fnqlora.models.compiled _mark_varying compiler 2",  # in the middle of the first step's forward pass
+    "fnqlora.models.layers project memory 6 30",  # in the first evaluation, and in a later forward pass
+    "fnqlora.ops.matmul thin_gradients memory 27",  # in a backward pass
+    "fnqlora.train.loop train_step memory 2",  # before any collective
+)
+
+
+@pytest.mark.parametrize("layout", [(), ("--placement.shard", 2, "--placement.adapters", "shard")])
+def test_all_ranks_follow_the_one_that_failed(layout, flags, cli, tmp_path):
+    flags += ["--data.eval-fraction", 0.3, "--max-steps", 6, "--batch-size", 7]
+    cli("train", *flags, "--out", tmp_path / "whole")
+    (script := tmp_path / "script.py").write_text(FAILING)
+    arguments = ";".join(FAULTS), "train", *flags, *layout, "--compile", "on", "--out", tmp_path / "run"
+    output = finish(start(script, *arguments, ranks=2))
+    assert output.count("goes on without it: spoiled") == 1 and output.count("Trying again") == 4
+    assert ("base sharded over 2" if layout else "data parallel over 2") in output
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_running_out_inside_a_collective_ends_all_ranks_with_advice(flags, tmp_path):
+    (script := tmp_path / "script.py").write_text(FAILING)
+    fault = "fnqlora.sharding.units ShardedUnit._start memory 5"
+    arguments = fault, "train", *flags, "--placement.shard", 2, "--out", tmp_path / "run"
+    assert finish(start(script, *arguments, ranks=2), fails=True).count("ran out of memory") == 1
+
+
+ONE_WITHOUT_A_COMPILER = """
+import os, sys
+sys.path.insert(0, ".")
+if os.environ["RANK"] == "1":
+    os.environ["CC"] = "no-such-compiler"
+from fnqlora import cli
+from fnqlora.ops import fast
+cli.main(sys.argv[1:])
+print("off:", sorted(fast._off), flush=True)
+"""
+
+
+def test_all_ranks_leave_a_path_that_fails_on_one(flags, tmp_path):
+    (script := tmp_path / "script.py").write_text(ONE_WITHOUT_A_COMPILER)
+    output = finish(start(script, "train", *flags, "--memory-gb", 1e-4, "--out", tmp_path / "run", ranks=2))
+    first, second = (line for line in output.splitlines() if line.startswith("off:"))
+    assert first == second and "rope" in first and output.count("no working C compiler") == 1
+    assert "base sharded over 2" in output  # as it does not fit
