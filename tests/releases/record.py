@@ -57,7 +57,9 @@ def help_text(*command):
 
 def flags(command):
     """The flags that the help lists, each with its choices."""
-    listed = re.findall(r"[│|] (--[a-z][\w.-]*)(?:, (--\S+)| \[?\{(\S+?)\})?", help_text(command))
+    listed = re.findall(
+        r"^  (--[a-z][\w.-]*)(?:, (--\S+)| \[?(?:\{None\}\|)?\{(\S+?)\}(?!\|))?", help_text(command), re.M
+    )
     found = {flag: choices.split(",") if choices else [] for flag, _, choices in listed}
     return found | {negated: [] for _, negated, _ in listed if negated}
 

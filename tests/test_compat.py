@@ -1,0 +1,160 @@
+"""What each private name of another library is relied on to do. A failure here means that the library has changed."""
+
+import ast
+import copy
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+from fnqlora import compat
+from tests.helpers import ROOT
+
+A, B = torch.tensor([1.0, 4.0]), torch.tensor([2.0, 8.0])
+
+
+def test_operations_on_lists():
+    for found, wanted in (
+        (compat.foreach_add([A], [B]), A + B),
+        (compat.foreach_mul([A], 2.0), A * 2),
+        (compat.foreach_div([A], [B]), A / B),
+        (compat.foreach_lerp([A], [B], 0.25), A.lerp(B, 0.25)),
+        (compat.foreach_sqrt([A]), A.sqrt()),
+        (compat.foreach_norm([A]), A.norm()),
+        ([compat.flatten_and_join([A[None], B])], torch.cat([A, B])),
+    ):
+        assert torch.allclose(found[0], wanted)
+    x = [A.clone()]
+    compat.foreach_add_(x, 1.0)
+    compat.foreach_mul_(x, [B])
+    compat.foreach_div_(x, 2.0)
+    compat.foreach_addcmul_(x, [A], [B], 3.0)
+    assert torch.equal(x[0], (A + 1) * B / 2 + 3 * A * B)
+
+
+@pytest.mark.parametrize(
+    ("operator", "arguments", "results"),
+    [
+        (compat.flash_attention, "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal", 5),
+        (compat.flash_attention_backward, "grad_out query key value out logsumexp cum_seq_q cum_seq_k max_q max_k", 3),
+        (compat.efficient_attention, "query key value bias cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k", 6),
+        (compat.efficient_attention_backward, "grad_out_ query key value bias out cu_seqlens_q cu_seqlens_k", 4),
+        (compat.cpu_attention, "query key value dropout_p is_causal attn_mask scale", 2),
+        (compat.cpu_attention_backward, "grad_out query key value out logsumexp dropout_p is_causal attn_mask", 3),
+    ],
+    ids=str,
+)
+def test_attention_kernels_keep_their_signatures(operator, arguments, results):
+    names = [argument.name for argument in operator._schema.arguments]
+    assert names[: len(arguments.split())] == arguments.split() and len(operator._schema.returns) == results
+
+
+def test_enclosing_transforms_are_seen():
+    seen = []
+
+    def f(x):
+        seen.append((compat.in_transform(), compat.is_transformed(x), compat.transforms()))
+        return x.sum()
+
+    f(A)
+    torch.func.vmap(torch.func.grad(f))(A)
+    torch.func.jvp(f, (A,), (B,))
+    assert seen == [(False, False, []), (True, True, ["Vmap", "Grad"]), (True, True, ["Jvp"])]
+
+
+def test_autocast_and_subclass_hooks_can_be_turned_off():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            return "heard"
+
+    with torch.autocast("cpu"):
+        assert compat.in_autocast()
+        with compat.without_autocast():
+            assert (A[None] @ B[:, None]).dtype == torch.float32
+    loud = A.as_subclass(Loud)
+    with compat.without_subclass_hooks():
+        assert loud.shape == (2,)
+    assert loud.shape == "heard" and not compat.in_autocast()
+
+
+def test_types_can_join_torch_s_trees():
+    class Box:
+        def __init__(self, x):
+            self.x = x
+
+    class Tree(TensorDict):
+        pass
+
+    compat.register_pytree(Box, lambda box: ([box.x], None), lambda leaves, _: Box(*leaves))
+    compat.register_pytree_like(Tree, TensorDict)
+    assert [id(x) for x in compat.pytree_leaves([Box(A), Tree(b=B)])] == [id(A), id(B)]
+
+
+def test_nf4_s_metadata_keeps_its_fields():
+    metadata = compat.NF4Metadata(A.shape, A.stride(), 0, A.dtype, A.device, False)
+    assert (metadata.original_shape, metadata.dtype, metadata.requires_grad) == (A.shape, A.dtype, False)
+
+
+def test_a_hook_can_wait_for_the_end_of_backward():
+    x, seen = A.clone().requires_grad_(), []
+    y = x * 2
+    y.register_hook(lambda _: compat.after_backward(lambda: seen.append(x.grad.tolist())))
+    y.sum().backward()
+    assert seen == [[2, 2]]
+
+
+def test_views_and_storages_are_told_apart_on_the_meta_device():
+    x, y = torch.empty(4, device="meta"), torch.empty(4, device="meta")
+    assert compat.is_view(x[1:]) and not compat.is_view(x)
+    assert compat.storage_id(x[1:]) == compat.storage_id(x) != compat.storage_id(y)
+
+
+def test_a_module_s_buffers_are_a_dict_that_can_be_replaced():
+    module = torch.nn.Module()
+    module.register_buffer("empty", None)
+    twin = copy.copy(module)
+    compat.set_buffers(twin, {"empty": A})
+    assert compat.buffers(module) == {"empty": None} and twin.empty is A
+
+
+def test_a_dtensor_is_made_around_a_shard():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        like = DTensor.from_local(A, init_device_mesh("cpu", (1,)), [Shard(0)])
+        made = compat.dtensor_like(like, B)
+        assert made.placements == like.placements and made.to_local().data_ptr() == B.data_ptr()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_tensordict_is_read_and_made_without_checks():
+    made = compat.unchecked_tensordict(TensorDict, {"a": A, "inner": TensorDict(b=B)})
+    assert made["inner", "b"] is B and compat.tensordict_items(made)["a"] is A
+
+
+def test_the_compiler_s_settings_and_errors():
+    graphs = []
+
+    def failing(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=None)
+    with compat.general_graphs():
+        for length in 3, 5:
+            compat.mark_dynamic(x := torch.ones(length), 0)
+            double(x)
+    with pytest.raises(RuntimeError) as caught:
+        torch.compile(lambda x: x + 1, backend=failing)(A)
+    assert len(graphs) == 1 and compat.is_compiler_error(caught.value) and not compat.is_compiler_error(RuntimeError())
+
+
+def test_each_name_is_tested_here():
+    defined = set()
+    for node in ast.parse((ROOT / "fnqlora" / "compat.py").read_text()).body:
+        targets = [name.id for t in getattr(node, "targets", []) for name in ast.walk(t) if isinstance(name, ast.Name)]
+        defined.update([node.name] if isinstance(node, ast.FunctionDef) else targets)
+    here = ast.walk(ast.parse((ROOT / "tests" / "test_compat.py").read_text()))
+    assert defined - {node.attr for node in here if isinstance(node, ast.Attribute)} == set()
