@@ -1,6 +1,7 @@
 """Every use of another library's private name. `tests/test_compat.py` says what each is relied on to do."""
 
 import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,7 @@ without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 pytree_leaves = _pytree.tree_leaves
 register_pytree = _pytree.register_pytree_node
 NF4Metadata = SubclassTensorArgs
+tensordict_items = operator.attrgetter("_tensordict")
 
 
 def transforms() -> list[str]:
@@ -77,10 +79,6 @@ def set_buffers(module: nn.Module, tensors: dict[str, Any]) -> None:
 def dtensor_like(like: Any, shard: Tensor) -> DTensor:
     """`DTensor.from_local` would move a shard that is on the host to the mesh's device."""
     return DTensor(shard, like._spec, requires_grad=False)
-
-
-def tensordict_items(node: TensorDict) -> dict[str, Any]:
-    return node._tensordict
 
 
 def unchecked_tensordict(kind: type[TensorDict], items: dict[str, Any]) -> TensorDict:

@@ -34,7 +34,8 @@ def write_run(run: Run, record: Record, defaults: dict[str, Any], answers: Seque
     values, usual = settings.flatten(record.settings), settings.flatten(defaults)
     changed = [(named(name), value, usual.get(name)) for name, value in values.items() if value != usual.get(name)]
     every = [(named(name), value) for name, value in values.items() if value not in (None, [])]
-    sections += ["<h2>Settings that differ from the defaults</h2>", _table(["Setting", "Value", "Default"], changed)]
+    sections += ["<h2>Settings that differ from the defaults</h2>"]
+    sections += [_table(["Setting", "Value", "Default"], changed) if changed else "<p>None.</p>"]
     sections += ["<details><summary>All settings</summary>", _table(["Setting", "Value"], every), "</details>"]
     sections += ["<h2>Chosen for this machine</h2>", _table([], record.chosen.items())]
     _write(run.report, sections)
