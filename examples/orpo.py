@@ -11,6 +11,7 @@ BETA = 0.1
 
 
 def orpo(model, base, lora, batch, key):
+    assert torch.equal(batch.groups[::2], batch.groups[1::2]), "ORPO needs rows with chosen and rejected"
     sums = fq.example_logprobs(model, base, lora, batch, key)
     counts = torch.bincount(batch.target_examples).to(sums.device)
     logprobs = (sums / counts).clamp(max=-1e-6)  # a token's mean. Certainty would have infinite odds.

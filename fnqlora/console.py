@@ -2,31 +2,38 @@
 
 import contextlib
 import dataclasses
-import re
 import sys
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # The last two reorder text.
+from fnqlora.errors import escape
 
 
 @dataclasses.dataclass(frozen=True)
 class Console:
     quiet: bool = False  # on every rank but the first
     spell: Callable[[str], str] = str  # rewrites the arguments that a message names, as the command line does
+    expendable: bool = False  # whether a full disk or a closed pipe is passed over, as it is while training
 
     def show(self, *lines: str) -> None:
         """For a user's or a model's text, which is not respelled."""
-        if not self.quiet:
-            print(printable("\n".join(lines)), flush=True)
+        self._print("\n".join(lines), sys.stdout)
 
     def say(self, *lines: str) -> None:
         self.show(*map(self.spell, lines))
 
     def warn(self, message: str) -> None:
-        if not self.quiet:
-            print(f"Warning: {printable(self.spell(message))}", file=sys.stderr, flush=True)
+        self._print(f"Warning: {self.spell(message)}", sys.stderr)
+
+    @contextlib.contextmanager
+    def attempting(self, what: str) -> Iterator[None]:
+        """For what is not worth a run: its failure is a warning."""
+        try:
+            yield
+        except Exception as error:
+            self.warn(f"{what} failed, and the run does without it: {error}")
 
     def bar(self, transient: bool) -> Progress:
         """Its tasks have the field `status`."""
@@ -41,12 +48,16 @@ class Console:
             task = bar.add_task(label, total=total, status="")
             yield lambda count=1: bar.advance(task, count)
 
+    def _print(self, text: str, stream: TextIO) -> None:
+        if not self.quiet:
+            with contextlib.suppress(*[OSError] * self.expendable):
+                print(printable(text), file=stream, flush=True)
+
 
 def printable(text: str) -> str:
     """Escapes what a terminal would obey, and what it cannot show."""
     encoding = sys.stdout.encoding or "utf-8"
-    text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return escape(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def format_bytes(count: float) -> str:

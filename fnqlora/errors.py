@@ -1,6 +1,10 @@
-"""The one exception that the command line shows without a traceback."""
+"""The one exception that the command line shows without a traceback, and the one warning."""
 
 import math
+import re
+import warnings
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # The last two reorder text.
 
 
 class UserError(ValueError):
@@ -8,6 +12,22 @@ class UserError(ValueError):
 
     It names arguments in backticks, as `max_length` or `template='plain'`. The command line shows those as flags.
     """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(escape(message))
+
+
+class Notice(UserWarning):
+    """Something that the user may not have meant. It names arguments as a `UserError` does."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(escape(message), Notice, stacklevel=3)
+
+
+def escape(text: str) -> str:
+    """What a terminal would obey becomes text."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def require_at_least(least: float, **arguments: float | None) -> None:

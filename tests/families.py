@@ -101,8 +101,10 @@ def save_config(config, folder, dtype=torch.float32, **options):
 def multimodal(name):
     """The config of a text model inside a checkpoint that also sees."""
     vision = {"hidden_size": 16, "intermediate_size": 16}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    if name == "smolvlm":
+        return transformers.Idefics3Config(text_config=config_of("llama2"), vision_config=vision, pad_token_id=0)
     if name == "gemma3":
-        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
         return transformers.Gemma3Config(text_config=config_of(name), vision_config=vision, mm_tokens_per_image=4)
-    vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
     return transformers.Qwen3_5Config(text_config=config_of(name).to_dict(), vision_config=vision)

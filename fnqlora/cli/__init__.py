@@ -3,16 +3,19 @@
 Each command is a module of this package. Only here are flags known by name.
 """
 
+import contextlib
 import importlib
+import os
 import sys
 import traceback
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
-from fnqlora.cli import failure, parsing
+from fnqlora.cli import early, failure, parsing
 from fnqlora.cli.flags import COMMANDS
 from fnqlora.cli.spelling import as_flags
-from fnqlora.console import printable
-from fnqlora.errors import UserError
+from fnqlora.console import Console, printable
+from fnqlora.errors import Notice, UserError, warn
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -20,22 +23,41 @@ def main(argv: Sequence[str] | None = None) -> None:
     if name in ("-h", "--help"):
         print(_usage())
         return
-    with failure.reported_once() as reporter:
+    with failure.reported_once() as reporter, _plain_warnings():
         try:
             if name not in COMMANDS:
                 raise UserError(f"Unknown command {name!r}.\n{_usage()}")
             flags = parsing.parse(name, words)
+            early.refuse(flags)
+            for message in early.doubts(flags):
+                warn(message)
             importlib.import_module(f"fnqlora.cli.{name}").main(flags)  # last, because torch takes seconds
         except BrokenPipeError:
             raise SystemExit(1) from None
         except parsing.BadFlags as error:
-            reporter.fail(str(error), 2)
+            reporter.fail(printable(str(error)), 2)
         except (UserError, OSError) as error:
             reporter.fail(printable(f"Error: {as_flags(str(error))}"), 1)
         except KeyboardInterrupt:
             reporter.fail("Interrupted.", 130)
-        except Exception:
-            reporter.fail(printable(traceback.format_exc()), 1)
+        except Exception as error:
+            reporter.fail(printable(failure.lost_rank(error) or traceback.format_exc()), 1)
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Python's warnings as one escaped line each. Ours are shown once, by the first rank, and name flags."""
+    seen, follower = set(), os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ
+
+    def show(message: Warning | str, category: type[Warning], *_: object) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            Console(quiet=follower and category is Notice, spell=as_flags, expendable=True).warn(str(message))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", Notice)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _usage() -> str:

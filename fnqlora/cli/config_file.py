@@ -14,6 +14,7 @@ from fnqlora.cli.flags import DataFlags, Source
 from fnqlora.errors import UserError
 
 _NULL = "tag:yaml.org,2002:null"
+_NOT_IN_FILES = ("config", "given")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -43,7 +44,7 @@ class ConfigFile:
         self._loader.flatten_mapping(node)  # what << brings in
         hints, section = typing.get_type_hints(kind), {}
         for key, value in node.value:
-            if (name := str(key.value).replace("-", "_")) not in hints or name == "config":
+            if (name := str(key.value).replace("-", "_")) not in hints or name in _NOT_IN_FILES:
                 raise self._error(
                     key, f"there is no setting {prefix + str(key.value)!r}. {_nearest(name, kind, prefix)}"
                 )
@@ -93,11 +94,13 @@ class ConfigFile:
 
 def _nearest(name: str, kind: Any, prefix: str) -> str:
     """Among this section's settings and those below it, as a key may also be at the wrong depth."""
+    if name == "weight" and kind is DataFlags:
+        return "A weight belongs to one of several sources, which data lists."
     known = [*typing.get_type_hints(kind), *settings.flatten(settings.to_json(settings.from_json(kind, {}, False)))]
 
     def likeness(candidate: str) -> float:
         return max(difflib.SequenceMatcher(None, name, x).ratio() for x in (candidate, candidate.rpartition(".")[2]))
 
-    best = max((candidate for candidate in known if candidate != "config"), key=likeness)
+    best = max((candidate for candidate in known if candidate not in _NOT_IN_FILES), key=likeness)
     section, _, inner = best.partition(".")
     return f"Did you mean {prefix}{best}" + (f", written as {section}: {{{inner}: ...}}?" if inner else "?")

@@ -14,7 +14,7 @@ from fnqlora.cli.flags import ShowDataFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import printable
 from fnqlora.data import Dataset, Example
-from fnqlora.data.report import counted, size, summary
+from fnqlora.data.report import counted, of_held_out, summary
 from fnqlora.errors import UserError
 
 BINS, BAR = 10, 40
@@ -32,10 +32,7 @@ def main(flags: ShowDataFlags) -> None:
 def show_data(train: Dataset, held_out: Dataset | None, tokenizer: Any, *, samples: int, dump: Path | None) -> None:
     console = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     split = held_out if held_out is not None and held_out.store is train.store else None
-    lines = summary(train)
-    if held_out is not None:
-        lines += [f"Held out: {line}" for line in ([size(held_out)] if split else summary(held_out))]
-    CONSOLE.say(*lines, "", *_histogram(train.lengths))
+    CONSOLE.say(*summary(train), *of_held_out(train, held_out), "", *_histogram(train.lengths))
 
     for index in np.linspace(0, len(train) - 1, min(samples, len(train))).round().astype(int):
         item = train[index]

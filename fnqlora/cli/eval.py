@@ -10,13 +10,14 @@ from tensordict import TensorDict
 from fnqlora import data, settings
 from fnqlora.cli import values
 from fnqlora.cli.flags import DataFlags, EvalFlags
-from fnqlora.cli.startup import CONSOLE, start
+from fnqlora.cli.startup import CONSOLE
+from fnqlora.core.checks import check_length
 from fnqlora.data import report
 from fnqlora.data.steps import Division
 from fnqlora.errors import UserError
 from fnqlora.models.model import Model
-from fnqlora.runs.run import Run
-from fnqlora.runs.trained import Trained, open_run
+from fnqlora.runs.record import OF_THE_ROWS, Record
+from fnqlora.runs.trained import Trained
 from fnqlora.train import answers, evaluation, objectives
 
 _AT_ONCE = 32  # examples
@@ -24,21 +25,20 @@ _MICRO_TOKENS = 4096
 
 
 def main(flags: EvalFlags) -> None:
-    trained = open_run(
-        Run(flags.run, CONSOLE), flags.step, flags.model, flags.quantize, start(flags.device), flags.dtype
-    )
+    trained = values.trained(flags)
     dataset = _chosen_replies(_dataset(flags.data, trained))
+    check_length(trained.model, dataset.longest)
+    prompted = _with_prompts(dataset, flags.data, trained) if flags.exact_match else dataset
     model, unread = trained.open_base()
     base, division = unread.read(CONSOLE), Division(_MICRO_TOKENS, model.can_share_prefixes, not model.skeleton.packed)
     results = {}
     for name, lora in ("base", None), ("adapter", trained.lora):
         with CONSOLE.counting(f"Scoring the {name}", len(dataset)) as advance:
-            loss = evaluation.evaluate(model, base, lora, dataset, objectives.sft(), division, _AT_ONCE, advance)[
-                "loss"
-            ]
+            scores = evaluation.evaluate(model, base, lora, dataset, objectives.sft(), division, _AT_ONCE, advance)
+        loss = scores["loss"]
         results[name] = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
         if flags.exact_match:
-            results[name]["exact_match"] = _matches(trained, model, base, lora, dataset) / len(dataset)
+            results[name]["exact_match"] = _matches(trained, model, base, lora, prompted) / len(prompted)
 
     if flags.json:
         CONSOLE.show(json.dumps({"examples": len(dataset), **results}, indent=2))
@@ -57,19 +57,43 @@ def _dataset(config: data.DataConfig, trained: Trained) -> data.Dataset:
         return data.load(config.path, trained.tokenizer, config, preference=None, progress=True)
     if (saved := trained.record) and saved.from_python and saved.held_out:
         return data.load(trained.run.held_out, trained.tokenizer, data.DataConfig(max_length=config.max_length))
-    if saved and not saved.from_python:
-        own = settings.from_json(DataFlags, saved.settings["data"])
-        reading = {
-            name: value
-            for name, value in vars(config).items()
-            if name not in ("path", "eval_path", "eval_fraction", "extras")
-        }
-        if own.holds_out:
-            own = dataclasses.replace(own, **reading)
-            _, held_out = values.datasets(own, trained.tokenizer, saved.settings["seed"], None, CONSOLE)
-            assert held_out is not None
-            return held_out
+    if saved and not saved.from_python and settings.from_json(DataFlags, saved.settings["data"]).holds_out:
+        return _held_out(config, trained, saved)
     raise UserError(f"{trained.run.path} has no held-out set. Pass --data.path.")
+
+
+def _held_out(config: data.DataConfig, trained: Trained, saved: Record) -> data.Dataset:
+    """A share that was split off is split off again, which needs the very rows that the run had."""
+    own = settings.from_json(DataFlags, saved.settings["data"])
+    own = dataclasses.replace(own, template=None)  # The run's tokenizer has it, even if its file is gone.
+    asked = dataclasses.replace(own, **{name: getattr(config, name) for name in (*OF_THE_ROWS, "template")})
+    asked = dataclasses.replace(asked, encoding=config.encoding or own.encoding)
+    if own.eval_path and not own.sources:
+        held_out = data.load(own.eval_path, trained.tokenizer, asked.of_the_rows, preference=None)
+        if asked == own and saved.held_out not in (None, held_out.fingerprint):
+            CONSOLE.warn(f"{', '.join(own.eval_path)} has changed since the run scored it.")
+        return held_out
+
+    def read(flags: DataFlags) -> Any:
+        return values.datasets(flags, trained.tokenizer, saved.settings["seed"], None, CONSOLE)
+
+    cure = "so rows that were trained on could be scored. Pass --data.path with rows that were not"
+    train, held_out = read(own)
+    if train.fingerprint != saved.fixed["data"]:
+        raise UserError(f"The data of {trained.run.path} has changed since it was trained, {cure}, or restore it.")
+    if asked == own:
+        return held_out
+    _, other = read(asked)
+    if len(other.store.index) != len(held_out.store.index):
+        raise UserError(f"These data flags keep other rows than the run's did, {cure}.")
+    return other
+
+
+def _with_prompts(dataset: data.Dataset, config: data.DataConfig, trained: Trained) -> data.Dataset:
+    """Where every token is a target, only reading the rows again tells their last replies from their prompts."""
+    if not (config.train_on_all and dataset.template):
+        return dataset
+    return _chosen_replies(_dataset(dataclasses.replace(config, train_on_all=False), trained))
 
 
 def _chosen_replies(dataset: data.Dataset) -> data.Dataset:

@@ -2,22 +2,21 @@
 
 import torch
 
+from fnqlora.cli import values
 from fnqlora.cli.flags import ExportFlags
-from fnqlora.cli.startup import CONSOLE, start
+from fnqlora.cli.startup import CONSOLE
 from fnqlora.errors import UserError
-from fnqlora.io.adapter import save_adapter
+from fnqlora.io.adapter import write_adapter
 from fnqlora.io.merge import save_merged
-from fnqlora.runs.run import Run
-from fnqlora.runs.trained import open_run
-from fnqlora.train import answers
+from fnqlora.io.tokenizer import stop_tokens
 
 
 def main(flags: ExportFlags) -> None:
     if flags.to.exists() and (not flags.to.is_dir() or any(flags.to.iterdir())):
         raise UserError(f"{flags.to} exists and is not empty, and is never overwritten. Pass another --to.")
-    trained = open_run(Run(flags.run, CONSOLE), flags.step, flags.model, None, start(), "float32")
+    trained = values.trained(flags)
     if flags.format == "peft":
-        save_adapter(flags.to, trained.model, trained.lora, trained.tokenizer)
+        write_adapter(flags.to, trained.model, trained.lora, trained.tokenizer, trained.notes)
         CONSOLE.show(f"The adapter is in {flags.to}")
         return
     model, base = trained.open_base()
@@ -33,6 +32,17 @@ def main(flags: ExportFlags) -> None:
         trained.tokenizer,
         dequantized=flags.base == "dequantized",
         dtype=None if flags.dtype == "auto" else getattr(torch, flags.dtype),
-        stop=answers.stop_tokens(model, trained.tokenizer, trained.chat),
+        stop=stop_tokens(model, trained.tokenizer, trained.chat),
     )
-    CONSOLE.show(f"The merged model is in {flags.to}")
+    CONSOLE.show(f"The merged model is in {flags.to}", _about_the_base(flags.base, model.quantize))
+
+
+def _about_the_base(base: str, quantize: str) -> str:
+    if quantize == "none":
+        return "Its base is the original one, which was not quantised in training, so --base has no effect."
+    if base == "dequantized":
+        return "Its base is the dequantized one, as in training. --base original is free of the quantisation's error."
+    return (
+        f"Its base is the original one, where training had {quantize}, so some answers may differ from those of "
+        "fnqlora generate. --base dequantized reproduces the trained model."
+    )

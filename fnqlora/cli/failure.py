@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import sys
 import threading
 import time
@@ -10,6 +11,17 @@ from collections.abc import Iterator
 from typing import Any
 
 _POLL = 0.5  # seconds
+_LOST = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited|NCCL communicator was aborted")
+
+
+def lost_rank(error: Exception) -> str | None:
+    """The message, if a collective failed because another rank is gone. gloo has no exception of its own for that."""
+    if not (isinstance(error, RuntimeError) and "MASTER_ADDR" in os.environ and _LOST.search(str(error))):
+        return None
+    return (
+        "Error: Another rank has died, perhaps killed for lack of memory, so the others stop. "
+        "Checkpoints are whole: run the same command with --resume and --out."
+    )
 
 
 @contextlib.contextmanager

@@ -12,12 +12,13 @@ from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError, require_at_least, require_positive
 from fnqlora.io.presets import PRESETS
 from fnqlora.models.lora_config import LoraConfig
+from fnqlora.runs import record
 from fnqlora.sharding.spec import Placement
 from fnqlora.train.config import FitConfig, OptimConfig, Switch
 
 Quantize = Literal["nf4", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-RECORDS = {"train": "config.json", "sweep": "sweep.json"}  # where each command that resumes keeps its flags
+RECORDS = {"train": record.NAME, "sweep": "sweep.json"}  # where each command that resumes keeps its flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +80,8 @@ class _Inputs:
     """A YAML file of settings, nested as the flags are, or a run's config.json. Flags override it."""
     model: str = "smollm2-135m"
     """A preset such as llama2-7b, a hub id or a folder."""
+    revision: str | None = None
+    """A branch, a tag or a commit of a hub model. The commit is recorded, and the run keeps to it."""
     quantize: Quantize = "nf4"
     """How the frozen base is stored. none is plain LoRA."""
     random_weights: bool = False
@@ -112,6 +115,7 @@ class TrainFlags(FitConfig, _Inputs):
     offload: tuple[Literal["activations", "embedding"], ...] = ()
     """Keep in host memory the inputs of recomputed blocks, the input embedding, or both."""
     placement: Placement = dataclasses.field(default_factory=Placement)
+    given: Suppress[tuple[str, ...]] = ()  # the dotted names that a flag or a config file set, even to the default
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,6 +132,7 @@ class TrainFlags(FitConfig, _Inputs):
             return os.path.abspath(name) if name and os.path.exists(name) else name
 
         stored = settings.to_json(self) | {"config": None, "out": None, "resume": False}
+        del stored["given"]
         for data in stored["data"], *stored["data"]["sources"]:
             data |= {name: list(map(absolute, data[name])) for name in ("path", "eval_path") if name in data}
             data |= {"template": absolute(data["template"])} if "template" in data else {}
@@ -198,6 +203,8 @@ class RunFlags:
     newest checkpoint."""
     model: str | None = None
     """Where the base model is now, if it has moved."""
+    revision: str | None = None
+    """Of a base on the hub. The default is the commit that was trained on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,9 +233,9 @@ class GenerateFlags(InferenceFlags):
     """Answer a prompt with a trained adapter, through the template used in training."""
 
     prompt: str
-    """The user's turn."""
+    """The user's turn. It fills the run's --data.prompt. For one with several columns, write a JSON object."""
     system: str | None = None
-    """A system turn before it."""
+    """A system turn before it. The default is the one that all the training data had, and "" is none."""
     max_new_tokens: int = 256
     """Stop after this many tokens, if the turn has not ended."""
     temperature: float = 0.0
@@ -256,7 +263,7 @@ class ExportFlags(RunFlags):
     format: Literal["peft", "merged"] = "peft"
     """The adapter alone, or a whole model."""
     base: Literal["original", "dequantized"] = "original"
-    """What to merge into: the stored weights, or their NF4 values, which reproduces the trained model."""
+    """What to merge into: the stored weights, or their quantised values, which reproduces the trained model."""
     dtype: Dtype = "auto"
     """Of the merged weights. The default is the base's own."""
 

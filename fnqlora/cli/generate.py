@@ -2,25 +2,25 @@
 
 from typing import Any
 
-import jinja2
-
+from fnqlora.cli import values
 from fnqlora.cli.flags import GenerateFlags
-from fnqlora.cli.startup import CONSOLE, start
+from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import keys
+from fnqlora.core.checks import check_length
 from fnqlora.core.generate import generate
+from fnqlora.data import prompts
 from fnqlora.errors import UserError
-from fnqlora.runs.run import Run
-from fnqlora.runs.trained import Trained, open_run
+from fnqlora.io.tokenizer import stop_tokens
+from fnqlora.runs.trained import Trained
 from fnqlora.train import answers
 
 
 def main(flags: GenerateFlags) -> None:
-    trained = open_run(
-        Run(flags.run, CONSOLE), flags.step, flags.model, flags.quantize, start(flags.device), flags.dtype
-    )
-    prompt = _prompt(trained, flags.prompt, flags.system)
+    trained = values.trained(flags)
+    prompt = _tokens(trained, _user_turn(trained, flags.prompt), flags.system)
+    check_length(trained.model, len(prompt), "Shorten --prompt.")
     model, base = trained.open_base()
-    stop = answers.stop_tokens(model, trained.tokenizer, trained.chat)
+    stop = stop_tokens(model, trained.tokenizer, trained.chat)
     options: dict[str, Any] = {"max_new_tokens": flags.max_new_tokens, "stop": stop}
     if flags.temperature:
         options |= {"key": keys.key(flags.seed), "temperature": flags.temperature, "top_p": flags.top_p}
@@ -29,15 +29,20 @@ def main(flags: GenerateFlags) -> None:
         CONSOLE.show(*([f"--- {title}"] if title else []), answers.text(trained.tokenizer, tokens, stop))
 
 
-def _prompt(trained: Trained, prompt: str, system: str | None) -> list[int]:
-    if not trained.chat:
-        if system is not None:
-            raise UserError("This adapter was trained without a chat template. Leave --system out.")
-        return trained.tokenizer(prompt)["input_ids"]
-    turns = [
-        {"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text is not None
-    ]
-    try:
-        return trained.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
-    except jinja2.TemplateError as error:
-        raise UserError(f"The chat template refuses this conversation: {error}. Leave --system out.") from error
+def _user_turn(trained: Trained, text: str) -> str:
+    templates = trained.notes.get("prompts", [None])  # None for a source whose rows needed no template
+    if len(templates) == 1:
+        return text if templates[0] is None else prompts.user_turn(text, templates[0])
+    if not any(prompts.has_the_form(text, template) for template in templates if template):
+        forms = " or ".join(repr(template) for template in templates if template)
+        CONSOLE.warn(f"The run's sources differ in their prompts, so --prompt is used as it is. Some had {forms}.")
+    return text
+
+
+def _tokens(trained: Trained, text: str, system: str | None) -> list[int]:
+    if trained.chat:
+        system = trained.notes.get("system") if system is None else system
+        return prompts.of_chat(trained.tokenizer, system, text, as_trained="chat" in trained.notes)
+    if system:
+        raise UserError("This adapter was trained without a chat template. Leave --system out.")
+    return prompts.of_text(trained.tokenizer, text)

@@ -27,17 +27,14 @@ class BadFlags(Exception):
 
 def parse(command: str, words: Sequence[str]) -> Any:
     kind = COMMANDS[command]
+    if {"-h", "--help"} & set(words):  # with the true defaults, and no text from a file
+        return _tyro(command, words)
     if issubclass(kind, TrainFlags):
         return _layered(command, words)
     flags = _tyro(command, words)
-    if kind is EvalFlags and (saved := record.read(flags.run / RECORDS["train"])):
-        own = {name: saved.settings["data"].get(name) for name in _OF_THE_ROWS}
+    if kind is EvalFlags and (own := record.notes_of(flags.run).get("data")):
         return _tyro(command, words, dataclasses.replace(flags, data=DataConfig(**own)))
     return flags
-
-
-# What eval takes from the run's data settings. Its tokenizer carries the chat template already.
-_OF_THE_ROWS = ("max_length", "overlong", "prompt", "completion", "shape", "train_on_all", "skip_bad_rows")
 
 
 def _layered(command: str, words: Sequence[str]) -> Any:
@@ -50,9 +47,14 @@ def _layered(command: str, words: Sequence[str]) -> Any:
     if sources := stored.get("data", {}).get("sources"):  # Flags win over each source's own settings too.
         kept = [{name: value for name, value in source.items() if f"data.{name}" not in given} for source in sources]
         stored["data"]["sources"] = [] if "data.path" in given else kept
+    for name, other, nothing in ("eval_path", "eval_fraction", 0.0), ("eval_fraction", "eval_path", []):
+        if f"data.{name}" in given and "data" in stored:  # One replaces the other.
+            stored["data"][other] = nothing
 
     try:
-        return _tyro(command, words, settings.from_json(kind, stored, check=False))
+        return _tyro(
+            command, words, settings.from_json(kind, stored | {"given": sorted({*given, *lines})}, check=False)
+        )
     except UserError as error:
         named = as_flags(str(error))
         line = next(
@@ -72,10 +74,14 @@ def _early(words: Sequence[str]) -> argparse.Namespace:
 
 def _config(path: Path, kind: type) -> tuple[dict[str, Any], dict[str, int]]:
     """The settings in a YAML file or a run's record, and the line of each if there are lines."""
+    saved = None
     with contextlib.suppress(UserError):  # It is no JSON.
-        if path.suffix == ".json" and (saved := record.read(path)):
-            known = {field.name for field in dataclasses.fields(kind)}
-            return ({name: value for name, value in saved.settings.items() if name in known}, {})
+        saved = record.read(path) if path.suffix == ".json" else None
+    if saved and saved.from_python:
+        raise UserError(f"{path} is from fq.fit, with values that no flag names. Call that again to repeat the run.")
+    if saved:
+        known = {field.name for field in dataclasses.fields(kind)}
+        return ({name: value for name, value in saved.settings.items() if name in known}, {})
     file = ConfigFile(path, kind)
     return file.settings, file.lines
 

@@ -25,6 +25,7 @@ _FLAGS = {
     "preference": "--loss dpo",
     "loss_fn": "--loss",
     "optimizer": "--optim",
+    "revision": "--revision",
     "learning_rate": "--optim.lr",
 }
 

@@ -7,19 +7,13 @@ from pathlib import Path
 
 from fnqlora import settings
 from fnqlora.cli import train, values
+from fnqlora.cli.early import SWEPT
 from fnqlora.cli.flags import RECORDS, SweepFlags, TrainFlags
 from fnqlora.errors import UserError
 from fnqlora.runs import record, report
 from fnqlora.runs.run import Run
 from fnqlora.train import resuming
 from fnqlora.train.loop import Diverged
-
-_AXES = {
-    "lrs": ("optim", "lr"),
-    "ranks": ("lora", "rank"),
-    "alphas": ("lora", "alpha"),
-    "dropouts": ("lora", "dropout"),
-}
 
 
 def main(flags: SweepFlags) -> None:
@@ -33,7 +27,7 @@ def main(flags: SweepFlags) -> None:
         hungriest = max(combinations.values(), key=lambda own: (own.lora.rank, own.lora.dropout))
         inputs = train.prepare(hungriest, sweep, device, next(iter(runs.values())).read())
         for name, own in combinations.items():  # Any of them is refused before anything is trained or written.
-            model, start = values.adapter(own.lora, inputs.base.model)
+            model, start = values.adapter(own, inputs.base.model)
             fixed = resuming.fixed_values(model, inputs.dataset, start, inputs.objective, own.optim, own)
             resuming.check_same(runs[name], fixed, own.to_json())
         if sweep.ranks.first:
@@ -47,33 +41,40 @@ def main(flags: SweepFlags) -> None:
             except Diverged as error:
                 sweep.console.warn(str(error))
         if sweep.ranks.first:
-            _rank(sweep, runs)
+            _rank(sweep, runs, by_best=bool(flags.patience))
 
 
 def _combinations(flags: SweepFlags) -> dict[str, TrainFlags]:
     """Each run's flags, by the name of its folder."""
-    axes = {_AXES[axis]: dict.fromkeys(getattr(flags, axis)) for axis in _AXES if getattr(flags, axis)}
+    axes = {name: dict.fromkeys(getattr(flags, axis)) for axis, name in SWEPT.items() if getattr(flags, axis)}
     if not axes:
         raise UserError("There is nothing to sweep. Pass lists such as --lrs 1e-4 3e-4 or --ranks 4 16.")
-    runs = {}
+    runs, common = {}, TrainFlags(**settings.fields_of(flags, TrainFlags))
     for chosen in itertools.product(*axes.values()):
-        own, parts = TrainFlags(**settings.fields_of(flags, TrainFlags)), []
-        for (section, name), value in zip(axes, chosen, strict=True):
+        own, parts = dataclasses.replace(common, given=(*flags.given, *axes)), []
+        for dotted, value in zip(axes, chosen, strict=True):
+            section, name = dotted.split(".")
             own = dataclasses.replace(own, **{section: dataclasses.replace(getattr(own, section), **{name: value})})
             parts.append(f"{name}{value}")
         runs["-".join(parts)] = own
     return runs
 
 
-def _rank(sweep: Run, runs: dict[str, Run]) -> None:
+def _rank(sweep: Run, runs: dict[str, Run], by_best: bool) -> None:
+    """By each run's last held-out loss. But a run that ran out of patience ends past its best."""
+
     def final_loss(run: Run) -> float:
         saved, losses = run.read(), run.held_out_losses()
-        return losses[max(losses)] if saved and saved.finished and losses else math.inf
+        if not (saved and saved.finished and losses):
+            return math.inf
+        return min(losses.values()) if by_best else losses[max(losses)]
 
     results = sorted((final_loss(run), name) for name, run in runs.items())
     ranking = [(name, f"{loss:.4f}" if loss < math.inf else "diverged") for loss, name in results]
     report.write_sweep(sweep, ranking)
     sweep.console.show(
-        "", "Held-out loss, the best first:", *(f"  {loss:>9}  {runs[name].path}" for name, loss in ranking)
+        "",
+        f"Held-out loss{' at --step best' * by_best}, the best first:",
+        *(f"  {loss:>9}  {runs[name].path}" for name, loss in ranking),
     )
     sweep.console.show(f"Their curves are in {sweep.report}")

@@ -59,17 +59,18 @@ def open_folder(flags: TrainFlags, label: str) -> tuple[Run, torch.device]:
     flags.placement.resolve(world.size())  # to refuse a wrong one before waiting for other ranks
     ranks = world.join(device)
     path = Path(flags.out) if flags.out else ranks.from_first(_new_folder(label) if ranks.first else None)
-    return Run(path, dataclasses.replace(startup.CONSOLE, quiet=not ranks.first), ranks=ranks), device
+    return Run(path, dataclasses.replace(startup.CONSOLE, quiet=not ranks.first, expendable=True), ranks=ranks), device
 
 
 def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | None) -> Inputs:
     """The quickest to refuse first. `saved` is the record of a run to continue."""
+    flags = values.pinned(flags, saved)
     config = values.model_config(flags, shapes_suffice=flags.random_weights)
     dtype = load.common_dtype(run.ranks, load.choose_dtype(flags.dtype, device, config))
     if saved and (flags.dtype, dtype, saved.fixed["dtype"]) == ("auto", torch.float16, "float32"):
         dtype = torch.float32  # as it began
     model = dataclasses.replace(values.model(flags, config, device, dtype), ranks=run.ranks)
-    model, start = values.adapter(flags.lora, model)
+    model, start = values.adapter(flags, model)
     objective, options = values.objective(flags, start), values.grids(flags.placement, run.ranks.size)
     units_of(model, options[-1])
 
@@ -78,7 +79,9 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     )
     if not flags.data.given:
         run.console.say("No --data.path was given, so this run trains on a built-in task.")
-    run.console.say(*report.summary(dataset), *([f"Held out: {report.size(held_out)}"] if held_out else []))
+    run.console.say(*report.summary(dataset), *report.of_held_out(dataset, held_out))
+    if run.ranks.size == 1 and (flags.placement.shard or flags.placement.replicate):
+        run.console.warn("`shard` and `replicate` have no effect on one device. Start several ranks with torchrun.")
     if flags.random_weights:
         run.console.warn("RANDOM WEIGHTS: this is a dry run, and its adapter is of no use with the real model.")
 
@@ -93,7 +96,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
 
 def fit(flags: TrainFlags, run: Run, inputs: Inputs) -> fq.TrainState:
     base, dataset, held_out, objective = inputs
-    model, start = values.adapter(flags.lora, base.model)
+    model, start = values.adapter(flags, base.model)
     arguments = vars(values.fit_config(flags)).copy()
     arguments |= {f"checkpoint_{name}": value for name, value in vars(arguments.pop("checkpoint")).items()}
     run = dataclasses.replace(run, request=Request(flags.to_json(), settings.to_json(TrainFlags())))

@@ -1,4 +1,4 @@
-"""Where the flags of `train` become values: a model, an adapter, an objective, datasets and a layout."""
+"""Where flags become values: a model, an adapter, an objective, datasets, a layout, or a run that has been trained."""
 
 import dataclasses
 from pathlib import Path
@@ -9,7 +9,8 @@ import torch
 from tensordict import TensorDict
 
 from fnqlora import data, settings
-from fnqlora.cli.flags import DataFlags, LoraFlags, TrainFlags
+from fnqlora.cli import startup
+from fnqlora.cli.flags import DataFlags, InferenceFlags, RunFlags, TrainFlags
 from fnqlora.console import Console
 from fnqlora.data import loading, mixture
 from fnqlora.errors import UserError
@@ -19,6 +20,9 @@ from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model, with_lora
 from fnqlora.ops.ranks import Ranks
 from fnqlora.planner.plan import Plan
+from fnqlora.runs.record import Record
+from fnqlora.runs.run import Run
+from fnqlora.runs.trained import Trained, open_run
 from fnqlora.sharding.spec import Grid, Placement
 from fnqlora.train import objectives, planning
 from fnqlora.train.config import FitConfig
@@ -26,25 +30,38 @@ from fnqlora.train.config import FitConfig
 _DEMO_STEPS = 30
 
 
+def pinned(flags: TrainFlags, saved: Record | None) -> TrainFlags:
+    """With the commit as the revision. A run that is continued keeps its own, wherever its branch is now."""
+    name, revision = hub.canonical(flags.model), flags.revision
+    if saved and revision == saved.settings.get("revision"):
+        same = hub.is_hub_id_of(name, saved.settings["model"])
+        revision = (saved.revision or revision) if same else revision if "revision" in flags.given else None
+    needed = revision or not flags.random_weights
+    return dataclasses.replace(flags, revision=hub.commit(name, revision) if needed else None)
+
+
 def model_config(flags: TrainFlags, shapes_suffice: bool) -> Any:
-    return hub.load_config(hub.canonical(flags.model), shapes_suffice=shapes_suffice)
+    return hub.load_config(hub.canonical(flags.model), flags.revision, shapes_suffice=shapes_suffice)
 
 
 def model(flags: TrainFlags, config: Any, device: torch.device, dtype: torch.dtype) -> Model:
     compile = flags.compile == "on"  # auto is off: it is slower on CPUs, and unmeasured on GPUs.
     name, lora = hub.canonical(flags.model), LoraConfig(**settings.fields_of(flags.lora, LoraConfig))
-    return load.describe(name, config, lora, flags.quantize, device, dtype, compile=compile, offload=flags.offload)
+    described = load.describe(name, config, lora, flags.quantize, device, dtype, compile=compile, offload=flags.offload)
+    return dataclasses.replace(described, revision=flags.revision)
 
 
-def adapter(flags: LoraFlags, model: Model) -> tuple[Model, TensorDict | None]:
+def adapter(all_flags: TrainFlags, model: Model) -> tuple[Model, TensorDict | None]:
     """The model with this run's adapter settings, and the adapter to start from, if there is one."""
+    flags = all_flags.lora
     asked = with_lora(model, LoraConfig(**settings.fields_of(flags, LoraConfig)))
     if flags.init_from is None:
         return asked, None
     model, start = load_adapter(flags.init_from, model)
     for name in "rank", "alpha", "targets", "dora", "rslora":
         own, stored = (_resolved(each)[name] for each in (asked, model))
-        if getattr(flags, name) != getattr(LoraConfig(), name) and own != stored:
+        given = f"lora.{name}" in all_flags.given or getattr(flags, name) != getattr(LoraConfig(), name)
+        if given and getattr(flags, name) is not None and own != stored:
             raise UserError(
                 f"--lora.{name} is {getattr(flags, name)}, but the adapter in {flags.init_from} has "
                 f"{getattr(model.lora, name) or stored}. Leave the flag out."
@@ -67,7 +84,11 @@ def fit_config(flags: TrainFlags) -> FitConfig:
 
 def model_tokenizer(flags: TrainFlags) -> Any:
     name = hub.canonical(flags.model)
-    return tokenizer.tokenizer_at_hand(name) if flags.random_weights else tokenizer.load_tokenizer(name)
+    return (
+        tokenizer.tokenizer_at_hand(name)
+        if flags.random_weights
+        else tokenizer.load_tokenizer(name, revision=flags.revision)
+    )
 
 
 def datasets(
@@ -82,7 +103,7 @@ def datasets(
     sources, held_out = zip(
         *(loading.prepare(config, tokenizer, seed=seed, **options) for config in configs), strict=True
     )
-    shared = data.load(flags.eval_path, tokenizer, common, **options) if flags.eval_path else None
+    shared = data.load(flags.eval_path, tokenizer, common.of_the_rows, **options) if flags.eval_path else None
     return mixture.mix(sources, weights, [part for part in (*held_out, shared) if part], seed)
 
 
@@ -102,6 +123,15 @@ def first_fitting(
         if (plan := planning.make_plan(model, grid, dataset, config, ranks, device)).fits:
             break
     return plan
+
+
+def trained(flags: RunFlags) -> Trained:
+    if isinstance(flags, InferenceFlags):
+        device, dtype, quantize = startup.start(flags.device), flags.dtype, flags.quantize
+    else:
+        device, dtype, quantize = startup.start(), "float32", None
+    run = Run(flags.run, startup.CONSOLE)
+    return open_run(run, flags.step, device, dtype, base_name=flags.model, revision=flags.revision, quantize=quantize)
 
 
 def _resolved(model: Model) -> dict[str, Any]:

@@ -29,6 +29,12 @@ def check_tokens(model: Model, tokens: Tensor) -> None:
         )
 
 
+def check_length(model: Model, tokens: int, cure: str = "Shorten it, as `max_length={}` does.") -> None:
+    if (limit := model.skeleton.position_limit) and tokens > limit:
+        fault = f"A sequence has {tokens:,} tokens, but {model.name} has only {limit:,} positions."
+        raise UserError(f"{fault} {cure.format(limit)}")
+
+
 def checked_base(model: Model, base: TensorDict | Base) -> Base:
     result = base if isinstance(base, Base) else PlainBase(tree.named(base))
     linears = set(model.skeleton.block_linears)

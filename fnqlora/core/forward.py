@@ -9,7 +9,7 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.core import adapted_head, keys, operands
 from fnqlora.core.batch import Batch
-from fnqlora.core.checks import check_tokens, checked_base, checked_batch, checked_lora
+from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_batch, checked_lora
 from fnqlora.errors import UserError
 from fnqlora.models import backbone, layers, seam
 from fnqlora.models.base import Base, PlainBase
@@ -97,6 +97,8 @@ def _prepare(
         )
     if not compat.is_transformed(batch.tokens):
         check_tokens(model, batch.tokens)
+        if model.skeleton.position_limit and model.device.type != "meta":  # The planner has lengths of its own.
+            check_length(model, int(batch.positions.max()) + 1)
     elif "Vmap" in transforms and not model.can_share_prefixes:
         raise UserError(f"{model.name} cannot be vmapped over batches. Loop over them instead.")
     adapter, finish = operands.prepare(model, leaves)

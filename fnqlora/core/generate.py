@@ -1,5 +1,6 @@
 """Generation with a cache of keys and values."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from fnqlora.core import forward, keys, operands
 from fnqlora.core.batch import pack
-from fnqlora.core.checks import check_tokens, checked_base, checked_lora
-from fnqlora.errors import UserError
+from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_lora
+from fnqlora.errors import UserError, warn
 from fnqlora.models import attend, backbone, families, seam
 from fnqlora.models.base import Base
 from fnqlora.models.model import Model
@@ -34,18 +35,18 @@ def generate(
 ) -> list[list[int]]:
     """The new tokens for each prompt, a list of token ids, up to and including a token of `stop`.
 
-    `stop` defaults to the model's end-of-sequence tokens. Decoding is greedy, or samples if a `key` is
-    passed. A prompt's samples depend on the key and its index, not on the other prompts. With a sharded
+    `stop` defaults to the end tokens of the model's config and generation config, and of an adapter that was loaded
+    into it. Decoding is greedy, or samples if a `key` is passed.
+    A prompt's samples depend on the key and its index, not on the other prompts. With a sharded
     base every rank must pass the same arguments.
     """
     if key is None and (temperature, top_p) != (1, 1):
         raise UserError("temperature and top_p apply to sampling. Pass key=fq.key(seed) as well.")
     if not (temperature > 0 and 0 < top_p <= 1 and max_new_tokens > 0):
         raise UserError("temperature and max_new_tokens must be positive, and top_p above 0 and at most 1.")
-    if stop is None:
-        ends = getattr(model.config, "eos_token_id", None)
-        stop = [ends] if isinstance(ends, int) else ends or []
+    stop, limit = model.stop_tokens if stop is None else stop, model.skeleton.position_limit or math.inf
     check_tokens(model, pack(prompts).tokens)
+    check_length(model, max(map(len, prompts)), "Shorten the prompt.")
     values = seam.Values(
         model, checked_base(model, base), operands.prepare(model, checked_lora(model, lora)).operands, {}
     )
@@ -61,6 +62,9 @@ def generate(
                     own = None if key is None else keys.fold_in(keys.fold_in(key, i), step)
                     growing[i].append(int(row.argmax()) if own is None else _sample(own, row / temperature, top_p))
                     if growing[i][-1] in stop:
+                        del growing[i]
+                    elif len(growing[i]) > limit and step + 1 < max_new_tokens:
+                        warn(f"A text was cut short, as {model.name} has only {limit:,} positions.")
                         del growing[i]
                 if not growing:
                     break

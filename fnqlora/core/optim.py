@@ -24,7 +24,7 @@ from fnqlora.core.schedules import (
     warmup_cosine_decay_schedule,
     warmup_linear_decay_schedule,
 )
-from fnqlora.errors import UserError
+from fnqlora.errors import UserError, warn
 from fnqlora.ops import dtensors
 
 __all__ = [
@@ -87,7 +87,18 @@ def adamw(
     learning_rate: float | Schedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8, *, weight_decay: float = 0.0
 ) -> GradientTransformation:
     """Adam with decoupled weight decay, as in `torch.optim.AdamW`."""
+    if not callable(learning_rate) and (doubt := implausible_rate(learning_rate)):
+        warn(doubt)
     return chain(scale_by_adam(b1, b2, eps), add_decayed_weights(weight_decay), scale_by_learning_rate(learning_rate))
+
+
+def implausible_rate(rate: float) -> str | None:
+    """Adam moves each weight by about the rate in a step, whatever the gradient's size."""
+    if not 0.1 < rate < math.inf:
+        return None
+    mantissa, exponent = f"{rate:e}".split("e")
+    guess = f"Did you mean {float(mantissa):g}e-{int(exponent)}?" if 2 <= int(exponent) <= 7 else "Lower it."
+    return f"`learning_rate` is {rate:g}, which is far above the usual 1e-5 to 1e-3 and will ruin the adapter. {guess}"
 
 
 def clip_by_global_norm(max_norm: float) -> GradientTransformation:

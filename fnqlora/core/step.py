@@ -73,8 +73,8 @@ def train_step(
     """One optimizer step over this rank's micro-batches. The new state and the metrics are global.
 
     `loss_fn(model, base, lora, batch, key)` returns `(total, weight, aux)`. The loss is the sum of the
-    totals over the sum of the weights. `aux` is a dict of further totals, which are divided likewise and
-    join the metrics `loss`, `weight`, `tokens`, `target_tokens`, `grad_norm` and `skipped`. With
+    totals over the sum of the weights. `aux` is a dict of further totals, which are added by name, are divided
+    likewise, and join the metrics `loss`, `weight`, `tokens`, `target_tokens`, `grad_norm` and `skipped`. With
     `scale_by_learning_rate` or `adamw` there is `lr` too.
 
     If the loss, the gradient or the update is not finite, or there is no weight, the step is skipped: the
@@ -123,7 +123,11 @@ def totals(
     """The sums behind a step's metrics, over all ranks' batches, without dropout or an update."""
     with ranks_of(base).lockstep():
         full = None if lora is None else tree.nest(checked_lora(model, lora))
-    return _add_up(model, base, _listed(batches), lambda b: _sums(model, b, loss_fn(model, base, full, b, None)))
+
+    def contribution(batch: Batch) -> tuple[dict[str, Tensor], tuple[()]]:
+        return _sums(model, batch, loss_fn(model, base, full, batch, None)), ()
+
+    return _add_up(model, base, _listed(batches), contribution)[0]
 
 
 def _grad(value: Tensor, leaves: list[Tensor]) -> Sequence[Tensor]:
@@ -163,18 +167,37 @@ def _apply(
     return *spec.unflatten(new), good  # type: ignore[return-value]
 
 
-def _add_up(model: Model, base: TensorDict | Base, batches: list[Batch], f: Callable[[Batch], Any]) -> Any:
-    """The sum of the trees `f(batch)` over all ranks' batches, with one reduction."""
+def _add_up(
+    model: Model, base: TensorDict | Base, batches: list[Batch], f: Callable[[Batch], tuple[dict[str, Tensor], Any]]
+) -> tuple[dict[str, Tensor], Any]:
+    """The sums of `f(batch)` over all ranks' batches, with one reduction: scalars by name, and a tree."""
+    ranks = ranks_of(base)
+    scalars: dict[str, Tensor] = {}
     sums: list[Tensor] = []
     with base.keep_gathered() if isinstance(base, Base) else contextlib.nullcontext():
-        for batch, real in _rounds(ranks_of(base), batches):
+        for batch, real in _rounds(ranks, batches):
             # Extras meet the model's results in a loss, so they go where those are.
             extras = {name: x.to(model.device, non_blocking=x.is_cpu) for name, x in batch.extras.items()}
-            values, spec = tree.flatten(f(with_extras(batch, extras)))
-            values = values if real else [torch.zeros_like(x) for x in values]
+            try:
+                own, values = f(with_extras(batch, extras))
+            except KeyError as error:
+                error.add_note(f"batch.extras has {list(extras)}. The data's setting `extras` names its columns.")
+                raise
+            values, spec = tree.flatten(values)
+            if real:
+                scalars |= {name: scalars[name] + x if name in scalars else x for name, x in own.items()}
+            else:
+                values = [torch.zeros_like(x) for x in values]
             sums = list(compat.foreach_add(sums, values)) if sums else values
             del values
-    return spec.unflatten(ranks_of(base).sum(sums))
+
+    names = ["loss", *COUNTS]
+    aux = [name for name in scalars if name not in names]
+    if ranks.max_over_ranks(len(aux)):  # A batch may give an aux value that another rank's batches do not.
+        names += sorted(set().union(*ranks.everyone(aux)))
+    filled = [scalars[name] if name in scalars else torch.zeros((), device=model.device) for name in names]
+    reduced = ranks.sum([*filled, *sums])
+    return dict(zip(names, reduced, strict=False)), spec.unflatten(reduced[len(names) :])
 
 
 def _listed(batches: Sequence[Batch]) -> list[Batch]:
@@ -206,6 +229,8 @@ def _sums(model: Model, batch: Batch, result: Any) -> dict[str, Tensor]:
     tokens = (batch.bounds[1].diff() * (batch.groups >= 0)).sum()
     sums = {"loss": total, "weight": weight, "tokens": tokens, "target_tokens": batch.target_weights.sum(), **aux}
     for name, value in sums.items():
+        if value is None or isinstance(value, str):
+            raise UserError(f"The loss_fn's {name} is {value!r}. Return a number or a scalar tensor.")
         if (value := torch.as_tensor(value)).ndim:
             raise UserError(f"The loss_fn's {name} has the shape {tuple(value.shape)}. Sum it to a scalar.")
         sums[name] = value.float().to(model.device, non_blocking=True)

@@ -5,14 +5,14 @@ import os
 import shutil
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from fnqlora import checksums
 from fnqlora.data.dataset import Dataset, Example, Store
@@ -20,6 +20,7 @@ from fnqlora.data.stats import Stats, Tally
 from fnqlora.errors import UserError
 
 ARRAYS = {"ids": "<i4", "mask": "?", "index": "<i8"}
+_USUAL_GIB = 20
 
 Entry = tuple[Sequence[Example], Sequence[float]]  # an item, and its value in each extra column
 Write = Callable[[Iterable[Entry]], None]
@@ -34,7 +35,7 @@ def root() -> Path:
 
 def key(*parts: Any) -> str:
     """Covers the code of this package too, so that no entry outlives the rules that made it."""
-    code = [checksums.of_file(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [checksums.of_file(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     return checksums.of_json([code, *parts])[:32]
 
 
@@ -49,21 +50,43 @@ def in_memory(build: Build, group: int, extras: Sequence[str]) -> Dataset:
 
 def cached(name: str, build: Build, group: int, extras: Sequence[str]) -> Dataset:
     """The entry `name`, built first if it is absent, half-written or damaged."""
-    folder = root() / name
+    folder, limit = root() / name, _limit()
     try:
-        if (found := _open(folder, group, extras)) is not None:
-            return found
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if (found := _open(folder, group, extras)) is None:
-                _create(folder, build, extras)
-                found = _open(folder, group, extras)
+        if (found := _open(folder, group, extras)) is None:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if (found := _open(folder, group, extras)) is None:
+                    _create(folder, build, extras)
+                    found = _open(folder, group, extras)
         if found is None:
             raise OSError("what was written did not read back")
+        with suppress(OSError):  # A cache that is read-only still serves.
+            os.utime(folder)
+            _evict(folder, limit)
         return found
     except OSError as error:
         cure = "Set FNQLORA_CACHE to a writable folder with free space."
         raise UserError(f"The data cache {folder.parent} cannot be written: {error}. {cure}") from None
+
+
+def _limit() -> float:
+    text = os.environ.get("FNQLORA_CACHE_GB") or str(_USUAL_GIB)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 2**30
+    raise UserError(f"FNQLORA_CACHE_GB is {text!r}. Set it to the data cache's size in GiB, such as {_USUAL_GIB}.")
+
+
+def _evict(in_use: Path, limit: float) -> None:
+    """The entries used longest ago go first. A process that has one of them mapped keeps its pages."""
+    entries = sorted(in_use.parent.glob("[0-9a-f]" * 32 + "/"), key=lambda entry: entry.stat().st_mtime_ns)
+    sizes = {entry: sum(file.stat().st_size for file in entry.iterdir()) for entry in entries}
+    total = sum(sizes.values())
+    for entry in entries:
+        if total > limit and entry != in_use:
+            with suppress(Timeout), FileLock(entry.with_suffix(".lock"), blocking=False):  # unless it is being built
+                shutil.rmtree(entry)
+                total -= sizes[entry]
 
 
 def _arrays(extras: Sequence[str]) -> dict[str, str]:

@@ -1,10 +1,11 @@
 """How rows become examples."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from fnqlora.errors import UserError
+from fnqlora.settings import fields_of
 
 ShapeName = Literal[
     "auto", "messages", "sharegpt", "alpaca", "prompt-completion", "question-answer", "text", "token-ids"
@@ -39,6 +40,8 @@ class DataConfig:
     """Count and skip rows that cannot be read, instead of stopping at the first."""
     extras: tuple[str, ...] = ()
     """Numeric columns that a loss of your own reads from batch.extras."""
+    encoding: str | None = None
+    """Of the text files, such as cp1251. By default UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised."""
 
     def __post_init__(self) -> None:
         for name in ("path", "eval_path"):
@@ -49,6 +52,11 @@ class DataConfig:
         if self.template is not None:
             object.__setattr__(self, "template", os.fspath(self.template))
 
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except (LookupError, ValueError):
+                raise UserError(f"`encoding` is {self.encoding!r}. Pass one that Python knows, as cp1251.") from None
         if self.max_length < 2:
             raise UserError(f"`max_length` must be at least 2, not {self.max_length}.")
         if not 0 <= self.eval_fraction < 1:
@@ -63,3 +71,8 @@ class DataConfig:
             raise UserError("`completion` needs `prompt`, such as `prompt='{text}'`.")
         if self.prompt is not None and self.shape != "auto":
             raise UserError("Pass `shape` or `prompt`, not both.")
+
+    @property
+    def of_the_rows(self) -> "DataConfig":
+        """How rows are read, without which ones."""
+        return replace(DataConfig(**fields_of(self, DataConfig)), path=(), eval_path=(), eval_fraction=0.0)

@@ -58,6 +58,11 @@ class Dataset:
         return np.asarray(self.store.index[self.positions, :, 1].sum(axis=1))
 
     @property
+    def longest(self) -> int:
+        """The tokens of the longest example."""
+        return int(self.store.index[self.positions, :, 1].max())
+
+    @property
     def target_counts(self) -> np.ndarray:
         """The target tokens of each item."""
         return np.asarray(self.store.index[self.positions, :, 2].sum(axis=1))

@@ -1,5 +1,6 @@
 """Rows to examples: renders them, tokenises in batches, masks, and applies the length rule."""
 
+import itertools
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -9,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fnqlora.data import shapes
+from fnqlora.data import records
 from fnqlora.data.cache import Entry
 from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Example
 from fnqlora.data.messages import Chat
-from fnqlora.data.readers import Passage
-from fnqlora.data.rows import BadRow, as_number, as_row, fold, require
-from fnqlora.data.shapes import Pair, Record, Shape, Tokens
+from fnqlora.data.rows import BadRow, Passage
+from fnqlora.data.shapes import Pair, Record, Tokens
 from fnqlora.data.sources import Source
 from fnqlora.data.spans import Rendered, SpanFinder
 from fnqlora.data.stats import Stats, Where, count
@@ -24,6 +24,7 @@ from fnqlora.data.template import Template, settle
 from fnqlora.errors import UserError
 
 BATCH_ROWS, BATCH_CHARACTERS = 512, 1 << 19
+_MOST_NAMED = 50  # unused fields, whose names may be data themselves
 
 Item = tuple[Example, ...]
 Pending = tuple[Where, Record, list[float], list[Rendered]]  # with the row's extras
@@ -34,7 +35,7 @@ class Encoder:
 
     def __init__(self, template: Template, config: DataConfig, preference: bool) -> None:
         self.template, self.vocabulary, self.config = template, template.vocabulary, config
-        self.shapes = shapes.candidates(config, preference)
+        self.preference = preference
         self.stats = Stats()
         self.template_source: str | None = None
         self._skipped = ""  # the reason under which bad rows are counted
@@ -59,32 +60,30 @@ class Encoder:
                     yield from self._tokenise(batch)
                     batch, size = [], 0
         yield from self._tokenise(batch)
+        if self.config.template and self.template_source is None:
+            count(self.stats.file_notes, "`template` has no effect on text or token ids", Where(0, ""))
+        if self.stats.shapes == ["text"] and (self.config.train_on_all or self.config.overlong == "drop"):
+            count(self.stats.file_notes, "`train_on_all` and `overlong` have no effect on plain text", Where(0, ""))
 
     def _read(self, index: int, source: Source) -> Iterator[Pending]:
         def note(text: str) -> None:
             count(self.stats.file_notes, text, Where(index, ""))
 
-        columns = {name for shape in self.shapes for name in shape.needs}
-        shape: Shape | None = None
         where = None
-        for place, value in source.read(columns, note):
+        for place, row in records.read(source, self.config, self.preference, note):
             where = Where(index, place)
-            self.stats.rows += not isinstance(value, Passage) or value.last
+            self.stats.rows += 1
             try:
-                if isinstance(value, BadRow):
-                    raise value
-                row = {"text": value.text} if isinstance(value, Passage) else as_row(value)
-                if shape is None:
-                    shape = shapes.recognise(row, self.shapes)
-                    self.stats.shapes = list(dict.fromkeys([*self.stats.shapes, shape.name]))
-                    if shape.name != "table" and (unused := shapes.unused(shape, row)):
-                        note(f"columns not used: {', '.join(unused)} (`prompt` can take them in)")
-                record = value if isinstance(value, Passage) and shape.name == "text" else shape.read(row)
-                if reason := _nothing_to_learn(record):
+                if isinstance(row, BadRow):
+                    raise row
+                self.stats.rows -= isinstance(row.record, Passage) and not row.record.last
+                self.stats.shapes += [row.shape] * (row.shape not in self.stats.shapes)
+                for name in row.unused:
+                    self._note_unused(name, where)
+                if reason := _nothing_to_learn(row.record):
                     count(self.stats.dropped, reason, where)
                 else:
-                    extras = [as_number(require(row, fold(name)), name) for name in self.config.extras]
-                    yield where, record, extras, self._render(record, where)
+                    yield where, row.record, row.extras, self._render(row.record, where)
             except BadRow as fault:
                 if not self.config.skip_bad_rows:
                     hint = " (`skip_bad_rows` skips and counts such rows.)" if self.stats.rows > 1 else ""
@@ -94,6 +93,10 @@ class Encoder:
         if where is None:
             raise UserError(f"{source.name} is empty: it holds no rows.")
 
+    def _note_unused(self, name: str, where: Where) -> None:
+        known = name in self.stats.unused or len(self.stats.unused) < _MOST_NAMED
+        count(self.stats.unused, name if known else "...", where)
+
     def _render(self, record: Record, where: Where) -> list[Rendered]:
         if isinstance(record, Tokens):
             if outside := [token for token in record.ids if not 0 <= token < self.vocabulary.size]:
@@ -101,10 +104,12 @@ class Encoder:
                 raise BadRow(f"field 'input_ids' {fault}. Tokenise with this model's tokenizer.")
             return []
         if isinstance(record, Passage):
-            rendered, texts = [Rendered(record.text, [], [])], [record.text]
+            eos = self.vocabulary.named["eos_token"]
+            ended = record.last and record.text.rstrip().endswith(eos)  # or white space would hide that it has its EOS
+            rendered, texts = [Rendered(record.text.rstrip() if ended else record.text, [], [])], [record.text]
         else:
             chats = _chats(record)
-            rendered = [self._find_spans(chat) for chat in chats]
+            rendered = [self._render_chat(chat) for chat in chats]
             texts = [text for chat in chats for text in _texts(chat)]
         notes = {note: None for each in rendered for note in each.notes}
         if any(map(self.vocabulary.control.search, texts)):
@@ -113,6 +118,19 @@ class Encoder:
             count(self.stats.noted, note, where)
         return rendered
 
+    def _render_chat(self, chat: Chat) -> Rendered:
+        first = chat.turns[0].message
+        system = first["content"] if first["role"] == "system" else ""
+        self.stats.system = system if self.stats.system in (None, system) else ""
+        chat = chat._replace(turns=[self._find_spans.without_its_end(turn) for turn in chat.turns])
+        rendered = self._find_spans(chat)
+        if not self.config.train_on_all:
+            return rendered
+        off = [turn._replace(target=turn.message["role"] == "assistant" and turn.flag is False) for turn in chat.turns]
+        gaps = self._find_spans(chat._replace(turns=off)).spans if any(turn.target for turn in off) else []
+        edges = [-1, *itertools.chain(*gaps), len(rendered.text) + 1]
+        return rendered._replace(spans=list(zip(edges[::2], edges[1::2], strict=True)))
+
     def _tokenise(self, batch: list[Pending]) -> Iterator[Entry]:
         encodings = iter(self.vocabulary.encode([each.text for *_, rendered in batch for each in rendered]))
         for where, record, extras, rendered in batch:
@@ -120,7 +138,8 @@ class Encoder:
                 yield from ((window, extras) for window in self._windows(next(encodings).ids, record.last))
                 continue
             if isinstance(record, Tokens):
-                examples = [Example(np.array(record.ids, np.int32), np.array(record.mask, bool))]
+                mask = np.array(record.mask, bool) | self.config.train_on_all
+                examples = [Example(np.array(record.ids, np.int32), mask)]
             else:
                 examples = [self._masked(next(encodings), each) for each in rendered]
             if item := self._fit(examples, where):
@@ -141,7 +160,6 @@ class Encoder:
         limit = self.config.max_length
         over = f"over `max_length={limit}`"
         for example in examples:
-            example.mask[:] |= self.config.train_on_all
             example.mask[:1] = False
         overlong = any(len(example.mask) > limit for example in examples)
         item = tuple(Example(ids[:limit], mask[:limit]) for ids, mask in examples)
@@ -185,7 +203,7 @@ def _chats(record: Chat | Pair) -> list[Chat]:
 
 
 def _texts(chat: Chat) -> Iterator[str]:
-    for message, _ in chat.turns:
+    for message, _, _ in chat.turns:
         yield (message["content"] if len(message) == 2 else json.dumps(message, ensure_ascii=False, default=str))
     if chat.tools:
         yield json.dumps(chat.tools, ensure_ascii=False, default=str)
@@ -199,10 +217,10 @@ def _nothing_to_learn(record: Record) -> str | None:
     for chat in _chats(record):
         if not chat.turns:
             return "no target"
-        for message, _ in chat.turns:
+        for message, _, _ in chat.turns:
             if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
                 return "an empty assistant turn"
-        asked = [message["content"] for message, _ in chat.turns if message["role"] == "user"]
+        asked = [message["content"] for message, _, _ in chat.turns if message["role"] == "user"]
         if not all(map(str.strip, asked)):
             return "an empty user turn"
     return None

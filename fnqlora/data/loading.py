@@ -1,7 +1,7 @@
 """From what the user names to datasets."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from fnqlora.console import Console
-from fnqlora.data import cache, shapes, sources, task, template
+from fnqlora.data import cache, records, sources, task, template
 from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Dataset
 from fnqlora.data.encode import Encoder
 from fnqlora.data.report import tallies
-from fnqlora.data.rows import fold
+from fnqlora.data.rows import BadRow
 from fnqlora.data.stats import Stats
 from fnqlora.data.vocabulary import Vocabulary
-from fnqlora.errors import UserError
+from fnqlora.errors import UserError, warn
+
+_FILES_CHECKED, _ROWS_CHECKED = 20, 10_000
 
 
 def load(
@@ -28,7 +30,7 @@ def load(
     preference: bool | None = False,
     progress: bool = False,
 ) -> Dataset:
-    """Reads and tokenises a path, several paths or a list of dicts. Files are tokenised once, into a cache.
+    """Reads and tokenises a path, several paths, a list of dicts or a `datasets.Dataset`. Files are cached.
 
     With `preference`, rows are prompt/chosen/rejected and each item is a pair. None leaves that to the columns.
     The paths and the held-out share in `config` belong to the command line, and play no part here.
@@ -38,10 +40,12 @@ def load(
     >>> tokenizer.decode(example.input_ids[example.mask])
     '4<|im_end|>'
     """
+    if config.eval_path or config.eval_fraction:
+        warn("`eval_path` and `eval_fraction` have no effect on fq.data.load. Load a held-out set of its own.")
     found = sources.resolve(source)
     vocabulary = Vocabulary(tokenizer)
     chosen = template.find(config.template, tokenizer, vocabulary)
-    preference = _holds_pairs(found[0], config) if preference is None else preference
+    preference = records.holds_pairs(found[0], config) if preference is None else preference
     encoder = Encoder(chosen, config, preference)
 
     def build(write: cache.Write) -> tuple[str | None, Stats]:
@@ -53,8 +57,8 @@ def load(
         return encoder.template_source, encoder.stats
 
     group = 2 if preference else 1
-    digests = [each.digest for each in found]
-    reading = replace(config, path=(), eval_path=(), eval_fraction=0.0)
+    digests = [each.digest and each.digest() for each in found]
+    reading = config.of_the_rows
     if None in digests:
         dataset = cache.in_memory(build, group, config.extras)
     else:
@@ -70,7 +74,7 @@ def prepare(
     """The training set and the held-out set that `config` names."""
 
     def read(source: Any) -> Dataset:
-        return load(source, tokenizer, config, preference=preference, progress=progress)
+        return load(source, tokenizer, config.of_the_rows, preference=preference, progress=progress)
 
     if config.path:
         train, held_out = read(config.path), None
@@ -79,7 +83,7 @@ def prepare(
     elif config.prompt is not None or config.shape != "auto":
         raise UserError("`prompt` and `shape` describe the columns of a file. Pass `path`.")
     else:
-        train, held_out = (_renamed(load(rows, tokenizer, config), [task.NAME]) for rows in task.generate())
+        train, held_out = (_renamed(load(rows, tokenizer, config.of_the_rows), [task.NAME]) for rows in task.generate())
 
     if config.eval_path:
         return train, read(config.eval_path)
@@ -109,9 +113,14 @@ def _at_least_one(items: Iterator[cache.Entry], stats: Stats) -> Iterator[cache.
     yield from items
 
 
-def _holds_pairs(source: sources.Source, config: DataConfig) -> bool:
-    if config.completion is not None or config.shape != "auto" or config.train_on_all:
-        return False
-    known = {"chosen", "rejected", *(name for shape in shapes.SHAPES for name in shape.needs)}
-    first_rows = (row for _, row in itertools.islice(source.read(known, lambda note: None), 10))
-    return {"chosen", "rejected"} <= set(map(fold, next((row for row in first_rows if isinstance(row, Mapping)), ())))
+def check_first_rows(config: DataConfig, preference: bool | None) -> None:
+    """Finds a missing file or column at once, without a tokenizer. A hub dataset has to be downloaded first."""
+    for paths in filter(None, (config.path, config.eval_path)):
+        found = [each for name in paths if sources.is_local(name) for each in sources.resolve(name)]
+        pairs = bool(found) and records.holds_pairs(found[0], config) if preference is None else preference
+        for source in found[:_FILES_CHECKED]:
+            rows = records.read(source, config, pairs, lambda note: None)
+            first = list(itertools.islice(rows, _ROWS_CHECKED if config.skip_bad_rows else 1))
+            excused = config.skip_bad_rows and (len(found) > 1 or len(first) == _ROWS_CHECKED)
+            if first and all(isinstance(row, BadRow) for _, row in first) and not excused:
+                raise UserError(f"{source.name}, {first[0][0]}: {first[0][1]}")

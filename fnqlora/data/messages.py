@@ -1,9 +1,11 @@
 """Turns, as OpenAI, ShareGPT and transformers write them, in the one form that chat templates read."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fnqlora.data.rows import BadRow, Row, as_list, as_object, as_text, fold, is_null, parse_cell, require
+from fnqlora.data import unread
+from fnqlora.data.rows import BadRow, Fields, Row, as_list, as_switch, as_text, fold, is_empty, is_list, parse_cell
 
 MAX_TURNS = 1000
 ROLES = {
@@ -22,11 +24,14 @@ ROLES = {
     "ipython": "tool",
     "observation": "tool",
 }
+_TEXT = ("text", "input_text", "output_text")  # types of a part
+_NOT_TEXT = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url")
 
 
 class Turn(NamedTuple):
     message: Row  # role and content, and where present tool_calls, reasoning_content, name, tool_call_id
     target: bool
+    flag: bool | None = None  # whether the data itself says to learn it
 
 
 class Chat(NamedTuple):
@@ -39,80 +44,132 @@ def turn(role: str, content: str, **extra: Any) -> Turn:
 
 
 def as_context(turns: list[Turn]) -> list[Turn]:
-    return [Turn(message, False) for message, _ in turns]
+    return [each._replace(target=False) for each in turns]
 
 
-def read_turns(value: object, field: str) -> list[Turn]:
-    items = [value] if isinstance(value, Mapping) else as_list(value, field)
+def read_turns(row: Fields, name: str) -> list[Turn]:
+    value = row.require(name)
+    items = [value] if isinstance(value, Mapping) else as_list(value, name)
     if len(items) > MAX_TURNS:
-        raise BadRow(f"field {field!r} is over the limit of {MAX_TURNS:,} turns. Split the conversation.")
-    return [_turn(item, f"{field}[{index}]") for index, item in enumerate(items)]
+        raise BadRow(f"field {name!r} is over the limit of {MAX_TURNS:,} turns. Split the conversation.")
+    return [_turn(Fields(item, f"{name}[{index}]", row)) for index, item in enumerate(items)]
 
 
-def read_tools(row: Row) -> list[Row] | None:
-    name = "tools" if "tools" in row else "functions"
-    if is_null(row.get(name)) or row[name] == "":
-        return None
-    tools = enumerate(as_list(row[name], name))
-    return [{"type": "function", "function": _function(tool, f"{name}[{i}]")} for i, tool in tools] or None
+def read_history(row: Fields) -> list[Turn]:
+    """Earlier exchanges, as LLaMA-Factory writes them: [[question, answer], ...]. Prose is some other history."""
+    value = row.values.get("history")
+    if is_empty(value) or not (is_list(value) or str(value).lstrip().startswith("[")):
+        return []
+    items = list(row.items("history"))
+    if all(isinstance(item, Mapping) for item, _ in items):
+        return read_turns(row, "history")
+    turns = []
+    for item, path in items:
+        if not is_list(item) or len(item) != 2 or 2 * len(items) > MAX_TURNS:
+            raise BadRow(f"field {path!r} must be a question and its answer, among at most {MAX_TURNS:,} turns.")
+        turns += [turn("user", as_text(item[0], path)), turn("assistant", as_text(item[1], path))]
+    return turns
 
 
-def _turn(value: object, field: str) -> Turn:
-    item = as_object(value, f"field {field!r}")
-    role_key = "from" if "from" in item and "role" not in item else "role"
-    text_key = "value" if "content" not in item and ("value" in item or role_key == "from") else "content"
-    written = as_text(require(item, role_key, field), f"{field}.{role_key}")
+def read_tools(row: Fields) -> list[Row] | None:
+    tools = row.items(row.first("tools", "functions"))
+    return [{"type": "function", "function": _tool(tool, path, row)} for tool, path in tools] or None
+
+
+def _turn(item: Fields) -> Turn:
+    role_key = item.first("role", "from")
+    text_key = item.first("value", "content") if role_key == "from" else item.first("content", "value")
+    written = item.text(role_key)
     if (role := ROLES.get(fold(written))) is None:
         cure = "Use system, user, assistant or tool."
-        raise BadRow(f"field '{field}.{role_key}' has the unknown role {written!r}. {cure}")
+        raise BadRow(f"field {item.name(role_key)!r} has the unknown role {written!r}. {cure}")
 
-    calls = as_list(item.get("tool_calls") or [], f"{field}.tool_calls")
-    if item.get("function_call"):
-        calls.append(item["function_call"])
-    content = item.get(text_key) if calls else require(item, text_key, field)
+    calls = list(item.items("tool_calls"))
+    if not is_empty(call := item.get("function_call")):
+        calls.append((call, item.name("function_call")))
+    content, path = item.get(text_key) if calls or role == "assistant" else item.require(text_key), item.name(text_key)
     if fold(written) == "function_call":  # ShareGPT writes the call as the turn's text.
-        parsed = parse_cell(content, f"{field}.{text_key}") if isinstance(content, str) else content
-        calls, content = parsed if isinstance(parsed, list) else [parsed], None
+        parsed = parse_cell(content, path) if isinstance(content, str) else content
+        calls, content = calls + [(call, path) for call in (parsed if is_list(parsed) else [parsed])], None
     if calls and role != "assistant":
-        raise BadRow(f"field '{field}.tool_calls' is in a {role} turn. Only the assistant calls tools.")
+        raise BadRow(f"field {item.name('tool_calls')!r} is in a {role} turn. Only the assistant calls tools.")
 
-    message: Row = {"role": role, "content": _content(content, f"{field}.{text_key}", role)}
+    message: Row = {"role": role, "content": _content(content, path, role, item)}
     if calls:
-        message["tool_calls"] = [_call(call, f"{field}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    if reasoning := item.get("reasoning_content") or item.get("thinking") or item.get("reasoning"):
-        message["reasoning_content"] = message["thinking"] = as_text(reasoning, f"{field}.reasoning_content")
-    message |= {key: as_text(item[key], f"{field}.{key}") for key in ("name", "tool_call_id") if item.get(key)}
-    if item.get("weight") not in (None, 0, 1):
-        raise BadRow(f"field '{field}.weight' must be 0 or 1, not {item['weight']!r}.")
-    return Turn(message, role == "assistant" and item.get("weight") != 0)
+        message["tool_calls"] = [_call(Fields(call, path, item)) for call, path in calls]
+    if reasoning := item.text(item.first("reasoning_content", "thinking", "reasoning"), default=""):
+        message["reasoning_content"] = message["thinking"] = reasoning
+    message |= {key: text for key in ("name", "tool_call_id") if (text := item.text(key, default=""))}
+    flag = _flag(item)
+    if content is None and not calls and any(own is item for own, _, _ in item.unread()):
+        item.require(text_key)  # The text may be under another name.
+    return Turn(message, role == "assistant" and flag is not False, flag)
 
 
-def _content(value: object, field: str, role: str) -> str:
-    if not isinstance(value, list):
-        return as_text(value, field, default="" if role == "assistant" else None)
-    return "".join(_part(part, f"{field}[{index}]") for index, part in enumerate(value))
+def _flag(item: Fields) -> bool | None:
+    """Whether the turn is to be learned, in any of the spellings that trainers use."""
+    said = set()
+    for name in [name for name in item.values if name in item and name not in ("role", "content")]:
+        inverse = bool(unread.SKIP.fullmatch(name))
+        if inverse or unread.LEARN.fullmatch(name) or unread.WEIGHT.fullmatch(name):
+            if (switch := as_switch(item.get(name))) is None:
+                raise BadRow(f"field {item.name(name)!r} must be 0 or 1, not {item.get(name)!r:.40}.")
+            said.add(switch != inverse)
+    return all(said) if said else None
 
 
-def _part(value: object, field: str) -> str:
-    if isinstance(value, str):
-        return value
-    part = as_object(value, f"field {field!r}")
-    if fold(part.get("type") or "text") not in ("text", "input_text", "output_text"):
-        raise BadRow(f"field {field!r} is a part of type {part['type']!r}. Only text can be trained on.")
-    return as_text(require(part, "text", field), f"{field}.text")
+def _content(value: Any, path: str, role: str, parent: Fields) -> str:
+    if role == "tool" and (is_list(value) or isinstance(value, Mapping)) and not _are_parts(value):
+        return json.dumps(value, ensure_ascii=False, default=lambda x: x.tolist() if is_list(x) else as_text(x, path))
+    if not is_list(value):
+        return as_text(value, path, default="" if role == "assistant" else None)
+    if len(value) > 1 and all(isinstance(part, str) for part in value):
+        raise BadRow(f"field {path!r} is a list of texts, which would run together. Write it as one string.")
+    parts = ((part, f"{path}[{index}]") for index, part in enumerate(value))
+    return "".join(part if isinstance(part, str) else _part(Fields(part, own, parent)) for part, own in parts)
 
 
-def _function(value: object, field: str) -> Row:
-    outer = as_object(value, f"field {field!r}")
-    function = as_object(outer.get("function") or outer, f"field '{field}.function'")
-    return function | {"name": as_text(require(function, "name", field), f"{field}.name")}
+def _are_parts(result: Any) -> bool:
+    """Whether a tool's result is the parts of a message, and not its own data."""
+
+    def is_part(item: Any) -> bool:
+        keys = {key for key, value in item.items() if value is not None} if isinstance(item, Mapping) else set()
+        return keys in ({"type", "text"}, {"type", "value"}) and item["type"] in _TEXT
+
+    media = any(isinstance(item, Mapping) and item.get("type") in _NOT_TEXT for item in result)
+    return is_list(result) and len(result) > 0 and (media or all(map(is_part, result)))
 
 
-def _call(value: object, field: str) -> Row:
-    function = _function(value, field)
-    arguments = function.get("arguments") or {}
+def _part(part: Fields) -> str:
+    if fold(kind := part.text("type", default="") or "text") not in _TEXT:
+        raise BadRow(f"{part.title} is a part of type {kind!r}. Only text can be trained on.")
+    return part.text(part.first("text", "value"))
+
+
+def _function(outer: Fields) -> Fields:
+    """OpenAI wraps a function in an object of its type."""
+    if outer.values.get("type") in ("function", "tool_call", "tool_use"):
+        outer.get("type")
+    return Fields(outer.get("function"), outer.name("function"), outer) if "function" in outer else outer
+
+
+def _tool(value: Any, path: str, row: Fields) -> Row:
+    """All of it goes to the template, under its own names."""
+    function = _function(outer := Fields(value, path, row))
+    written = value if function is outer else outer.get("function")
+    usual = ("type", "name", "description", "parameters")
+    whole = {fold(name) if fold(name) in usual else name: function.get(fold(name)) for name in written}
+    return whole | {"name": function.text("name")}
+
+
+def _call(outer: Fields) -> Row:
+    function = _function(outer)
+    name, key = function.text("name"), function.first("arguments", "parameters", "args", "input")
+    arguments = {} if is_empty(written := function.get(key)) else written
     if isinstance(arguments, str):  # OpenAI's form; templates would quote it a second time.
-        arguments = parse_cell(arguments, f"{field}.arguments")
-    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    identifier = as_object(value, field).get("id")
+        arguments = parse_cell(arguments, function.name(key))
+    identifier = outer.get("id")
+    if key not in function and (stray := [n for own, n, _ in function.unread() if own is function and n != "index"]):
+        raise BadRow(f"field {function.name(stray[0])!r} is no part of a call. Put the arguments under 'arguments'.")
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return call if identifier is None else {"id": identifier, **call}

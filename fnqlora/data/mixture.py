@@ -27,8 +27,10 @@ def mix(
         note = f"source {number} has weight {weight:g}: an epoch takes {count:,} examples from its {len(source):,}"
         stats.append(replace(source.stats, file_notes=source.stats.file_notes | {note: Tally(1, 0, "")}))
         start += len(source)
-    whole = replace(whole, stats=joined(stats))
-    return whole.select(np.concatenate(chosen)), whole.select(np.arange(start, len(whole))) if held_out else None
+    train = replace(whole, stats=joined(stats)).select(np.concatenate(chosen))
+    read_apart = [part.stats for part in held_out if all(part.stats is not source.stats for source in sources)]
+    rest = replace(whole, stats=joined(read_apart)).select(np.arange(start, len(whole)))
+    return train, rest if held_out else None
 
 
 def _concatenate(parts: Sequence[Dataset]) -> Dataset:

@@ -1,7 +1,7 @@
 """A dataset's counts, in words."""
 
 from fnqlora.data.dataset import Dataset
-from fnqlora.data.stats import Stats
+from fnqlora.data.stats import Stats, Tally
 
 
 def counted(number: int, noun: str) -> str:
@@ -16,11 +16,18 @@ def size(dataset: Dataset) -> str:
 
 def tallies(stats: Stats) -> list[str]:
     """What was dropped, cut or noted, each with the first place where it happened."""
+
+    def first_at(tally: Tally) -> str:
+        return f"{stats.sources[tally.source]}, {tally.place}" if len(stats.sources) > 1 else tally.place
+
     lines = []
     for verb, group in (("Dropped", stats.dropped), ("Cut", stats.cut), ("Note on", stats.noted)):
-        for reason, (rows, source, place) in group.items():
-            where = f"{stats.sources[source]}, {place}" if len(stats.sources) > 1 else place
-            lines.append(f"{verb} {counted(rows, 'row')}: {reason} (first at {where})")
+        lines += [f"{verb} {counted(t.rows, 'row')}: {reason} (first at {first_at(t)})" for reason, t in group.items()]
+    alike: dict[Tally, list[str]] = {}
+    for name, tally in stats.unused.items():
+        alike.setdefault(tally, []).append(repr(name))
+    for tally, names in alike.items():
+        lines.append(f"Note on {counted(tally.rows, 'row')}: not used: {', '.join(names)} (first at {first_at(tally)})")
     return lines + [f"Note on {stats.sources[t.source]}: {note}" for note, t in stats.file_notes.items()]
 
 
@@ -31,3 +38,11 @@ def summary(dataset: Dataset) -> list[str]:
     template = f", template: {stats.template}" if stats.template else ""
     shapes = " + ".join(stats.shapes)
     return [f"{names}: {counted(stats.rows, 'row')}, shape: {shapes}{template}", size(dataset), *tallies(stats)]
+
+
+def of_held_out(train: Dataset, held_out: Dataset | None) -> list[str]:
+    """One that was read apart from the training set has counts of its own."""
+    if held_out is None:
+        return []
+    own = [] if held_out.stats is train.stats else tallies(held_out.stats)
+    return [f"Held out: {line}" for line in (size(held_out), *own)]

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import math
+import numbers
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ TOO_LARGE = f"the row is over the limit of {MAX_SIZE:,} characters. Split it int
 TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels. Flatten it."
 SURROGATE = re.compile("[\ud800-\udfff]")
 _LARGEST = float(np.finfo(np.float32).max)
+_SWITCHES = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 Row = dict[str, Any]
 
@@ -23,9 +25,98 @@ class BadRow(Exception):
     """A fault in one row. The loader adds the file and the line, or skips and counts the row."""
 
 
+class Passage(NamedTuple):
+    """A document, or a piece of one that the next passage continues."""
+
+    text: str
+    last: bool = True
+
+
+class Unreadable:
+    """A cell that is a fault only if it is used."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+class _Written(float):
+    """A number that remembers how its file wrote it, as 1.50."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "_Written":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    """Of two values under one name, `json` would keep the last."""
+    if len(found := dict(pairs)) < len(pairs):
+        lost = (name for name, value in pairs if found[name] is not value and found[name] != value)
+        found |= {name: Unreadable("given twice, with different values. Keep one") for name in lost}
+    return found
+
+
+JSON = json.JSONDecoder(parse_float=_Written, object_pairs_hook=_without_repeats)
+
+
+class Fields:
+    """An object of a row, which knows what has been read of it, and of the objects inside it."""
+
+    def __init__(self, value: object, path: str = "", parent: "Fields | None" = None) -> None:
+        self.path, self.title = path, f"field {path!r}" if path else "the row"
+        if not isinstance(value, Mapping):
+            raise BadRow(f"{self.title} is {kind(value)}, where an object with named fields belongs.")
+        self.values = {fold(name): item for name, item in value.items()}
+        if len(self.values) < len(value):
+            raise BadRow(f"{self.title} has the same name twice among {', '.join(map(repr, value))}. Rename one.")
+        self._unread = dict(self.values)
+        self._all: list[Fields] = parent._all if parent else []
+        self._all.append(self)
+
+    def __contains__(self, name: str) -> bool:
+        """A null is as good as absent, since Parquet cannot tell the two apart."""
+        return not is_null(self.values.get(name))
+
+    def name(self, name: str) -> str:
+        return f"{self.path}.{name}" if self.path else name
+
+    def first(self, *names: str) -> str:
+        """Of several spellings, the one that holds something, or else the one that is there."""
+        return max(names, key=lambda name: (not is_empty(self.values.get(name)), name in self, name in self.values))
+
+    def get(self, name: str) -> Any:
+        self._unread.pop(name, None)
+        if isinstance(value := self.values.get(name), Unreadable):
+            raise BadRow(f"field {self.name(name)!r} is {value.reason}.")
+        return value
+
+    def require(self, name: str) -> Any:
+        if name not in self.values:
+            has = ", ".join(map(repr, self.values)) or "no fields"
+            raise BadRow(f"field {name!r} is missing: {self.path or 'the row'} has {has}.")
+        return self.get(name)
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return as_text(self.require(name) if default is None else self.get(name), self.name(name), default)
+
+    def items(self, name: str) -> Iterator[tuple[Any, str]]:
+        """Each item of a list that may be absent, with its path."""
+        values = [] if is_empty(value := self.get(name)) else as_list(value, self.name(name))
+        return ((item, f"{self.name(name)}[{index}]") for index, item in enumerate(values))
+
+    def unread(self) -> Iterator[tuple["Fields", str, Any]]:
+        """What nothing has read anywhere in the row: the object, the name and the value."""
+        return ((own, name, x) for own in self._all for name, x in own._unread.items() if not is_empty(x))
+
+
 def fold(name: object) -> str:
-    """A column or role name, without regard to case or the spaces around it."""
-    return str(name).strip().casefold()
+    """A column or role name, without regard to case or white space."""
+    return " ".join(str(name).split()).casefold()
 
 
 def kind(value: object) -> str:
@@ -34,32 +125,24 @@ def kind(value: object) -> str:
         return "null"
     if isinstance(value, Mapping):
         return "an object"
-    names = {list: "a list", str: "text", int: "a number", float: "a number", bool: "true or false"}
+    names = {list: "a list", str: "text", bool: "true or false"} | dict.fromkeys((int, float, _Written), "a number")
     return names.get(type(value), type(value).__name__)
 
 
-def as_object(value: object, field: str) -> Row:
-    """An object with its names folded."""
-    if not isinstance(value, Mapping):
-        raise BadRow(f"{field} is {kind(value)}, where an object with named fields belongs.")
-    row = {fold(name): item for name, item in value.items()}
-    if len(row) < len(value):
-        raise BadRow(f"{field} has the same name twice among {', '.join(map(repr, value))}. Rename one.")
-    return row
-
-
-def as_row(value: object) -> Row:
+def as_row(value: object) -> Fields:
     """A top-level object, checked against the limits."""
-    row = as_object(value, "the row")
+    row = Fields(value)
     size = 0
-    for name, cell in row.items():
+    for name, cell in row.values.items():
         stack = [(cell, 1)]
         while stack:
             item, depth = stack.pop()
             if isinstance(item, str):
                 size += len(item)
                 if not item.isascii() and SURROGATE.search(item):
-                    raise BadRow(f"field {name!r} holds a broken character. Save the file as UTF-8.")
+                    raise BadRow(f"field {name!r} holds a broken character. Mend it, or pass the true `encoding`.")
+            elif isinstance(item, Unreadable) and depth > 1:
+                raise BadRow(f"field {name!r} holds a name that is {item.reason}.")
             elif isinstance(item, dict | list | tuple):
                 size += len(item)
                 if depth >= MAX_DEPTH:
@@ -75,7 +158,15 @@ def is_null(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_text(value: object, field: str, default: str | None = None) -> str:
+def is_empty(value: object) -> bool:
+    return is_null(value) or (isinstance(value, str | list | tuple | dict) and not value)
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def as_text(value: Any, field: str, default: str | None = None) -> str:
     """Text, or a number, truth value or date written as text."""
     if isinstance(value, str):
         return value
@@ -83,9 +174,19 @@ def as_text(value: object, field: str, default: str | None = None) -> str:
         return default
     if is_null(value):
         raise BadRow(f"field {field!r} is null, where text belongs.")
-    if isinstance(value, Mapping | list | tuple | bytes | np.ndarray):
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, np.floating):  # NumPy's or torch's
+        value = value.item()
+    has_text = isinstance(value, numbers.Number) or type(value).__str__ is not object.__str__
+    if isinstance(value, Mapping | bytes) or is_list(value) or not has_text:
         raise BadRow(f"field {field!r} is {kind(value)}, where text belongs. Write it as a string.")
     return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def as_switch(value: Any) -> bool | None:
+    """True or false, as a file of any kind may write them. None for anything else."""
+    if isinstance(value, str):
+        return _SWITCHES.get(fold(value[:8]))
+    return None if is_list(value) or isinstance(value, Mapping) or value not in (0, 1) else bool(value)
 
 
 def as_number(value: Any, field: str) -> float:
@@ -109,15 +210,9 @@ def as_list(value: Any, field: str) -> list[Any]:
 
 def parse_cell(text: str, field: str) -> Any:
     try:
-        value = json.loads(text)
+        value = JSON.decode(text)
     except RecursionError:
         raise BadRow(f"field {field!r}: {TOO_DEEP}") from None
     except ValueError as error:
         raise BadRow(f"field {field!r} is text that is not valid JSON ({error}).") from None
-    return as_row({field: value})[fold(field)]
-
-
-def require(row: Row, name: str, within: str = "the row") -> Any:
-    if name not in row:
-        raise BadRow(f"field {name!r} is missing: {within} has {', '.join(map(repr, row)) or 'no fields'}.")
-    return row[name]
+    return as_row({field: value}).get(fold(field))

@@ -3,78 +3,111 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fnqlora import checksums
-from fnqlora.data.readers import FORMATS, Note, Rows, from_arrow, read, suffix
+from fnqlora.data.readers import FORMATS, arrow, read
+from fnqlora.data.readers.common import Request, Rows, suffix
 from fnqlora.errors import UserError
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
 KINDS = f"{', '.join(FORMATS)}, each also with .gz"
+_SPLITS = {"train": "train|training", "test": "test|testing", "validation": "val|valid|validation|dev|eval|evaluation"}
 
 
 class Source(NamedTuple):
     name: str
-    digest: str | None  # of the content; None for rows in memory, which are not cached
-    read: Callable[[Collection[str], Note], Rows]
+    digest: Callable[[], str] | None  # of the content. None for rows in memory, which are not cached.
+    read: Callable[[Request], Rows]
 
 
 def resolve(source: Any) -> list[Source]:
     if isinstance(source, str | os.PathLike):
         source = [source]
-    if isinstance(source, Mapping) or not isinstance(source, Iterable):
-        raise UserError(f"Data is a path, several paths or a list of dicts, not {type(source).__name__}.")
+    if isinstance(source, Mapping) or not isinstance(source, Iterable) or hasattr(source, "to_records"):
+        kinds = "a path, several paths, a list of dicts or one split of a datasets.Dataset"
+        raise UserError(f"Data is {kinds}, not {type(source).__name__}.")
+    if hasattr(getattr(source, "features", None), "arrow_schema"):
+        return [Source("the dataset", None, partial(arrow.read_dataset, source))]
     items = list(source)
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         return [found for item in items for found in _named(os.fspath(item))]
-    return [Source("the list", None, lambda *_: _numbered(items))]
+    return [Source("the list", None, lambda _: ((f"row {number}", row) for number, row in enumerate(items, 1)))]
 
 
-def _numbered(rows: Iterable[Any]) -> Rows:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+def is_local(name: str) -> bool:
+    path = Path(os.path.expanduser(name))
+    return os.path.isdir(path.parent) or suffix(path) in FORMATS or not HUB_NAME.fullmatch(name)
 
 
 def _named(name: str) -> list[Source]:
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
-        return [_file(file) for file in _folder(path)]
+        return _folder(path)
     if os.path.isfile(path):
         return [_file(path)]
     if os.path.isdir(path.parent):
         near = difflib.get_close_matches(path.name, os.listdir(path.parent), n=1)
         hint = f"Did you mean {path.parent / near[0]}?" if near else "Check the path."
         raise UserError(f"There is no data file or folder {name!r}. {hint}")
-    if suffix(path) not in FORMATS and (match := HUB_NAME.fullmatch(name)):
+    if not is_local(name) and (match := HUB_NAME.fullmatch(name)):
         return [_hub(name, match["name"], match["subset"], match["split"] or "train")]
     raise UserError(f"There is no data file or folder {name!r}. Check the path.")
 
 
-def _folder(folder: Path) -> list[Path]:
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if suffix(path) in FORMATS
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+def _folder(folder: Path) -> list[Source]:
+    every = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    every = [path for path in every if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)]
+    known = [path for path in every if suffix(path) in FORMATS]
+    files = [path for path in known if suffix(path) != ".xlsx"] or known  # Beside others, a workbook is their source.
     if not files:
         raise UserError(f"The folder {folder} holds no data file ({KINDS}).")
     texts = [path for path in files if suffix(path) == ".txt"]
     if 0 < len(texts) < len(files):  # more likely a README or a licence than data
         raise UserError(f"The folder {folder} holds both rows and plain text ({texts[0]}). Name the files.")
-    return files
+    _refuse_several_splits(folder, files)
+    others = [repr(str(path.relative_to(folder))) for path in sorted(set(every) - set(files))]
+    left_out = f"{len(others):,} of its folder's files are not read: {', '.join(others[:5])}" if others else ""
+    return [_file(files[0], left_out), *map(_file, files[1:])]
 
 
-def _file(path: Path) -> Source:
+def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
+    def split(path: Path, around: str) -> str | None:
+        name = path.relative_to(folder).as_posix().lower()
+        return next((kind for kind, words in _SPLITS.items() if re.search(around.format(words), name)), None)
+
+    as_a_word = {split(path, "(?<![a-z])({})(set)?(?![a-z])"): path for path in files}
+    as_a_name = {split(path, r"(^|/)({})([-_]?\d|[./])"): path for path in files}
+    found = as_a_name if len(as_a_name) > 1 and "train" not in as_a_name else as_a_word
+    if len(found.keys() - {None}) > 1 or (found is as_a_name):
+        held_out = found.get("validation") or found["test"]
+        train = found.get("train") or next(path for path in found.values() if path != held_out)
+        raise UserError(
+            f"The folder {folder} holds several splits, such as {train} and {held_out}, which must not be mixed. "
+            "Name the files to train on in `path`, and those to hold out in `eval_path`."
+        )
+
+
+def _file(path: Path, note: str = "") -> Source:
+    def digest() -> str:
+        try:
+            return checksums.of_file(path) + suffix(path) + note
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+    def rows(request: Request) -> Rows:
+        if note:
+            request.note(note)
+        if request.encoding and suffix(path) in (".parquet", ".xlsx"):
+            request.note("`encoding` has no effect on this kind of file")
+        return read(path, request)
+
     if suffix(path) not in FORMATS:
         raise UserError(f"{path} is not a kind of file that can be read. Save it as one of {KINDS}.")
-    try:
-        return Source(str(path), checksums.of_file(path) + suffix(path), partial(read, path))
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    return Source(str(path), digest, rows)
 
 
 def _hub(given: str, name: str, subset: str | None, split: str) -> Source:
@@ -90,10 +123,8 @@ def _hub(given: str, name: str, subset: str | None, split: str) -> Source:
             f"{given!r} is no file or folder, and did not load as a hub dataset: {error}\n"
             "Write owner/name[:subset][@split], and log in with `hf auth login` if the dataset is gated."
         ) from None
-    labels = {name: f.names for name, f in table.features.items() if isinstance(f, datasets.ClassLabel)}
 
-    def named(row: dict[str, Any]) -> dict[str, Any]:
-        return from_arrow(row) | {name: dict(enumerate(names)).get(row[name]) for name, names in labels.items()}
+    def digest() -> str:
+        return f"{[checksums.of_file(Path(file['filename'])) for file in table.cache_files]}@{split}"
 
-    digests = [checksums.of_file(Path(file["filename"])) for file in table.cache_files]
-    return Source(given, f"{digests}@{split}" if digests else None, lambda *_: _numbered(map(named, table)))
+    return Source(given, digest if table.cache_files else None, partial(arrow.read_dataset, table))

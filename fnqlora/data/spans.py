@@ -9,7 +9,7 @@ turn were its last. Both are measured from the nearest mark, so a template may r
 import re
 from typing import NamedTuple
 
-from fnqlora.data.messages import Chat
+from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.rows import BadRow, Row
 from fnqlora.data.template import Span, Template
 
@@ -40,7 +40,7 @@ class Probe:
         self.tools = chat.tools and [self._function(tool, "the tools") for tool in chat.tools]
         self.messages: list[Row] = []
         self.last: list[int | None] = []  # for each turn, the last mark so far
-        for index, (message, _) in enumerate(chat.turns, 1):
+        for index, (message, _, _) in enumerate(chat.turns, 1):
             self.messages.append(self._message(message, index))
             self.last.append(len(self.names) - 1 if self.names else None)
 
@@ -79,6 +79,19 @@ def _agree(first: str, second: str) -> int:
     return next((index for index in range(shortest) if first[index] != second[index]), shortest)
 
 
+def _left_out(chat: Chat, text: str) -> list[str]:
+    """Notes on what the template does not write as it stands in the data."""
+    notes = []
+    for message, _, _ in chat.turns:
+        if any(message.get(key, "").strip() not in text for key in ("content", "reasoning_content")):
+            what = "a reply, such as its reasoning" if message["role"] == "assistant" else f"a {message['role']} turn"
+            notes.append(f"the template leaves out or rewrites part of {what}")
+        labels: list[tuple[str, object]] = [(key, message[key]) for key in ("name", "tool_call_id") if key in message]
+        labels += [("id", call["id"]) for call in message.get("tool_calls", ()) if "id" in call]
+        notes += [f"the template leaves out a turn's {key!r}" for key, value in labels if str(value) not in text]
+    return notes
+
+
 class SpanFinder:
     """Renders conversations with one template, and says which characters are targets."""
 
@@ -103,6 +116,15 @@ class SpanFinder:
             self.trailer = prompted[token.end() :]
         # GLM has no end token: its turn ends with the token that opens the next.
         self.open_ended = not self.control.search(final.after(0)) and not closing.strip()
+        first = self.control.search(final.after(0))
+        self.end = first[0] if first else None
+
+    def without_its_end(self, turn: Turn) -> Turn:
+        """A reply may already end in the token that the template is about to add."""
+        content = turn.message["content"].rstrip()
+        if turn.message["role"] == "assistant" and self.end and content.endswith(self.end) and content != self.end:
+            return turn._replace(message=turn.message | {"content": content.removesuffix(self.end)})
+        return turn
 
     def __call__(self, chat: Chat) -> Rendered:
         template, probe = self.template, Probe(chat)
@@ -114,11 +136,7 @@ class SpanFinder:
         if whole.text != text:
             raise BadRow(f"the turns cannot be found in what the template ({template.name}) writes. {template.cure}")
 
-        notes = []
-        written = [m.get("reasoning_content", "").strip() for m, _ in chat.turns]
-        written += [m["content"].strip() for m, _ in chat.turns if m["role"] == "assistant"]
-        if any(part not in text for part in written):
-            notes.append("the template leaves out or rewrites part of a reply, such as its reasoning")
+        notes = _left_out(chat, text)
 
         # The position of each reply's last mark.
         replies = {

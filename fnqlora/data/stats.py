@@ -23,10 +23,12 @@ class Stats:
     sources: list[str] = field(default_factory=list)
     shapes: list[str] = field(default_factory=list)
     template: str | None = None  # its name
+    system: str | None = None  # the system turn that all conversations have, or "" if there is no such turn
     rows: int = 0
     dropped: dict[str, Tally] = field(default_factory=dict)  # by reason
     cut: dict[str, Tally] = field(default_factory=dict)
     noted: dict[str, Tally] = field(default_factory=dict)  # rows that were kept, but deserve a look
+    unused: dict[str, Tally] = field(default_factory=dict)  # by the field's name
     file_notes: dict[str, Tally] = field(default_factory=dict)
 
 
@@ -39,7 +41,7 @@ def joined(parts: Sequence[Stats]) -> Stats:
     """The counts of several readings together."""
     whole = Stats()
     for part in parts:
-        for group in "dropped", "cut", "noted", "file_notes":
+        for group in "dropped", "cut", "noted", "unused", "file_notes":
             tallies = getattr(whole, group)
             for reason, (rows, source, place) in getattr(part, group).items():
                 count(tallies, reason, Where(len(whole.sources) + source, place), rows)
@@ -47,4 +49,6 @@ def joined(parts: Sequence[Stats]) -> Stats:
         whole.shapes = list(dict.fromkeys(whole.shapes + part.shapes))
         whole.template = whole.template or part.template
         whole.rows += part.rows
+    systems = {part.system for part in parts} - {None}
+    whole.system = systems.pop() if len(systems) == 1 else ""
     return whole

@@ -12,6 +12,12 @@ from fnqlora.errors import UserError
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
 FIXED_DATE = datetime(2025, 1, 1)
+# The templates of models that also see take a turn's text only as a list of parts.
+_AS_PARTS = (
+    "{% set parted = namespace(turns=[]) %}{% for turn in messages %}{% set parted.turns = parted.turns + "
+    "[dict(turn, content=[{'type': 'text', 'text': turn.content}]) if turn.content is string else turn] %}"
+    "{% endfor %}{% set messages = parted.turns %}"
+)
 
 Span = tuple[int, int]  # in characters
 
@@ -55,8 +61,12 @@ def find(choice: str | None, tokenizer: Any, vocabulary: Vocabulary) -> Template
     """The template that `choice` names, else the model's own, else the plain one."""
     own = tokenizer.chat_template
     own = own if isinstance(own, dict) else {"default": own} if own else {}
-    if choice is None and "default" in own:
-        return Template("the model's own", own["default"], vocabulary)
+    if choice is None and own.keys() & {"default", "tool_use"}:
+        source = own.get("default") or BUILT_IN["plain"].read_text()
+        if "tool_use" in own:  # As in transformers, but in one source, so that it can be saved as one.
+            with_tools, without = (text.removesuffix("\n") for text in (own["tool_use"], source))
+            source = "{% if tools +%}" + with_tools + "{%+ else +%}" + without + "{%+ endif %}"
+        return Template("the model's own", source, vocabulary)
     name = "plain" if choice is None else choice
     if name in own:
         return Template(f"the model's {name}", own[name], vocabulary)
@@ -71,15 +81,25 @@ def find(choice: str | None, tokenizer: Any, vocabulary: Vocabulary) -> Template
 
 
 def settle(template: Template) -> Template:
-    """Fixes the date and supplies a missing BOS, in the source itself, so that generation sees the same."""
+    """Fixes the date, and supplies parts and a missing BOS, in the source itself, so that generation sees the same."""
     if "strftime_now" in template.source:
         codes = [f"%{code}" for code in [*"aAbBdFHIjmMpSTyY", "-d", "-m"]]
         values = [FIXED_DATE.strftime(code.replace("-", "")).lstrip("0" * ("-" in code)) for code in codes]
         filters = "".join(f"|replace('{code}','{value}')" for code, value in zip(codes, values, strict=True))
         macro = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
         template = replace(template, source=macro + template.source)
+    if not _writes_text(template) and _writes_text(wrapped := replace(template, source=_AS_PARTS + template.source)):
+        template = wrapped
     text = template.render([{"role": "user", "content": "a"}], prompt=True)
     vocabulary = template.vocabulary
     if vocabulary.bos_id is not None and vocabulary.named["bos_token"] not in text:
         template = replace(template, source="{{ bos_token }}" + template.source)
     return template
+
+
+def _writes_text(template: Template) -> bool:
+    try:
+        text = template.render([{"role": "user", "content": "fnqa"}, {"role": "assistant", "content": "fnqb"}])
+    except BadRow:
+        return False
+    return "fnqa" in text and "fnqb" in text

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,16 @@ from torch import Tensor
 
 from fnqlora.core import tree
 from fnqlora.core.checks import check_leaves, checked_lora
-from fnqlora.errors import UserError
-from fnqlora.io import files, hub
-from fnqlora.models.layers import Embedding
+from fnqlora.errors import UserError, warn
+from fnqlora.io import adapter_keys, files, hub, load
+from fnqlora.io.tokenizer import stop_tokens
+from fnqlora.io.weights import Weights
 from fnqlora.models.lora_config import ALL_LINEAR, LoraConfig
-from fnqlora.models.model import Model, matching, with_lora
+from fnqlora.models.model import Model, matching
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PREFIX = "base_model.model."
-_KEY = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude)(?:_vector)?(?:\.weight)?")
+_NEW_EMBEDDINGS = "new_embeddings.safetensors"  # vLLM's
+_MERGE = "Merge that adapter into its model with PEFT, and train on the result."
 # Settings that we follow, or that do not bear on what the tensors compute. Any other must be unset.
 _UNDERSTOOD = {
     *("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "fan_in_fan_out", "target_modules"),
@@ -42,29 +42,36 @@ def save_adapter(path: str | os.PathLike[str], model: Model, lora: TensorDict, t
 
     If the model was loaded with a placement, every rank calls this, and the first writes.
     """
+    write_adapter(Path(path), model, lora, tokenizer, {})
+
+
+def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, notes: dict[str, Any]) -> None:
     leaves = checked_lora(model, lora)
     if not model.ranks.first:
         return
+    chat = tokenizer is not None and notes.get("chat", bool(tokenizer.chat_template))
+    notes = {"quantize": model.quantize, "stop": stop_tokens(model, tokenizer, chat)} | notes
+    targets = tuple(adapter_keys.stock_name(model, name) for name in model.targets)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model.name,
+        "revision": model.revision,
         "r": model.lora.rank,
         "lora_alpha": model.lora.effective_alpha,
         "lora_dropout": model.lora.dropout,
-        "target_modules": _shortest(model.targets, model.skeleton.module_names),
+        "target_modules": _shortest(targets, model.skeleton.stock_names.every),
         "use_dora": model.lora.dora,
         "use_rslora": model.lora.rslora,
         "fan_in_fan_out": bool(model.skeleton.transposed),
         "bias": "none",
         "inference_mode": True,
     }
-    modules = model.skeleton.adaptable
-    tensors = {_peft_key(modules, name): leaf.detach().cpu().contiguous() for name, leaf in leaves.items()}
-    path = Path(path)
+    tensors = {adapter_keys.to_key(model, name): leaf.detach().cpu().contiguous() for name, leaf in leaves.items()}
     with files.staging(path.parent, path) as folder:
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        (folder / files.NOTES).write_text(json.dumps(notes, indent=2) + "\n")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         files.publish_into(folder, path)
@@ -76,24 +83,14 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> tuple[Model, Ten
     path = path / "adapter" if (path / "adapter" / CONFIG).exists() else path
     if not (path / CONFIG).exists():
         raise UserError(f"{path} has no {CONFIG}. Pass the folder of a PEFT adapter, or of a finished run.")
-    config = hub.read_json(path / CONFIG)
+    config = files.read_json(path / CONFIG)
     for name, value in config.items():
         if value and name not in _UNDERSTOOD and value not in _ALLOWED.get(name, ()):
-            raise UserError(
-                f"{path / CONFIG} sets {name}={value!r}, which fnqlora does not implement. "
-                "Merge that adapter into its model with PEFT, and train on the result."
-            )
+            raise UserError(f"{path / CONFIG} sets {name}={value!r}, which fnqlora does not implement. {_MERGE}")
 
-    leaves, modules = {}, model.skeleton.adaptable
-    for key, tensor in _read_tensors(path).items():
-        name = key.removeprefix(_PREFIX)
-        if (match := _KEY.fullmatch(name)) and match[1] in modules:
-            leaves[f"{match[1]}.lora_{match[2]}"] = tensor.to(model.device, torch.float32)
-        elif not _is_copy_of_table(model, name, tensor):
-            raise UserError(
-                f"{path} holds {key} {tuple(tensor.shape)}, which is no adapter of a module of {model.name}. "
-                f"It was made for {config.get('base_model_name_or_path') or 'another model'}."
-            )
+    if (path / _NEW_EMBEDDINGS).exists():
+        raise UserError(f"{path / _NEW_EMBEDDINGS} adds tokens, which fnqlora does not implement. {_MERGE}")
+    leaves, modules = _leaves(path, model, config.get("base_model_name_or_path")), model.skeleton.adaptable
     names = tuple(dict.fromkeys(name.rpartition(".")[0] for name in leaves))
     blocks = model.skeleton.block_linears
     targets = _shortest(names, tuple(modules))
@@ -109,11 +106,42 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> tuple[Model, Ten
     )
     if settings.alpha == 2 * settings.rank:
         settings = dataclasses.replace(settings, alpha=None)
-    model = with_lora(model, settings)
+    model = dataclasses.replace(model, lora=settings, stop=(*model.stop, *files.read_notes(path).get("stop", ())))
     check_leaves(f"adapter in {path}", leaves, model.lora_shapes)
     if bad := [name for name, leaf in leaves.items() if not leaf.isfinite().all()]:
         raise UserError(f"{bad[0]} in {path} holds values that are not finite. Use an earlier checkpoint.")
     return model, tree.nest(leaves)
+
+
+def _leaves(path: Path, model: Model, made_for: str | None) -> dict[str, Tensor]:
+    same = not made_for or Path(made_for).name.lower() == Path(model.name).name.lower()
+    origin = "" if same else f" It was made for {made_for}."
+    leaves = {}
+    for key, tensor in _read_tensors(path).items():
+        name, fault = adapter_keys.from_key(model, key, tensor)
+        if fault:
+            raise UserError(f"{path} holds {key} {tuple(tensor.shape)}, {fault}.{origin}")
+        if name in leaves:
+            raise UserError(f"{path} holds {name} twice, under two spellings. Keep one.")
+        if name in model.skeleton.shapes:
+            _check_unchanged(path, model, name, tensor)
+        else:
+            leaves[name] = tensor.to(model.device, torch.float32)
+    if not leaves:
+        raise UserError(f"{path} holds no LoRA weights. Save the adapter again.")
+    return leaves
+
+
+def _check_unchanged(path: Path, model: Model, leaf: str, copy: Tensor) -> None:
+    """PEFT also saves the embedding and the head when it adapts one of them, whether or not they were trained."""
+    if load.has_random_weights(model) or not (os.path.isabs(model.name) or model.revision):
+        warn(f"{path} holds a copy of {leaf}, which is not read, and cannot be compared with the base's.")
+        return
+    weights = Weights(hub.folder(model.name, model.revision, weights=True))
+    stored = weights.read(weights.keys(model.skeleton)[leaf])
+    loaded_as = copy.dtype, torch.bfloat16, torch.float16
+    if not any(torch.equal(stored.to(dtype).to(copy.dtype), copy) for dtype in loaded_as):
+        raise UserError(f"{path} holds a {leaf} that differs from the base's, which fnqlora cannot use. {_MERGE}")
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
@@ -124,21 +152,6 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         return safetensors.torch.load((path / WEIGHTS).read_bytes())
     except Exception as error:  # each format fails in its own ways
         raise UserError(f"The adapter's weights in {path} cannot be read ({error}). Copy them again.") from error
-
-
-def _is_copy_of_table(model: Model, name: str, tensor: Tensor) -> bool:
-    """PEFT also saves the frozen embedding and head when it adapts one of them."""
-    skeleton, name = model.skeleton, name.replace(".base_layer.", ".")
-    owners = {n: leaf for site in (*skeleton.outer, skeleton.head) for n, leaf in site.leaves.items()}
-    return name in owners and tensor.shape == skeleton.shapes[owners[name]].shape
-
-
-def _peft_key(modules: dict[str, Any], leaf: str) -> str:
-    module, _, part = leaf.rpartition(".lora_")
-    if part == "magnitude":
-        return f"{_PREFIX}{module}.lora_magnitude_vector"
-    embedding = isinstance(modules[module], Embedding)
-    return f"{_PREFIX}{module}.lora_embedding_{part}" if embedding else f"{_PREFIX}{module}.lora_{part}.weight"
 
 
 def _shortest(names: tuple[str, ...], among: tuple[str, ...]) -> list[str]:

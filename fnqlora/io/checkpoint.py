@@ -21,12 +21,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnqlora import checksums
+from fnqlora import checksums, errors
 from fnqlora.core import tree
 from fnqlora.core.checks import check_leaves
 from fnqlora.core.step import TrainState
 from fnqlora.errors import UserError
 from fnqlora.io import files, orbax_worker
+from fnqlora.io.step_folders import require, steps
 from fnqlora.ops import dtensors
 from fnqlora.sharding import move, world
 
@@ -38,6 +39,11 @@ def save_state(path: str | os.PathLike[str], state: TrainState) -> None:
     """Save a checkpoint as `path/STEP`. Under a placement all ranks call this, and one writes to each path."""
     ranks, leaves = world.joined(), snapshot(state)
     if ranks.everyone(os.path.abspath(path)).index(os.path.abspath(path)) == ranks.rank:
+        if (latest := max(steps(Path(path)), default=0)) > int(state.step):
+            errors.warn(
+                f"{path} holds the later step {latest}, perhaps of another run. fq.restore_state will return that, "
+                f"unless it is passed `step={int(state.step)}`. Save to a folder of this run's own."
+            )
         write(Path(path), int(state.step), leaves, {})
     ranks.check_in()  # so that no rank goes on to read it early
 
@@ -106,17 +112,12 @@ def manifest(path: Path, step: int) -> dict[str, Any]:
     return json.loads((path / str(step) / MANIFEST).read_bytes())
 
 
-def steps(path: Path) -> list[int]:
-    return sorted(int(p.name) for p in path.glob("*") if p.name.isdecimal() and p.is_dir())
-
-
 def choose(path: Path, step: int | None, warn: Callable[[str], None]) -> int | None:
     """`step` or the newest step whose checkpoint is whole. None if there never was one."""
-    known = steps(path)
-    if step is not None and step not in known:
-        raise UserError(f"{path} has no checkpoint of step {step}. It has: {', '.join(map(str, known)) or 'none'}.")
+    if step is not None:
+        require(path, step)
     problems: list[str] = []
-    for candidate in reversed(known) if step is None else [step]:
+    for candidate in reversed(steps(path)) if step is None else [step]:
         if (problem := _damage(path, candidate)) is None:
             for message in problems:
                 warn(f"{message} Using step {candidate} instead.")

@@ -1,4 +1,4 @@
-"""Writing so that a crash leaves the old contents or the new, never a mixture."""
+"""Small files. They are written so that a crash leaves the old contents or the new, never a mixture."""
 
 import contextlib
 import json
@@ -12,11 +12,26 @@ from typing import Any
 from fnqlora.errors import UserError
 
 PARTIAL = ".partial-"
+NOTES = "fnqlora.json"  # in an export: how it was trained, where its own format has no place for that
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read: {error}. Restore the file.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore the file.")
+    return value
+
+
+def read_notes(folder: Path) -> dict[str, Any]:
+    return read_json(folder / NOTES) if (folder / NOTES).exists() else {}
 
 
 def write_text(path: Path, text: str) -> None:
     with staging(path.parent, path) as folder:
-        (folder / path.name).write_text(text, encoding="utf-8")
+        (folder / path.name).write_text(text, encoding="utf-8", newline="")
         publish(folder / path.name, path)
 
 

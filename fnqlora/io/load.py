@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from fnqlora.console import Console
-from fnqlora.errors import UserError
+from fnqlora.errors import UserError, warn
 from fnqlora.io import hub, preflight
 from fnqlora.io.weights import Weights, random_leaf
 from fnqlora.models import families, probe
@@ -39,6 +40,7 @@ def load(
     offload: Sequence[str] = (),
     placement: Placement | None = None,
     random_weights: bool = False,
+    revision: str | None = None,
 ) -> tuple[Model, Any]:
     """The description of a preset, a hub id or a folder, and its frozen base.
 
@@ -52,15 +54,19 @@ def load(
         offload: keep on the host: "activations" (the inputs of recomputed blocks) and "embedding".
         placement: spreads the base over torchrun's ranks. Without it this process is on its own.
         random_weights: the true shapes with random values and no download, for dry runs.
+        revision: a branch, a tag or a commit of a hub model. `model.revision` is the commit that was used.
     """
     grid = Placement().resolve(1) if placement is None else placement.resolve(world.size())
     name = hub.canonical(name)
-    config = hub.load_config(name, shapes_suffice=random_weights)
+    revision = hub.commit(name, revision) if revision or not random_weights else None
+    config = hub.load_config(name, revision, shapes_suffice=random_weights)
     device = choose_device(device)
     ranks = ALONE if placement is None else world.join(device)
     dtype = common_dtype(ranks, choose_dtype(dtype, device, config))
     model = describe(name, config, lora, quantize, device, dtype, remat, compile, offload)
-    model, base = open_base(dataclasses.replace(model, ranks=ranks), grid, random_weights)
+    for message in *idle_offload(model), *grid.idle:
+        warn(message)
+    model, base = open_base(dataclasses.replace(model, ranks=ranks, revision=revision), grid, random_weights)
     return model, base.read()
 
 
@@ -90,14 +96,24 @@ class UnreadBase:
 
 
 def open_base(
-    model: Model, grid: Grid, random_weights: bool, warn: Callable[[str], None] = warnings.warn
+    model: Model, grid: Grid, random_weights: bool, tell: Callable[[str], None] = warnings.warn
 ) -> tuple[Model, UnreadBase]:
-    preflight.choose_paths(model, warn)
+    preflight.choose_paths(model, tell)
     if random_weights:
         model = dataclasses.replace(model, fingerprint=_RANDOM + model.name)
         return model, UnreadBase(model, None, grid)
     model, weights = open_weights(model)
     return model, UnreadBase(model, weights, grid)
+
+
+def idle_offload(model: Model) -> list[str]:
+    """Warnings, where `offload` names what cannot leave the device."""
+    messages = []
+    if "activations" in model.offload and not model.remat:
+        messages.append("`offload='activations'` has no effect while no block is recomputed. Pass `remat='all'` too.")
+    if "embedding" in model.offload and not model.host_leaves:
+        messages.append("`offload='embedding'` has no effect, as the embedding is tied to the head.")
+    return messages
 
 
 def has_random_weights(model: Model) -> bool:
@@ -124,6 +140,9 @@ def describe(
     if not isinstance(compile, bool):
         raise UserError(f"`compile` is {compile!r}. Pass True or False.")
     dtype = choose_dtype(dtype, device, config)
+    if kind := families.unknown_rope(config):
+        version = transformers.__version__
+        raise UserError(f"{name} has the RoPE type {kind!r}, which transformers {version} does not know. Upgrade that.")
     skeleton = build(config, probe.choose_attention(config), dtype, device)
     return Model(
         name, skeleton, lora, quantize, device, dtype, count_remat(remat, len(skeleton.blocks)), compile, offload
@@ -132,7 +151,7 @@ def describe(
 
 def open_weights(model: Model) -> tuple[Model, Weights]:
     """Download and check the files. A stored head that differs from its tied embedding unties them."""
-    weights, skeleton = Weights(hub.folder(model.name, weights=True)), model.skeleton
+    weights, skeleton = Weights(hub.folder(model.name, model.revision, weights=True)), model.skeleton
     keys = weights.keys(skeleton)
     head = weights.find(skeleton, f"{skeleton.head.name}.weight")
     if skeleton.tied and head and weights.sample(head) != weights.sample(keys[f"{skeleton.tied}.weight"]):
@@ -140,7 +159,8 @@ def open_weights(model: Model) -> tuple[Model, Weights]:
         model = dataclasses.replace(
             model, skeleton=build(skeleton.config, skeleton.attention, model.dtype, model.device)
         )
-    return dataclasses.replace(model, fingerprint=weights.fingerprint()), weights
+    stop = (*hub.generation_stops(weights.folder), *model.stop)
+    return dataclasses.replace(model, fingerprint=weights.fingerprint(), stop=stop), weights
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

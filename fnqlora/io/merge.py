@@ -1,6 +1,5 @@
 """A Hugging Face folder with the adapter folded in, written one tensor at a time."""
 
-import fnmatch
 import json
 import math
 import shutil
@@ -21,7 +20,7 @@ from fnqlora.models.model import Model
 from fnqlora.ops import formats
 
 SHARD_BYTES = 5 * 10**9
-_COPIED = ("generation_config.json", "*processor_config.json")
+_GENERATION = "generation_config.json"
 
 
 def save_merged(
@@ -37,12 +36,12 @@ def save_merged(
 ) -> None:
     """Every stored tensor keeps its name, a vision tower's too. `dtype=None` keeps its dtype as well.
 
-    `stop` are the tokens that end a turn in the template that was trained with.
+    `stop` are the base's end tokens, and the one that ends a turn in the template that was trained with.
     """
     skeleton, adapter = model.skeleton, checked_lora(model, lora)
     keys, flipped, modules = weights.keys(skeleton), skeleton.transposed, skeleton.adaptable
     sources = {key: key for key in weights.stored}
-    config = hub.read_json(weights.folder / "config.json")
+    config = files.read_json(weights.folder / "config.json")
     if skeleton.tied:
         head, table = f"{skeleton.head.name}.weight", f"{skeleton.tied}.weight"
         source, keys[head] = keys[table], weights.find(skeleton, head) or head
@@ -73,15 +72,29 @@ def save_merged(
 
     with files.staging(path.parent, path) as folder:
         _write_shards(folder, {key: _as(weights.stored[s], dtype) for key, s in sources.items()}, merged)
-        for file in weights.folder.iterdir():
-            if any(fnmatch.fnmatch(file.name, pattern) for pattern in _COPIED):
-                shutil.copyfile(file, folder / file.name)
-        generation = folder / "generation_config.json"
-        settings = hub.read_json(generation) if generation.exists() else {}
-        generation.write_text(json.dumps(settings | {"eos_token_id": stop}, indent=2) + "\n")
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        origin = {"base_model": model.name, "revision": model.revision, "quantize": model.quantize}
+        documents = {file.name: files.read_json(file) for file in weights.folder.glob("*processor_config.json")} | {
+            "config.json": config,
+            _GENERATION: _generation_config(weights.folder) | {"eos_token_id": stop},
+            files.NOTES: {"merged_into": "dequantized" if dequantized else "original", **origin},
+        }
+        for name, document in documents.items():
+            (folder / name).write_text(json.dumps(_without_remote_code(document), indent=2) + "\n")
+        for file in (file for pattern in hub.TOKENIZER_FILES for file in weights.folder.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)  # transformers no longer saves these, and llama.cpp needs them.
         tokenizer.save_pretrained(folder)
         files.publish(folder, path)
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    return files.read_json(folder / _GENERATION) if (folder / _GENERATION).exists() else {}
+
+
+def _without_remote_code(value: Any) -> Any:
+    """`auto_map` names files that are not copied. The model was trained with transformers' own code."""
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_remote_code(item) for name, item in value.items() if name != "auto_map"}
 
 
 def _as(entry: Stored, dtype: torch.dtype | None) -> Stored:

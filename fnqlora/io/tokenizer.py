@@ -6,22 +6,36 @@ from typing import Any
 import tokenizers
 import transformers
 
+from fnqlora.data import prompts
 from fnqlora.errors import UserError
-from fnqlora.io import hub
+from fnqlora.io import files, hub
+from fnqlora.models.model import Model
 
 CONFIG = "tokenizer_config.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"  # which transformers reads only for a processor
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None) -> Any:
     """The tokenizer of a preset, a hub id, a model's folder or an adapter's."""
-    folder = hub.folder(hub.canonical(name))
+    source = hub.canonical(name)
+    folder = hub.folder(source, hub.commit(source, revision) if revision else None)
     if not any((folder / file).exists() for file in _FILES):
         raise UserError(f"{name} has no tokenizer. Save the model's tokenizer there, with save_pretrained.")
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise UserError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+    if not tokenizer.chat_template and (folder / _PROCESSOR_TEMPLATE).exists():
+        tokenizer.chat_template = files.read_json(folder / _PROCESSOR_TEMPLATE).get("chat_template")
+    tokenizer.init_kwargs.pop("auto_map", None)  # It names code that is not run, and not saved with the tokenizer.
+    return tokenizer
+
+
+def stop_tokens(model: Model, tokenizer: Any, chat: bool) -> list[int]:
+    """The model's own, the tokenizer's EOS, and the token that its template ends a reply with."""
+    own = [] if tokenizer is None else [tokenizer.eos_token_id, *(prompts.end_of_turn(tokenizer) if chat else [])]
+    return [token for token in dict.fromkeys([*model.stop_tokens, *own]) if token is not None]
 
 
 def tokenizer_at_hand(name: str) -> Any:

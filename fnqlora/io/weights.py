@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fnqlora import checksums
 from fnqlora.errors import UserError
-from fnqlora.io import hub
+from fnqlora.io import files, hub
 from fnqlora.models import families
 from fnqlora.models.model import Model
 from fnqlora.models.skeleton import Skeleton
@@ -34,19 +34,19 @@ class Weights:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.stored: dict[str, Stored] = {}
-        files = hub.weight_map(folder) if (folder / hub.INDEX).exists() else {}
-        if not files and not (folder / hub.SINGLE).exists():
+        listed = hub.weight_map(folder) if (folder / hub.INDEX).exists() else {}
+        if not listed and not (folder / hub.SINGLE).exists():
             pickled = "Its weights may be pickles, which are not loaded: " if any(folder.glob("*.bin")) else ""
             raise UserError(
                 f"{folder} has no {hub.SINGLE}. {pickled}Pass a model in safetensors format, which "
                 "transformers' save_pretrained writes."
             )
-        for name, file in files.items():
+        for name, file in listed.items():
             if not (folder / file).exists():
                 raise UserError(f"The shard {folder / file}, which holds {name}, is missing. {_AGAIN}")
-        for file in sorted(set(files.values())) or [hub.SINGLE]:
+        for file in sorted(set(listed.values())) or [hub.SINGLE]:
             self.stored |= _header(folder / file)
-        self._listed = files
+        self._listed = listed
 
     def keys(self, skeleton: Skeleton) -> dict[str, str]:
         """The stored name of each leaf, once all are known to be there, in floating point and in shape."""
@@ -95,7 +95,7 @@ class Weights:
 
     def fingerprint(self) -> str:
         """Identifies the config and the weights, wherever they lie and however they are split into files."""
-        config = hub.read_json(self.folder / "config.json")
+        config = files.read_json(self.folder / "config.json")
         config = {k: v for k, v in config.items() if k not in ("transformers_version", "_name_or_path")}
         samples = (key.encode() + self.sample(key) for key in sorted(self.stored))
         return checksums.of_bytes([json.dumps(config, sort_keys=True).encode(), *samples])

@@ -3,10 +3,12 @@
 The tested families have a row in `FAMILIES`. Any other goes through the probe, and keeps transformers' own modules.
 """
 
+import re
 from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
 class Family(NamedTuple):
@@ -31,7 +33,7 @@ FAMILIES = {  # by the model_type of the text model
     "qwen3_5_text": Family(norm_offset=1.0, plain_attention=False, packed=False),
 }
 # Where checkpoints put the text model and its head, a multimodal one's especially.
-BACKBONE_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
+BACKBONE_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.", "")
 HEAD_PREFIXES = ("language_model.lm_head.", "embed_out.")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
@@ -98,3 +100,19 @@ def rope_switch(config: Any) -> int | None:
     """The length at which long RoPE changes its frequencies."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] + 1 if rope.get("rope_type") == "longrope" else None
+
+
+def unknown_rope(config: Any) -> str | None:
+    """A kind of RoPE that transformers cannot compute. A config has one kind, or one for each type of layer."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = (own.get("rope_type", "default") for own in (rope, *rope.values()) if isinstance(own, dict))
+    return next((kind for kind in kinds if kind != "default" and kind not in ROPE_INIT_FUNCTIONS), None)
+
+
+def position_limit(config: Any, backbone: nn.Module) -> int | None:
+    """How many positions the model has, if it looks them up in a table."""
+    text = config.get_text_config()
+    context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    tables = (*backbone.named_parameters(), *backbone.named_buffers())
+    looked_up = any(x.ndim == 2 and re.search(r"\bwpe\b|posit|pos_enc", name) for name, x in tables)
+    return context if looked_up or text.model_type == "mpt" else None

@@ -33,6 +33,8 @@ class Model:
     loss_scale: float = 4.0  # for float16: see loss_scaling
     fingerprint: str | None = None  # of the files that the base was read from
     ranks: Ranks = ALONE  # those of the placement that it was loaded with
+    revision: str | None = None  # the commit of a hub model
+    stop: tuple[int, ...] = ()  # the tokens that its generation config, and a loaded adapter, end a text with
 
     def __post_init__(self) -> None:
         _ = self.targets
@@ -41,6 +43,12 @@ class Model:
     def config(self) -> Any:
         """transformers' config of the text model."""
         return self.skeleton.config.get_text_config()
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        ends = [getattr(config, "eos_token_id", None) for config in (self.skeleton.config, self.config)]
+        listed = (token for own in ends for token in (own if isinstance(own, list) else [own]) if token is not None)
+        return list(dict.fromkeys([*self.stop, *listed]))
 
     @functools.cached_property
     def targets(self) -> tuple[str, ...]:

@@ -32,9 +32,9 @@ class Skeleton:
     head: Site
     loose: dict[str, str]  # leaves of no site, such as the final norm's -> their paths inside the backbone
     shapes: dict[str, Tensor]  # every leaf of the base, dense, on the meta device
-    module_names: tuple[str, ...]  # of the stock model, a vision tower's included
     attention: str  # the name of its implementation
     rope_by_example: bool
+    position_limit: int | None  # the most tokens in an example, if more would fail
     logit_scale: float
     logit_softcap: float
     lock: Lock
@@ -61,6 +61,10 @@ class Skeleton:
         """The leaves that checkpoints store as (in, out)."""
         return {f"{name}.weight" for name, m in self.adaptable.items() if isinstance(m, Linear) and m.transposed}
 
+    @functools.cached_property
+    def stock_names(self) -> stock.Names:
+        return stock.names(self.config)
+
     @property
     def head_shape(self) -> torch.Size:
         """The vocabulary and the width."""
@@ -77,12 +81,12 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
     model = stock.build(config, attention, dtype)
     family, lock = families.of(config), Lock()
     names = {module: name for name, module in model.named_modules()}
-    backbone, head = model.get_decoder(), model.get_output_embeddings()
-    backbone = model.base_model if backbone is model else backbone
+    backbone, head = stock.backbone_of(model), model.get_output_embeddings()
     stacks = [m for m in backbone.children() if isinstance(m, nn.ModuleList) and len(m)]
     if not stacks or not isinstance(head, nn.Linear) or backbone is model:
         raise stock.refusal(config, "it is not an embedding, a stack of blocks and a linear head")
 
+    position_limit = families.position_limit(config, backbone)
     weights = backbone.state_dict(prefix=f"{names[backbone]}.", keep_vars=True)
     weights |= head.state_dict(prefix=f"{names[head]}.", keep_vars=True)
     first = {id(tensor): name for name, tensor in reversed(weights.items())}
@@ -134,9 +138,9 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
         head=head_site,
         loose={leaf: leaf[len(names[backbone]) + 1 :] for leaf in shapes if leaf not in placed},
         shapes=shapes,
-        module_names=tuple(names.values()),
         attention=attention,
         rope_by_example=bool(varying),
+        position_limit=position_limit,
         logit_scale=families.logit_scale(config),
         logit_softcap=families.logit_softcap(config),
         lock=lock,

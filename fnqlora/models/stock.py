@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -13,12 +13,17 @@ _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torc
 _PATCHING = threading.Lock()  # transformers wraps the functions of torch.nn.init while it initialises
 
 
+class Names(NamedTuple):
+    """Of modules, in the class that a checkpoint was saved from. For one that also sees, that is not ours."""
+
+    backbone: str
+    head: str
+    every: tuple[str, ...]  # a vision tower's included
+
+
 def build(config: Any, attention: str, dtype: torch.dtype) -> Any:
     """Parameters are on the meta device. Buffers, such as RoPE's frequencies, are in no checkpoint, and are real."""
-    auto = _auto_class(config)
-    with torch.device("meta"), _DefaultDtype(dtype), _OwnRandomness():
-        options = {"attn_implementation": attention, "dtype": None, "trust_remote_code": False}
-        model = auto.from_config(copy.deepcopy(config), **options)
+    model = _on_meta(_auto_class(config), config, attention, dtype)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
@@ -28,11 +33,30 @@ def build(config: Any, attention: str, dtype: torch.dtype) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def names(config: Any) -> Names:
+    sees = config is not config.get_text_config() and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if sees else _auto_class(config)
+    model = _on_meta(auto, config, "eager", torch.float32)
+    of_module = {module: name for name, module in model.named_modules()}
+    return Names(of_module[backbone_of(model)], of_module[model.get_output_embeddings()], tuple(of_module.values()))
+
+
+def backbone_of(model: Any) -> Any:
+    """The text model, without its head."""
+    return model.base_model if model.get_decoder() is model else model.get_decoder()
+
+
 def refusal(config: Any, reason: str) -> UserError:
     return UserError(
         f"The architecture {config.model_type!r} cannot be trained: {reason}. "
         "Pass a dense causal language model, such as a Llama, Qwen, Gemma, Mistral, Phi or Granite."
     )
+
+
+def _on_meta(auto: Any, config: Any, attention: str, dtype: torch.dtype) -> Any:
+    with torch.device("meta"), _DefaultDtype(dtype), _OwnRandomness():
+        options = {"attn_implementation": attention, "dtype": None, "trust_remote_code": False}
+        return auto.from_config(copy.deepcopy(config), **options)
 
 
 def _auto_class(config: Any) -> Any:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fnqlora import checksums
+from fnqlora.console import Console
 from fnqlora.errors import UserError
 from fnqlora.io import files
+from fnqlora.runs.record import Record
 
 NAME = "metrics.jsonl"
 OWN = ("step", "seconds", "peak_memory_bytes", "peak_reserved_bytes")  # what the loop adds to a step's metrics
@@ -35,29 +37,65 @@ def check_installed(sinks: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def logger(
-    folder: Path, resumed: int, sinks: Sequence[str], settings: Row, first: bool
+    folder: Path, resumed: int, sinks: Sequence[str], record: Record, console: Console
 ) -> Iterator[Callable[[Row], None]]:
-    """The function that logs a row, on the first rank. Rows after the step `resumed` are dropped: they come again."""
-    if not first:
-        yield lambda row: None
-        return
-    kept = [row for row in read(folder) if row["step"] <= resumed] if resumed else []
-    files.write_text(folder / NAME, "".join(json.dumps(row) + "\n" for row in kept))
-    with contextlib.ExitStack() as stack:
-        writers = [stack.enter_context(_SINKS[sink](folder, resumed, settings)) for sink in sinks]
+    """The function that logs a row, and never raises. Rows after the step `resumed` are dropped: they come again."""
+    file = _File(folder, [row for row in read(folder) if row["step"] <= resumed] if resumed else [], console)
+    writers: dict[str, Callable[[Row], None]] = {}
 
-        def log(row: Row) -> None:
-            finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
-            with (folder / NAME).open("a") as stream:
-                stream.write(json.dumps(finite) + "\n")
-            for write in writers:
+    def log(row: Row) -> None:
+        file.add({name: value if math.isfinite(value) else None for name, value in row.items()})
+        for sink in list(writers):
+            with console.attempting(f"Logging to {sink}"):
+                write = writers.pop(sink)
                 write(row)
+                writers[sink] = write
 
+    stack = contextlib.ExitStack()
+    try:
+        for sink in sinks:
+            with console.attempting(f"Logging to {sink}"):
+                writers[sink] = stack.enter_context(_SINKS[sink](folder, resumed, record))
         yield log
+    finally:
+        file.flush()
+        with console.attempting("Closing a log"):
+            stack.close()
+
+
+class _File:
+    """Rows that cannot be written wait in memory, and are tried again with the next."""
+
+    def __init__(self, folder: Path, kept: list[Row], console: Console) -> None:
+        self._path, self._console, self._warned = folder / NAME, console, False
+        self._waiting = [json.dumps(row) + "\n" for row in kept]
+        self._length: int | None = None  # of the whole rows in the file. None until it has been written anew.
+        self.flush()
+
+    def add(self, row: Row) -> None:
+        self._waiting.append(json.dumps(row) + "\n")
+        self.flush()
+
+    def flush(self) -> None:
+        text = "".join(self._waiting)  # ASCII
+        try:
+            if self._length is None:
+                files.write_text(self._path, text)
+            else:
+                with self._path.open("a", newline="") as stream:
+                    if stream.tell() > self._length:  # half a row, from a write that failed
+                        stream.truncate(self._length)
+                    stream.write(text)
+            self._waiting, self._length = [], (self._length or 0) + len(text)
+        except (OSError, UserError) as error:
+            if not self._warned:
+                cause = error.__cause__ or error
+                self._console.warn(f"{self._path} cannot be written ({cause}). Training goes on, and its rows wait.")
+            self._warned = True
 
 
 @contextlib.contextmanager
-def _tensorboard(folder: Path, resumed: int, settings: Row) -> Iterator[Callable[[Row], None]]:
+def _tensorboard(folder: Path, resumed: int, record: Record) -> Iterator[Callable[[Row], None]]:
     from torch.utils.tensorboard import SummaryWriter
 
     def write(row: Row) -> None:
@@ -69,11 +107,11 @@ def _tensorboard(folder: Path, resumed: int, settings: Row) -> Iterator[Callable
 
 
 @contextlib.contextmanager
-def _wandb(folder: Path, resumed: int, settings: Row) -> Iterator[Callable[[Row], None]]:
+def _wandb(folder: Path, resumed: int, record: Record) -> Iterator[Callable[[Row], None]]:
     import wandb
 
-    identity = checksums.of_bytes([bytes(folder.resolve())])[:16]
-    with wandb.init(name=folder.name, id=identity, resume="allow", dir=folder, config=settings) as run:
+    identity = record.identity or checksums.of_bytes([bytes(folder.resolve())])[:16]  # as format 1 had it
+    with wandb.init(name=folder.name, id=identity, resume="allow", dir=folder, config=record.settings) as run:
         run.define_metric("*", step_metric="step")
         yield run.log
 

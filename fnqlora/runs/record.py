@@ -9,6 +9,8 @@ from fnqlora.errors import UserError
 from fnqlora.io import files
 
 FORMAT = 2  # Format 1 lacks some settings, and the fields below that have defaults for it.
+OF_THE_ROWS = ("max_length", "overlong", "prompt", "completion", "shape", "train_on_all", "skip_bad_rows")
+NAME = "config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,22 @@ class Record:
     from_python: bool = False  # whether it was given values that no flag can name
     held_out: str | None = None  # the fingerprint of the held-out set
     held_out_since: int = 0  # Earlier evaluations were of another set.
+    system: str | None = None  # the system turn that all its conversations had
+    revision: str | None = None  # the commit of a hub model
+    identity: str | None = None  # tells it from an earlier run at the same path
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What its adapter carries, so that it is used as it was trained. No path is among them."""
+        data = self.settings["data"]
+        own_prompts = [source.get("prompt", data["prompt"]) for source in data.get("sources") or [{}]]
+        return {
+            "quantize": self.settings["quantize"],
+            "chat": self.chat,
+            "system": self.system,
+            "prompts": list(dict.fromkeys(own_prompts)),
+            "data": {name: data[name] for name in OF_THE_ROWS if name in data},
+        }
 
 
 def read(path: Path) -> Record | None:
@@ -42,3 +60,12 @@ def read(path: Path) -> Record | None:
 def write(path: Path, record: Record) -> None:
     stored = {"defining" if name == "fixed" else name: value for name, value in dataclasses.asdict(record).items()}
     files.write_json(path, stored | {"format": FORMAT})
+
+
+def notes_of(folder: Path) -> dict[str, Any]:
+    """How a run or an adapter was trained, as far as that is known."""
+    if saved := read(folder / NAME):
+        return saved.notes
+    if folder.resolve().name == "adapter" and (saved := read(folder.resolve().parent / NAME)):
+        return saved.notes
+    return files.read_notes(folder)

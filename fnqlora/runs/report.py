@@ -56,8 +56,9 @@ def _summary(record: Record, rows: list[metrics.Row], losses: dict[int, float]) 
     if record.finished and len(steps) < record.steps:
         yield "It stopped early, as the held-out loss had ceased to fall."
     if (best := best_step(losses)) is not None:
-        yield f"Held-out loss went from {losses[min(losses)]:.4f} to {losses[max(losses)]:.4f}."
-        yield f"The best was {losses[best]:.4f}, at step {best}."
+        if len(losses) > 1:
+            yield f"Held-out loss went from {losses[min(losses)]:.4f} to {losses[max(losses)]:.4f}."
+        yield f"The best held-out loss was {losses[best]:.4f}, at step {best}."
     if steps:
         tokens, seconds = (sum(row[name] for row in steps) for name in ("tokens", "seconds"))
         yield f"{tokens:,} tokens at {tokens / seconds:,.0f} a second."

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from fnqlora.io import checkpoint, files
 from fnqlora.ops.ranks import ALONE, Ranks
 from fnqlora.runs import metrics, record
 
-RECORD = "config.json"
 _LOCK = ".lock"
 
 
@@ -56,11 +55,18 @@ class Run:
         return self.path / "report.html"
 
     def read(self) -> record.Record | None:
-        return record.read(self.path / RECORD)
+        return record.read(self.path / record.NAME)
 
     def write(self, new: record.Record) -> None:
         if self.ranks.first:
-            record.write(self.path / RECORD, new)
+            record.write(self.path / record.NAME, new)
+
+    def logger(
+        self, resumed: int, sinks: Sequence[str], own: record.Record
+    ) -> contextlib.AbstractContextManager[Callable[[metrics.Row], None]]:
+        if not self.ranks.first:
+            return contextlib.nullcontext(lambda row: None)
+        return metrics.logger(self.path, resumed, sinks, own, self.console)
 
     def held_out_losses(self) -> dict[int, float]:
         """By step. One that was not finite is infinite."""
@@ -74,7 +80,7 @@ class Run:
         return best_step({step: loss for step, loss in losses.items() if step in kept})
 
     @contextlib.contextmanager
-    def claim(self, resume: bool, marker: str = RECORD) -> Iterator["Run"]:
+    def claim(self, resume: bool, marker: str = record.NAME) -> Iterator["Run"]:
         """Lock the folder against other processes. It must be empty, or with `resume` hold the file `marker`."""
         with contextlib.ExitStack() as stack:
             refusal = None

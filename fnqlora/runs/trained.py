@@ -1,6 +1,7 @@
 """Opening what a run left, or a bare adapter, to evaluate, generate or export."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -8,10 +9,10 @@ from tensordict import TensorDict
 
 from fnqlora.core import tree
 from fnqlora.errors import UserError
-from fnqlora.io import adapter, checkpoint, hub, load, tokenizer
+from fnqlora.io import adapter, checkpoint, files, hub, load, tokenizer
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model, with_lora
-from fnqlora.runs.record import Record
+from fnqlora.runs.record import Record, notes_of
 from fnqlora.runs.run import Run, best_step
 from fnqlora.sharding.spec import Placement
 
@@ -25,10 +26,11 @@ class Trained:
     lora: TensorDict
     tokenizer: Any  # with the template used in training
     record: Record | None  # None for a bare adapter
+    notes: dict[str, Any]  # see `Record.notes`. Another program's adapter has none.
 
     @property
     def chat(self) -> bool:
-        return self.record.chat if self.record else bool(self.tokenizer.chat_template)
+        return self.notes.get("chat", bool(self.tokenizer.chat_template))
 
     def open_base(self) -> tuple[Model, load.UnreadBase]:
         """Its files must be the ones that were trained on."""
@@ -42,31 +44,44 @@ class Trained:
 
 
 def open_run(
-    run: Run, step: Step, base_name: str | None, quantize: str | None, device: torch.device, dtype: str
-) -> Trained:
-    """`base_name` and `quantize` default to those of training."""
+    run: Run, step: Step, device: torch.device, dtype: str, *, base_name: str | None, revision: str | None,
+    quantize: str | None = None,
+) -> Trained:  # fmt: skip
+    """The last three default to those of training."""
     saved, path = run.read(), run.path
     if saved is None and not (path / adapter.CONFIG).exists():
         raise UserError(f"{path} is neither a run nor an adapter. Pass the folder that train printed.")
     if saved is None and step is not None:
         raise UserError(f"{path} is an adapter, which has no checkpoints. Leave `step` out, or pass the run.")
-    step = _best(run) if step == "best" else step
-    stored = saved.settings["model"] if saved else hub.read_json(path / adapter.CONFIG).get("base_model_name_or_path")
-    if not (given := base_name or stored):
-        raise UserError(f"{path / adapter.CONFIG} does not name its base model. Pass `model`.")
-    name = hub.canonical(given)
-    config = hub.load_config(name, shapes_suffice=bool(saved and saved.settings["random_weights"]))
-    quantize = quantize or (saved.settings["quantize"] if saved else "nf4")
-    model = load.describe(name, config, LoraConfig(), quantize, device, dtype)
+    step, notes = _best(run) if step == "best" else step, notes_of(path)
+    random_weights = bool(saved and saved.settings["random_weights"])
+    name, revision = _base(path, saved, base_name, revision)
+    revision = hub.commit(name, revision) if revision or not random_weights else None
+    config = hub.load_config(name, revision, shapes_suffice=random_weights)
+    model = load.describe(name, config, LoraConfig(), quantize or notes.get("quantize", "nf4"), device, dtype)
+    model = dataclasses.replace(model, revision=revision)
 
     if saved is None or (saved.finished and step is None and run.adapter.exists()):
         model, lora = adapter.load_adapter(path, model)
     else:
         model, lora = _from_checkpoint(run, saved, step, model)
     own = run.tokenizer if saved else path
-    return Trained(
-        run, model, lora, tokenizer.load_tokenizer(own if (own / tokenizer.CONFIG).exists() else name), saved
-    )
+    if (own / tokenizer.CONFIG).exists():
+        return Trained(run, model, lora, tokenizer.load_tokenizer(own), saved, notes)
+    return Trained(run, model, lora, tokenizer.load_tokenizer(name, revision=revision), saved, notes)
+
+
+def _base(path: Path, saved: Record | None, name: str | None, revision: str | None) -> tuple[str, str | None]:
+    """The base's name and revision. The one that was recorded holds for the hub model that it was recorded for."""
+    if saved:
+        stored, commit = saved.settings["model"], saved.revision
+    else:
+        config = files.read_json(path / adapter.CONFIG)
+        stored, commit = config.get("base_model_name_or_path"), config.get("revision")
+    if not (name or stored):
+        raise UserError(f"{path / adapter.CONFIG} does not name its base model. Pass `model`.")
+    chosen = hub.canonical(name or stored)
+    return chosen, revision or (commit if hub.is_hub_id_of(chosen, stored) else None)
 
 
 def _best(run: Run) -> int:

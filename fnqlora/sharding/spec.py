@@ -75,6 +75,14 @@ class Grid:
     def shards_adapters(self) -> bool:
         return self.spec.adapters == "shard" and self.world_size > 1
 
+    @property
+    def idle(self) -> list[str]:
+        """Warnings about the parts of the spec that have nothing to act on."""
+        usual = Placement()
+        idle = ["adapters"] * (self.world_size == 1) + ["reshard_after_forward", "units"] * (not self.gathers)
+        cause = "on one device" if self.world_size == 1 else "while each rank keeps the whole base"
+        return [f"`{name}` has no effect {cause}." for name in idle if getattr(self.spec, name) != getattr(usual, name)]
+
     def units(self, blocks: Sequence[str], outer: Mapping[str, str]) -> dict[str, str]:
         """The gather unit of each module. `outer` maps a module to the owner of its weight: mostly itself."""
         own: set[str] = set()

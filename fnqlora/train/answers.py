@@ -1,6 +1,7 @@
 """Generated text: for prompts, and in place of the last reply of examples."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from tensordict import TensorDict
 
 from fnqlora import data
 from fnqlora.core.generate import generate
+from fnqlora.io.tokenizer import stop_tokens
 from fnqlora.models.model import Model
 
 
@@ -24,16 +26,6 @@ def trained_tokenizer(dataset: data.Dataset) -> Any:
     if tokenizer is not None:
         tokenizer.chat_template = dataset.template or tokenizer.chat_template
     return tokenizer
-
-
-def stop_tokens(model: Model, tokenizer: Any, chat: bool) -> list[int]:
-    """The token that the template ends a reply with, and the model's end-of-sequence tokens."""
-    ends = getattr(model.config, "eos_token_id", None)
-    tokens = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-    if chat:
-        (example,) = data.load([{"prompt": "Hello", "completion": "Hello"}], tokenizer)[0]
-        tokens.insert(0, _split(example)[1][-1])
-    return list(dict.fromkeys(token for token in tokens if token is not None))
 
 
 def answer(
@@ -56,7 +48,8 @@ def answer(
 
 
 def text(tokenizer: Any, tokens: list[int], stop: list[int]) -> str:
-    return tokenizer.decode(tokens[:-1] if tokens[-1] in stop else tokens).strip()
+    """Up to the first stop. A reply's targets may go on after it."""
+    return tokenizer.decode(list(itertools.takewhile(lambda token: token not in stop, tokens))).strip()
 
 
 def _split(example: data.Example) -> tuple[list[int], list[int]]:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+import secrets
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,16 @@ from tensordict import TensorDict
 from fnqlora import settings
 from fnqlora.console import Console
 from fnqlora.core import keys, optim, tree
-from fnqlora.core.checks import check_tokens, checked_base, checked_lora
+from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_lora
 from fnqlora.core.lora import init_lora
 from fnqlora.core.losses import LossFn
 from fnqlora.core.step import TrainState, init_state
 from fnqlora.data import Dataset
 from fnqlora.errors import UserError
-from fnqlora.io import checkpoint, load
+from fnqlora.io import load
 from fnqlora.models.base import ranks_of
 from fnqlora.models.model import Model
+from fnqlora.ops import formats
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import metrics
 from fnqlora.runs.record import Record
@@ -29,7 +31,7 @@ from fnqlora.runs.run import Run
 from fnqlora.runs.saver import Saver
 from fnqlora.sharding.base import place_adapter
 from fnqlora.sharding.spec import Placement
-from fnqlora.train import notices, objectives, optimizers, outputs, planning, process, resuming
+from fnqlora.train import notices, objectives, optimizers, outputs, planning, process, resuming, untrained
 from fnqlora.train.config import CheckpointConfig, FitConfig, OptimConfig
 from fnqlora.train.loop import loop
 from fnqlora.train.objectives import Objective
@@ -103,11 +105,16 @@ def fit(
     unread = isinstance(base, load.UnreadBase)
     ranks = model.ranks if unread else ranks_of(checked_base(model, base))
     run = out if isinstance(out, Run) else Run(Path(out), Console(quiet=not ranks.first))
-    run = dataclasses.replace(run, ranks=ranks)
+    run = dataclasses.replace(run, ranks=ranks, console=dataclasses.replace(run.console, expendable=True))
     _check_data(run, model, objective, config, dataset, held_out)
     metrics.check_installed(config.log_to)
+    if not isinstance(lora, Mapping | TensorDict | None):
+        raise UserError(f"`lora` is a {type(lora).__name__}. Pass an adapter's tree, as fq.load_adapter gives it.")
+    leaves = {} if unread else checked_base(model, base).leaves
+    if any(formats.of(leaf) != formats.of(model.base_shapes[name]) for name, leaf in leaves.items()):
+        run.console.warn(f"`base` is not stored as `quantize={model.quantize!r}` says, which eval and export go by.")
     start = None if lora is None else tree.map(torch.Tensor.detach, tree.nest(checked_lora(model, lora)))
-    request = run.request or outputs.request(model, dataset, loss_fn, optimizer, config)
+    request = run.request or outputs.request(model, dataset, lora, loss_fn, optimizer, config)
 
     with run.claim(resume):
         grid = getattr(base, "grid", Placement().resolve(1))
@@ -121,11 +128,15 @@ def fit(
             chat=dataset.template is not None,
             from_python=run.request is None,
             held_out=held_out.fingerprint if held_out else None,
+            system=dataset.stats.system or None,
+            revision=model.revision,
+            identity=secrets.token_hex(8),
         )
         saved, resumed = resuming.starting_point(run, record)
         record, plan = _with_choices(record, plan, saved, resumed)
         transformation = optimizers.build(optimizer, record.chosen["warmup_steps"], record.steps)
         notices.announce(run, plan, config, record.steps)
+        notices.doubt(run, plan, config, optimizer, record.steps, bool(held_out))
 
         def first_state() -> TrainState:
             for_adapter, for_dropout = keys.split(keys.key(seed))
@@ -137,19 +148,21 @@ def fit(
         recovery = Recovery(run, plan, config)
         with recovery.advising():
             base = base.read(run.console) if unread else base
-            state = (
-                checkpoint.place(checkpoint.read(run.checkpoints, resumed), first_state()) if resumed else first_state()
-            )
+            if warning := untrained.warning(model, base, dataset):
+                run.console.warn(warning)
+            state = resuming.restore(run, resumed, first_state()) if resumed else first_state()
             outputs.begin(run, record, resumed, dataset, held_out)
             saver = Saver(run, record.fixed, checkpoint_every, checkpoint_keep)
             with process.deferring_signals(run.console.quiet) as signals:
-                with metrics.logger(run.path, resumed, config.log_to, record.settings, ranks.first) as log:
+                with run.logger(resumed, config.log_to, record) as log:
                     state, finished = loop(
                         run, state, first_state=first_state, base=base, dataset=dataset, held_out=held_out,
                         objective=objective, optimizer=transformation, config=config, recovery=recovery, saver=saver,
                         log=log, signals=signals,
                     )  # fmt: skip
-                outputs.end(run, model, base, state.lora if finished else None, dataset, held_out, saver, request)
+                outputs.end(
+                    run, model, base, state.lora if finished else None, dataset, held_out, saver, record, request
+                )
                 number = ranks.max_over_ranks(max(signals, default=0))  # and no rank leaves before the files are whole
 
     if finished:
@@ -177,10 +190,11 @@ def _check_data(
         if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
             raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
         check_tokens(model, torch.tensor(int(part.store.ids.max())))
+        check_length(model, part.longest)
     if config.patience and held_out is None:
         raise UserError("`patience` counts evaluations, and nothing is held out. Pass `held_out`.")
     context = getattr(model.config, "max_position_embeddings", None)
-    if context and (longest := int(dataset.store.index[dataset.positions, :, 1].max())) > context:
+    if context and (longest := dataset.longest) > context:
         run.console.warn(
             f"An example has {longest:,} tokens, but the model was made for {context:,}. Lower `max_length`."
         )
@@ -198,7 +212,7 @@ def _with_choices(record: Record, plan: Plan, saved: Record | None, resumed: int
             )
         held_out = record.held_out or saved.held_out
         since = saved.held_out_since if saved.held_out in (None, held_out) else resumed + 1
-        record = dataclasses.replace(record, held_out=held_out, held_out_since=since)
+        record = dataclasses.replace(record, held_out=held_out, held_out_since=since, identity=saved.identity)
     chosen = layout | {"warmup_steps": warmup, "micro_tokens": plan.micro_tokens, "remat": plan.model.remat}
     chosen |= {"compile": plan.model.compile, "share_prefixes": plan.share_prefixes}
     return dataclasses.replace(record, chosen=chosen), plan

@@ -82,7 +82,14 @@ def loop(
     def finished() -> bool:
         return step == total or _out_of_patience(losses, config.patience)
 
+    def save_what_was_done() -> None:
+        if ranks.size == 1 and state.step:  # Other ranks might not join in gathering the state.
+            with console.attempting("Saving the last step"):
+                saver.save(state, losses)
+                saver.finish()
+
     with (
+        _on_a_crash(save_what_was_done),
         process.trimming() if model.remat and model.device.type == "cpu" else contextlib.nullcontext(),
         process.sparing_the_collector(),
         _one_step_ahead(pack) as packed,
@@ -106,7 +113,9 @@ def loop(
                 profile()
 
                 skipped = skipped + 1 if row.get("skipped") else 0
-                _check_finite(run, step, skipped, total)
+                _check_finite(run, step, skipped, total, bool(skipped and not results["weight"]))
+                if step == 1 and row["grad_norm"] == 0:
+                    console.warn("The first step has no gradient. Does the total of `loss_fn` depend on the adapter?")
                 if model.dtype == torch.float16 and row["loss_scale"] < model.loss_scale and not skipped:
                     console.say(f"Step {step} overflowed float16, and was done again at a lower loss scale.")
                 if held_out and (step % eval_every == 0 or step == total):
@@ -118,6 +127,17 @@ def loop(
                     saver.save(state, losses)
     saver.save(state, losses)
     return state, finished()
+
+
+@contextlib.contextmanager
+def _on_a_crash(callback: Callable[[], None]) -> Iterator[None]:
+    """A run that diverged has nothing worth keeping."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, Diverged):
+            callback()
+        raise
 
 
 @contextlib.contextmanager
@@ -149,14 +169,16 @@ def _row(step: int, results: dict[str, Tensor]) -> metrics.Row:
     return row | {"skipped": True} if row.pop("skipped") else row
 
 
-def _check_finite(run: Run, step: int, skipped: int, total: int) -> None:
+def _check_finite(run: Run, step: int, skipped: int, total: int, weightless: bool) -> None:
     if skipped >= min(_MOST_SKIPPED, total):
+        cure = "Lower `learning_rate`, or compute in float32."
         raise Diverged(
             f"The loss or the gradient was not finite in {skipped} steps in a row, up to step {step}. None of "
-            "them reached the adapter. Lower `learning_rate`, or pass `dtype='float32'`."
+            f"them reached the adapter. {'The weight that `loss_fn` gave was 0.' if weightless else cure}"
         )
     if skipped:
-        run.console.warn(f"Step {step} was skipped: its loss or gradient is not finite.")
+        cause = "its weight is 0" if weightless else "its loss or gradient is not finite"
+        run.console.warn(f"Step {step} was skipped: {cause}.")
 
 
 def _eval_interval(dataset: Dataset, held_out: Dataset | None, batch_size: int, total: int) -> int:

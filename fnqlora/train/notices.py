@@ -1,12 +1,15 @@
 """What a run tells its user: what it chose, and how it ended."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from fnqlora.console import format_bytes
+from fnqlora.core.optim import implausible_rate
+from fnqlora.io.load import idle_offload
 from fnqlora.planner import savings
 from fnqlora.planner.plan import Plan
 from fnqlora.runs.run import Run, best_step
-from fnqlora.train.config import FitConfig
+from fnqlora.train.config import FitConfig, OptimConfig
 
 
 def announce(run: Run, plan: Plan, config: FitConfig, steps: int) -> None:
@@ -27,6 +30,19 @@ def announce(run: Run, plan: Plan, config: FitConfig, steps: int) -> None:
         run.console.warn(f"This run may not fit in {format_bytes(plan.budget)}. {savings.advice(plan)}")
 
 
+def doubt(run: Run, plan: Plan, config: FitConfig, optimizer: Any, steps: int, held_out: bool) -> None:
+    """Warn of settings that have no effect, or a ruinous one. They are not refused, as they once ran."""
+    messages = [*idle_offload(plan.model), *plan.grid.idle]
+    if config.eval_every and not held_out:
+        messages.append("`eval_every` has no effect, as nothing is held out. Pass `held_out`.")
+    if isinstance(optimizer, OptimConfig):
+        messages += filter(None, [implausible_rate(optimizer.lr)])
+        if (optimizer.warmup_steps or 0) >= steps:
+            messages.append(f"`warmup_steps` is not below the run's {steps} steps, so the rate never reaches its peak.")
+    for message in messages:
+        run.console.warn(message)
+
+
 def conclude(run: Run, step: int, steps: int, losses: Mapping[int, float]) -> None:
     if (best := best_step(losses)) is not None:
         if step < steps:
@@ -34,4 +50,4 @@ def conclude(run: Run, step: int, steps: int, losses: Mapping[int, float]) -> No
         use = "" if best == step else " fnqlora eval, generate and export take it with --step best."
         use = use if best == run.best_checkpoint(losses) else " It has no checkpoint."
         run.console.say(f"The best held-out loss was {losses[best]:.4f}, at step {best}.{use}")
-    run.console.say(f"The adapter is in {run.adapter}, and a report in {run.report}")
+    run.console.say(f"The adapter is in {run.adapter}" + f", and a report in {run.report}" * run.report.is_file())

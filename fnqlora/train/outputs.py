@@ -12,7 +12,7 @@ from fnqlora.core import tree
 from fnqlora.core.checks import checked_lora
 from fnqlora.data import DataConfig, Dataset
 from fnqlora.io import checkpoint, files, load
-from fnqlora.io.adapter import save_adapter
+from fnqlora.io.adapter import write_adapter
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model
 from fnqlora.runs import report
@@ -25,13 +25,13 @@ from fnqlora.train.config import FitConfig, OptimConfig
 _ANSWERS, _ANSWER_TOKENS = 3, 48  # in the report
 
 
-def request(model: Model, dataset: Dataset, loss_fn: Any, optimizer: Any, config: FitConfig) -> Request:
+def request(model: Model, dataset: Dataset, lora: Any, loss_fn: Any, optimizer: Any, config: FitConfig) -> Request:
     """`fit`'s arguments, under the names that the command line's settings have."""
     asked = {
         "model": model.name,
         "quantize": model.quantize,
         "random_weights": load.has_random_weights(model),
-        "lora": model.lora,
+        "lora": dataclasses.asdict(model.lora) | ({} if lora is None else {"init_from": "your own adapter"}),
         "data": dataset.config,
         "loss": "sft" if loss_fn is None else getattr(loss_fn, "__qualname__", type(loss_fn).__name__),
         **({"optim": optimizer} if isinstance(optimizer, OptimConfig) else {"optimizer": "your own"}),
@@ -58,34 +58,31 @@ def begin(run: Run, record: Record, resumed: int, dataset: Dataset, held_out: Da
 
 def end(
     run: Run, model: Model, base: Any, lora: TensorDict | None, dataset: Dataset, held_out: Dataset | None,
-    saver: Saver, request: Request,
+    saver: Saver, record: Record, request: Request,
 ) -> None:  # fmt: skip
     """`lora` is the final adapter, or None if the run is not finished."""
-    shown = []
+    shown, record = [], dataclasses.replace(run.read() or record, finished=lora is not None)
     if lora is not None:
         lora = tree.nest(checked_lora(model, lora))
         if run.ranks.first:
-            save_adapter(run.adapter, model, lora, answers.trained_tokenizer(dataset))
-        shown = _some_answers(run, model, base, lora, held_out) if held_out else []
-    if run.ranks.first and (record := run.read()):
-        record = dataclasses.replace(record, finished=lora is not None)
-        try:
+            write_adapter(run.adapter, model, lora, answers.trained_tokenizer(dataset), record.notes)
+        with run.console.attempting("Generating held-out answers for the report"):
+            shown = _some_answers(model, base, lora, held_out) if held_out else []
+    if run.ranks.first:
+        with run.console.attempting("Writing the report"):
             report.write_run(run, record, request.defaults, shown)
+        try:
             saver.finish()
         finally:  # The adapter is whole even if the last checkpoint is not.
             run.write(record)
 
 
-def _some_answers(run: Run, model: Model, base: Any, lora: TensorDict, held_out: Dataset) -> list[answers.Answer]:
+def _some_answers(model: Model, base: Any, lora: TensorDict, held_out: Dataset) -> list[answers.Answer]:
     context = getattr(model.config, "max_position_embeddings", None) or math.inf
     first = (item[0] for item in held_out.select(range(min(100, len(held_out)))))
     prompted = (example for example in first if not example.mask[1:].all())  # Plain text has no prompt.
     examples = [example for example in prompted if len(example.mask) + _ANSWER_TOKENS <= context][:_ANSWERS]
     if not examples or held_out.tokenizer is None or load.has_random_weights(model):
         return []
-    try:
-        tokenizer, chat = answers.trained_tokenizer(held_out), held_out.template is not None
-        return answers.answer(model, base, lora, tokenizer, chat, examples, _ANSWER_TOKENS)
-    except Exception as error:  # They are not worth a finished run.
-        run.console.warn(f"The report has no held-out answers, as generating them failed: {error}")
-        return []
+    tokenizer, chat = answers.trained_tokenizer(held_out), held_out.template is not None
+    return answers.answer(model, base, lora, tokenizer, chat, examples, _ANSWER_TOKENS)

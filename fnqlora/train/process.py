@@ -28,7 +28,8 @@ def deferring_signals(quiet: bool) -> Iterator[list[int]]:
             os._exit(128 + signal.SIGINT)
         received.append(number)
         if len(received) == 1 and not quiet:
-            os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to stop at once.\n")
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to stop at once.\n")
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}

@@ -40,6 +40,11 @@ def profiling(run: Run, wanted: bool, steps: int) -> Iterator[Callable[[], None]
         return
     path = run.path / "profile.json"
     schedule = torch.profiler.schedule(wait=int(steps > 2), warmup=int(steps > 1), active=3, repeat=1)
-    with torch.profiler.profile(schedule=schedule, on_trace_ready=lambda p: p.export_chrome_trace(str(path))) as p:
-        yield p.step
-    run.console.say(f"A trace is in {path}. Open it at https://ui.perfetto.dev")
+
+    def export(profile: torch.profiler.profile) -> None:
+        with run.console.attempting("Writing the profile"):
+            profile.export_chrome_trace(str(path))
+            run.console.say(f"A trace is in {path}. Open it at https://ui.perfetto.dev")
+
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=export) as profile:
+        yield profile.step

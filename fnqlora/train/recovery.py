@@ -93,8 +93,9 @@ class Recovery:
             f"The {self.plan.device} device ran out of memory. Trying again, and going on, with "
             f"`{name}={chosen[name]}`, which changes the result only by rounding."
         )
-        if record := self._run.read():
-            self._run.write(dataclasses.replace(record, chosen=record.chosen | chosen))
+        with self._run.console.attempting("Recording that"):
+            if record := self._run.read():
+                self._run.write(dataclasses.replace(record, chosen=record.chosen | chosen))
 
     def _out_of_memory(self, despite: str = "") -> OutOfMemory:
         budget = min(self.plan.budget or math.inf, 0.8 * self.plan.peak_bytes)  # The prediction was too low.

@@ -6,6 +6,7 @@ from tensordict import TensorDict
 
 from fnqlora import checksums, settings
 from fnqlora.core import tree
+from fnqlora.core.step import TrainState
 from fnqlora.data import Dataset
 from fnqlora.errors import UserError
 from fnqlora.io import checkpoint
@@ -17,6 +18,7 @@ from fnqlora.train.objectives import Objective
 
 _ARGUMENTS = {"data": "dataset", "lora.init_from": "lora", "loss": "loss_fn", "optim": "optimizer"}  # by stored name
 _CHECKSUMS = ("model", "data", "lora.init_from")
+_ITS_SETTINGS = {"model": ("model", "revision")}
 
 
 def fixed_values(
@@ -67,12 +69,21 @@ def starting_point(run: Run, new: Record) -> tuple[Record | None, int]:
     return saved, step
 
 
+def restore(run: Run, step: int, like: TrainState) -> TrainState:
+    stored = checkpoint.read(run.checkpoints, step)
+    if stored.keys() != tree.named(like).keys():
+        raise UserError(f"{run.path} was trained with another kind of `optimizer`. Pass that, or a new `out`.")
+    return checkpoint.place(stored, like)
+
+
 def _compare(run: Run, old: dict[str, Any], new: dict[str, Any], changed_settings: dict[str, tuple[Any, Any]]) -> None:
     def was(name: str, values: tuple[Any, Any]) -> str:
         return f"`{_ARGUMENTS.get(name, name)}` was {values[0]}, now {values[1]}"
 
     def contents(name: str) -> str:
-        detail = ", ".join(was(*change) for change in changed_settings.items() if change[0].startswith(name))
+        detail = ", ".join(
+            was(*change) for change in changed_settings.items() if change[0].startswith(_ITS_SETTINGS.get(name, name))
+        )
         return f"the contents of `{_ARGUMENTS.get(name, name)}` differ" + (f" ({detail})" if detail else "")
 
     if found := settings.differences(old, new):

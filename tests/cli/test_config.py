@@ -38,6 +38,7 @@ def test_flags_win_even_with_their_default_values(parse):
     listed = "data:\n- {path: a.csv, max_length: 9}\n"
     assert parse(listed, "--data.max-length", "20").data.each_source()[0][0].max_length == 20
     assert not parse(listed, "--data.path", "b.csv").data.sources
+    assert parse("data: {eval_fraction: 0.1}", "--data.eval-path", "b.csv").data.eval_fraction == 0
 
 
 @pytest.mark.parametrize(
@@ -122,3 +123,8 @@ def test_a_mixed_run_resumes_and_evaluates_from_elsewhere(mixed, tiny, cli, tmp_
 )
 def test_arguments_are_spelled_as_flags_and_quoted_text_is_not(message, spelled):
     assert as_flags(message) == spelled
+
+
+def test_the_config_of_a_run_from_python_is_refused(tiny, sums, cli, tmp_path):
+    fq.fit(*fq.load(tiny, device="cpu"), fq.data.load(sums, fq.load_tokenizer(tiny)), tmp_path)
+    assert "is from fq.fit" in cli("train", "--config", tmp_path / "config.json", fails=True)

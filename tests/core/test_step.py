@@ -305,3 +305,12 @@ def test_a_wrong_tree_names_its_leaf():
         fq.loss(model, nest(fq.tree.named(base) | {f"{name}.weight": torch.ones(2, 2)}), None, BATCH)
     with pytest.raises(fq.UserError, match="vocabulary"):
         fq.loss(model, base, None, fq.pack([[1, 259]]))
+
+
+def test_aux_values_are_added_by_name():
+    model, base = fq.testing.tiny_model()
+    optimizer, given = fq.optim.adamw(0.1), iter([{"a": 1, "c": 3}, {"b": 100, "a": 5}, {}, {}])
+    state = fq.init_state(fq.init_lora(fq.key(0), model, base), optimizer, fq.key(1))
+    batches = [fq.pack([[1, 2]])] * 4
+    _, metrics = fq.train_step(model, optimizer, base, state, batches, loss_fn=lambda *_: (0.0, 1, next(given)))
+    assert [float(metrics[name]) for name in "abc"] == [1.5, 25, 0.75]

@@ -1,4 +1,5 @@
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,7 +22,7 @@ def builds(monkeypatch):
 
 @pytest.fixture
 def path(write):
-    return write("a.jsonl", jsonl(ROWS).encode("cp1252"))
+    return write("a.jsonl", jsonl(ROWS))
 
 
 def contents(data):
@@ -75,3 +76,21 @@ def test_the_tokenizers_last_call_does_not_matter_and_it_is_left_as_it_was(token
     before = used.backend_tokenizer.to_str()
     assert contents(load(ROWS, used)) == contents(load(ROWS, tokenizer))
     assert used.backend_tokenizer.to_str() == before
+
+
+def test_past_its_limit_the_entries_used_longest_ago_go(tokenizer, write, builds, monkeypatch):
+    a, b, c = (write(f"{name}.jsonl", jsonl([row | {"answer": name} for row in ROWS])) for name in "abc")
+    mapped = load(b, tokenizer)
+    size = sum(file.stat().st_size for file in builds[0].iterdir())
+    monkeypatch.setenv("FNQLORA_CACHE_GB", str(2.5 * size / 2**30))
+    expected = contents(mapped)
+    for path in a, b, a, c:
+        time.sleep(0.02)  # File times are coarse.
+        load(path, tokenizer)
+    assert [folder.exists() for folder in builds] == [False, True, True] and contents(mapped) == expected
+
+    monkeypatch.setenv("FNQLORA_CACHE_GB", "0")
+    assert len(load(a, tokenizer)) and [folder.exists() for folder in builds] == [False, True, False]
+    monkeypatch.setenv("FNQLORA_CACHE_GB", "lots")
+    with pytest.raises(UserError, match="FNQLORA_CACHE_GB is 'lots'"):
+        load(a, tokenizer)

@@ -1,6 +1,7 @@
 import pytest
 
-from fnqlora.data import DataConfig, load, readers
+from fnqlora.data import DataConfig, load
+from fnqlora.data.readers import prose
 from fnqlora.data.report import summary
 from fnqlora.errors import UserError
 from tests.data.tiny import chat, make_tokenizer
@@ -35,7 +36,7 @@ def test_no_row_left_is_an_error(tokenizer):
 @pytest.mark.parametrize("adds_bos", [False, True])
 @pytest.mark.parametrize("limit", [2, 7, 8, 9, 500])
 def test_every_token_of_plain_text_is_a_target_once(write, monkeypatch, adds_bos, limit):
-    monkeypatch.setattr(readers, "CHUNK", 16)
+    monkeypatch.setattr(prose, "CHUNK", 16)
     tokenizer, text = make_tokenizer(adds_bos=adds_bos), "A bb  ccc é\n\nBdd ee. " * 5
     data = load([write("a.txt", text), write("b.txt", "Z")], tokenizer, DataConfig(max_length=limit))
     expected = [token for part in (text, "Z") for token in tokenizer(part + "</s>").input_ids[1:]]

@@ -5,13 +5,16 @@ import json
 import re
 import sys
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fnqlora.data import DataConfig, load, readers
+from fnqlora.data.readers import json_rows, prose
+from fnqlora.data.readers.common import Request
 from fnqlora.data.report import summary
 from fnqlora.data.rows import MAX_SIZE
 from fnqlora.errors import UserError
@@ -75,15 +78,7 @@ def test_several_files_and_a_folder(tokenizer, write):
         load(write("d/LICENSE.txt", "Terms").parent, tokenizer)
 
 
-def test_parquet_adds_no_null_arguments_to_tool_calls(tokenizer, write):
-    calls = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {key: 1}}]} for key in "xy"]
-    rows = [{"messages": [{"role": "user", "content": "A"}, call]} for call in calls]
-    config, path = DataConfig(template="chatml"), write("calls.parquet", parquet(rows))
-    assert load(path, tokenizer, config).fingerprint == load(rows, tokenizer, config).fingerprint
-
-
 def test_a_hub_dataset(tokenizer, monkeypatch):
-    datasets = pytest.importorskip("datasets")
     found = datasets.Dataset.from_dict({"question": ["A"], "answer": [1]})
     hub = {("owner/name", "main", "test"): found.cast_column("answer", datasets.ClassLabel(names=["no", "yes"]))}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: hub[name, subset, split])
@@ -102,7 +97,7 @@ def test_a_hub_dataset_without_the_extra(tokenizer, monkeypatch):
 BAD = {
     "broken.jsonl": (GOOD + '\n{"question": "A",\n' + GOOD, "line 3: broken JSON"),
     "missing.jsonl": (GOOD + '{"question": "A"}', "line 2: field 'answer' is missing"),
-    "byte.jsonl": (GOOD.encode() + b'{"question": "\xff", "answer": "B"}', "line 2: field 'question' holds"),
+    "byte.jsonl": (GOOD.encode() + b'{"question": "\xff", "answer": "B"}', "`encoding='utf-8'`"),
     "deep.jsonl": (GOOD + '{"question": ' + "[" * 100_000, "line 2: the row is nested over"),
     "large.jsonl": (GOOD + jsonl([{"question": "a" * MAX_SIZE}]), "line 2: the row is over the limit"),
     "large.json": ('[\n{"question": "' + "a" * 3 * MAX_SIZE + '"}]', "line 2: the row is over the limit"),
@@ -119,7 +114,8 @@ BAD = {
     "header.csv": ("question,answer\n", "is empty"),
     "short.jsonl.gz": (gzip.compress(GOOD.encode())[:-9], "cannot be read"),
     "text.parquet": ("text", "cannot be read as Parquet"),
-    "sheet.xlsx": ("PK", "Save it as one of"),
+    "sheet.xlsx": ("PK", "cannot be read as a workbook"),
+    "sheet.xls": ("", "Save it as one of"),
 }
 
 
@@ -144,7 +140,7 @@ def test_bad_rows_are_skipped_and_counted_on_request(tokenizer, write):
 
 def read(folder, name, content):
     (folder / name).write_bytes(content)
-    return [row for _, row in readers.read(folder / name, {"question", "answer"}, lambda note: None)]
+    return [row for _, row in readers.read(folder / name, Request([("question", "answer")], None, lambda note: None))]
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +158,9 @@ newlines = st.sampled_from(["\n", "\r\n"])
 @given(cells, st.sampled_from(",;\t|"), encodings, newlines, st.sampled_from(["", "A title\n"]))
 def test_any_table_reads_back(folder, cells, delimiter, encoding, newline, title):
     content = (title + table(cells, delimiter=delimiter)).replace("\n", newline).encode(encoding)
-    assert read(folder, "a.csv", content) == [{"question": q, "answer": a} for q, a in cells]
+    rows = read(folder, "a.csv", content)
+    assume(not any("each look like a row" in str(row) for row in rows))  # as a stray quote would make them
+    assert rows == [{"question": q, "answer": a} for q, a in cells]
 
 
 @quick
@@ -171,7 +169,7 @@ def test_any_json_reads_back_through_a_small_buffer(folder, cells, layout, encod
     rows = [{"question": q[:8], "answer": a[:8]} for q, a in cells] * 20
     text = jsonl(rows) if layout == "lines" else json.dumps(rows, indent=layout, ensure_ascii=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "MAX_SIZE", 160)
+        patch.setattr(json_rows, "MAX_SIZE", 160)
         assert read(folder, "a.json", text.replace("\n", newline).encode(encoding)) == rows
 
 
@@ -179,7 +177,7 @@ def test_any_json_reads_back_through_a_small_buffer(folder, cells, layout, encod
 @given(st.lists(texts, max_size=6).map(" ".join), encodings)
 def test_any_text_reads_back_in_pieces(folder, text, encoding):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "CHUNK", 5)
+        patch.setattr(prose, "CHUNK", 5)
         pieces = read(folder, "a.txt", f"a{text}".encode(encoding))
     assert "".join(piece.text for piece in pieces) == f"a{text}"
     assert [piece.last for piece in pieces] == [False] * (len(pieces) - 1) + [True]

@@ -59,7 +59,7 @@ def test_token_ids(tokenizer, extra, mask):
 
 def test_unused_columns_are_reported(tokenizer):
     data = load([{"id": 1, "context": "C", "question": "A", "answer": "B"}], tokenizer)
-    assert "columns not used: context " in summary(data)[-1]
+    assert summary(data)[-1] == "Note on 1 row: not used: 'id', 'context' (first at row 1)"
 
 
 def test_shape_settles_an_ambiguity(tokenizer):

@@ -2,10 +2,12 @@ import json
 
 import peft
 import pytest
+import safetensors.torch
 import torch
+import transformers
 
 import fnqlora as fq
-from tests import helpers
+from tests import families, helpers
 
 SEQUENCES = helpers.examples()[0]
 
@@ -63,3 +65,49 @@ def test_saving_again_replaces_the_adapter_and_nothing_else(tmp_path):
     loaded_model, loaded = fq.load_adapter(tmp_path, fq.with_lora(model, fq.LoraConfig(rank=2)))
     assert loaded_model.lora == model.lora and fq.tree.equal(loaded, lora)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def seeing(name, folder):
+    """A multimodal checkpoint, and transformers' model of the class that it was saved from."""
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForImageTextToText.from_config(families.multimodal(name)).eval()
+    stock.save_pretrained(folder)
+    return stock
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3", "smolvlm"])
+def test_a_multimodal_checkpoint_s_own_class_takes_the_adapter_and_every_spelling_is_read(name, tmp_path):
+    stock, tokens = seeing(name, tmp_path / "model"), [5, 6, 7, 8]
+    model, base = fq.load(tmp_path / "model", quantize="none", device="cpu")
+    lora = helpers.trained_lora(model, base)
+    fq.save_adapter(tmp_path / "adapter", model, lora)
+    theirs = peft.PeftModel.from_pretrained(stock, tmp_path / "adapter")
+    written = helpers.adapter_file(tmp_path)
+    assert peft.get_peft_model_state_dict(theirs).keys() == written.keys()
+    expected = fq.apply(model, base, lora, fq.pack([tokens]))
+    assert helpers.relative(helpers.stock_logits(theirs, [tokens]), expected) < 1e-4
+
+    for prefix in "model.", "model.language_model.", "language_model.model.":
+        spelled = {f"base_model.model.{prefix}{key[key.index('layers.') :]}": x for key, x in written.items()}
+        safetensors.torch.save_file(spelled, tmp_path / "adapter" / "adapter_model.safetensors")
+        assert fq.tree.equal(fq.load_adapter(tmp_path / "adapter", model)[1], lora)
+
+
+def test_a_refusal_gives_the_real_cause(tiny, tmp_path):
+    def refusal(stock, folder, targets):
+        peft.get_peft_model(stock, peft.LoraConfig(target_modules=targets)).save_pretrained(tmp_path / "adapter")
+        with pytest.raises(fq.UserError) as caught:
+            fq.load_adapter(tmp_path / "adapter", fq.load(folder, device="cpu")[0])
+        return str(caught.value)
+
+    changed, resized = helpers.stock(tiny), helpers.stock(tiny)
+    changed.get_input_embeddings().weight.data[7] += 1
+    resized.resize_token_embeddings(300, mean_resizing=False)
+    for message, cause in (
+        (refusal(changed, tiny, ["embed_tokens"]), "embed_tokens.weight that differs from the base's"),
+        (refusal(resized, tiny, ["lm_head"]), "vocabulary may have been resized"),
+        (refusal(seeing("gemma3", tmp_path / "model"), tmp_path / "model", ["q_proj"]), "such as a vision tower"),
+    ):
+        assert cause in message and "made for" not in message
+    other = families.save("llama2", tmp_path / "other")
+    assert f"Its base had other sizes. It was made for {other}" in refusal(helpers.stock(other), tiny, ["q_proj"])

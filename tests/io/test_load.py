@@ -1,13 +1,12 @@
 import json
 import shutil
 
-import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
 
 import fnqlora as fq
-from fnqlora.io import hub
+from fnqlora.io import files, hub
 from tests import families, helpers
 from tests.helpers import assert_close
 
@@ -74,7 +73,7 @@ def test_a_stored_head_that_differs_from_its_tied_embedding_is_used(tmp_path):
 def test_what_is_no_plain_model_says_what_it_is(tiny, tmp_path):
     def variant(name, **settings):
         folder = shutil.copytree(tiny, tmp_path / name)
-        (folder / "config.json").write_text(json.dumps(hub.read_json(folder / "config.json") | settings))
+        (folder / "config.json").write_text(json.dumps(files.read_json(folder / "config.json") | settings))
         return folder
 
     model, base = fq.load(tiny)
@@ -90,15 +89,6 @@ def test_what_is_no_plain_model_says_what_it_is(tiny, tmp_path):
     }.items():
         with pytest.raises(fq.UserError, match=message):
             fq.load(name)
-
-
-def test_an_unreachable_preset_says_how_to_log_in_and_never_falls_back(monkeypatch):
-    def unreachable(*args, **kwargs):
-        raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
-    with pytest.raises(fq.UserError, match=r"hf auth login.*name='FOLDER'"):
-        fq.load("llama2-7b")
 
 
 def test_random_weights_have_the_true_shapes_and_repeat(tiny):

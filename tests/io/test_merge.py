@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -56,3 +57,20 @@ def test_exports_carry_the_template_and_take_a_step_and_a_dtype(flags, cli, tmp_
     assert "It has: 1, 2, 3" in cli("export", run, "--step", 9, "--to", tmp_path / "x", fails=True)
     other = families.save("llama2", tmp_path / "other", hidden_size=64, intermediate_size=128, num_key_value_heads=2)
     assert "not those" in cli("export", run, "--format", "merged", "--model", other, "--to", tmp_path / "x", fails=True)
+
+
+def test_a_merged_folder_is_whole_and_says_what_it_was_merged_into(tiny, flags, cli, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    for name in "config.json", "tokenizer_config.json":
+        remote = {"auto_map": {"AutoModel": "mine.Model"}}
+        (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | remote))
+    cli("train", *flags, "--model", model, "--out", tmp_path / "run")
+    (model / "tokenizer.model").write_bytes(b"pieces")
+    for base in "original", "dequantized":
+        folder = tmp_path / f"into {base[0]}"
+        assert f"is the {base} one" in cli(
+            "export", tmp_path / "run", "--format", "merged", "--base", base, "--to", folder
+        )
+        assert json.loads((folder / "fnqlora.json").read_text())["merged_into"] == base
+        assert (folder / "tokenizer.model").read_bytes() == b"pieces"
+        assert not [file for file in folder.glob("*.json") if "auto_map" in file.read_text()]

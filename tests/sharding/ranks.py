@@ -119,6 +119,13 @@ def properties(model, base, state, alone):
     assert sum(call.args[0].numel() > 1 for call in reduce.call_args_list) == 1
     assert sum(call.args[1].dtype == torch.uint8 for call in gather.call_args_list) == 1
 
+    def named_by_rank(*arguments):
+        return fq.loss(*arguments), 1, {f"rank {rank}": rank + 1}
+
+    _, metrics = fq.train_step(model, ADAM, base, state, [BATCH] * (rank > 0), loss_fn=named_by_rank)
+    aux = {name: float(value) for name, value in metrics.items() if name.startswith("rank")}
+    assert aux == {f"rank {n}": (n + 1) / (size - 1) for n in range(1, size)}
+
     fq.save_state(scratch / "state", state)
     assert fq.tree.equal(fq.restore_state(scratch / "state", fq.init_state(state.lora, ADAM, fq.key(9))), state)
 

@@ -37,7 +37,7 @@ def test_killed_again_and_again_a_run_ends_bit_identical(flags, cli, tmp_path):
     for moment in (
         ("fnqlora.train.loop", "train_step", 2),  # before any checkpoint
         ("fnqlora.io.checkpoint", "_digests", 2),  # inside the second save
-        ("fnqlora.train.outputs", "save_adapter", 1),
+        ("fnqlora.train.outputs", "write_adapter", 1),
     ):
         finish(process := start("-c", KILLED, *moment, "train", *flags, "--out", killed), fails=True)
         assert process.returncode == -signal.SIGKILL

@@ -1,0 +1,38 @@
+"""What can be refused or doubted from the flags and a glance at the files, before torch is imported."""
+
+from typing import Any
+
+from fnqlora.cli.flags import EvalFlags, GenerateFlags, RunFlags, SweepFlags, TrainFlags
+from fnqlora.data import loading
+from fnqlora.io import step_folders
+from fnqlora.runs import record
+
+SWEPT = {"lrs": "optim.lr", "ranks": "lora.rank", "alphas": "lora.alpha", "dropouts": "lora.dropout"}
+
+
+def refuse(flags: Any) -> None:
+    if isinstance(flags, RunFlags) and isinstance(flags.step, int) and record.read(flags.run / record.NAME):
+        step_folders.require(flags.run / "checkpoints", flags.step)
+    if isinstance(flags, EvalFlags):
+        loading.check_first_rows(flags.data, None)
+    if isinstance(flags, TrainFlags):
+        for config in flags.data, *(own for own, _ in flags.data.each_source()):
+            loading.check_first_rows(config, {"sft": False, "dpo": True}.get(flags.loss))
+
+
+def doubts(flags: Any) -> list[str]:
+    """Flags that have no effect. They are not refused, as they once ran. `fit` warns of its own arguments."""
+    idle = {}
+    if isinstance(flags, GenerateFlags) and flags.seed and not flags.temperature:
+        idle["seed"] = "unless --temperature is above 0"
+    if isinstance(flags, TrainFlags):
+        if flags.loss != "dpo" and ("dpo_beta" in flags.given or flags.dpo_beta != TrainFlags.dpo_beta):
+            idle["dpo_beta"] = "without --loss dpo"
+        if flags.data.extras and flags.loss in ("sft", "dpo"):
+            idle["extras"] = "without a loss of your own"
+        if flags.data.encoding and not (flags.data.given or flags.data.eval_path):
+            idle["encoding"] = "without a file to read"
+    if isinstance(flags, SweepFlags):
+        swept = {name: axis for axis, name in SWEPT.items() if getattr(flags, axis) and name in flags.given}
+        idle |= {name: f"beside --{axis}" for name, axis in swept.items()}
+    return [f"`{name}` has no effect {reason}." for name, reason in idle.items()]

@@ -1,0 +1,63 @@
+"""Parquet files and `datasets.Dataset`s, as the rows that they were made from."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fnqlora.data.readers.common import Request, Rows, open_bytes
+from fnqlora.data.rows import JSON
+from fnqlora.errors import UserError
+
+
+def read(path: Path, request: Request) -> Rows:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with open_bytes(path) as file:
+            table = pyarrow.parquet.ParquetFile(file)
+            if twice := [name for name in table.schema_arrow.names if table.schema_arrow.names.count(name) > 1]:
+                raise UserError(f"{path} has the column {twice[0]!r} twice. Rename one.")
+            stored = (row for batch in table.iter_batches(batch_size=1024) for row in batch.to_pylist())
+            yield from _rows(stored, table.schema_arrow, json_is_text=True)
+    except (pyarrow.ArrowException, json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def read_dataset(dataset: Any, request: Request) -> Rows:
+    return _rows(dataset, dataset.features.arrow_schema, json_is_text=False)
+
+
+def _rows(stored: Iterable[Mapping[str, Any]], schema: Any, json_is_text: bool) -> Rows:
+    """Class labels are read by name."""
+    import pyarrow.types as kinds
+
+    def restore(value: Any, kind: Any) -> Any:
+        if value is None or kind is None:
+            return value
+        if getattr(kind, "extension_name", None) == "arrow.json":
+            return JSON.decode(value) if json_is_text else value
+        if kinds.is_map(kind):
+            return {key: restore(item, kind.item_type) for key, item in dict(value).items()}
+        if isinstance(value, dict) and kinds.is_struct(kind):  # Arrow gives each the keys of all the others, as nulls.
+            inner = {field.name: field.type for field in kind}
+            return {key: restore(item, inner.get(key)) for key, item in value.items() if item is not None}
+        if isinstance(value, list) and hasattr(kind, "value_type") and not kinds.is_integer(kind.value_type):
+            return [restore(item, kind.value_type) for item in value]
+        return float(str(np.float32(value))) if isinstance(value, float) and kinds.is_float32(kind) else value
+
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    labels = {
+        name: dict(enumerate(feature["names"]))
+        for name, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+    columns = {field.name: field.type for field in schema}
+    for number, row in enumerate(stored, 1):
+        named = {
+            name: labels[name].get(int(x)) for name, x in row.items() if name in labels and hasattr(x, "__index__")
+        }
+        yield f"row {number}", {name: restore(value, columns.get(name)) for name, value in row.items()} | named

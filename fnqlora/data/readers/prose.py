@@ -1,0 +1,76 @@
+"""A `.txt` file: one document, unless it turns out to hold rows."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import IO
+
+from fnqlora.data.readers import delimited, json_rows
+from fnqlora.data.readers.common import CHUNK, Request, Rows, open_text
+from fnqlora.data.rows import JSON, MAX_SIZE, SURROGATE, Passage, fold
+from fnqlora.errors import UserError
+
+_BETWEEN_WORDS = re.compile(r"(?s).*\S(?= \S)")  # where tokenizers split too
+_BETWEEN_LINES = re.compile(r"(?s).*\S\s+(?=\S)")  # for scripts that have no spaces
+
+
+def read(path: Path, request: Request) -> Rows:
+    with open_text(path, request) as file:
+        head = file.read(2**16)
+        file.seek(0)
+        if len(request.headers) == 1 and tuple(request.headers[0]) == ("text",):  # The user has said what it is.
+            yield from _passages(file, path)
+        elif _starts_with_a_row(head, request):
+            request.note("read as JSON Lines. To learn it as one document, pass `shape='text'`")
+            yield from json_rows.rows(file, path, request)
+        elif layout := _table(head, request):
+            request.note("read as a table. To learn it as one document, pass `shape='text'`")
+            yield from delimited.rows(file, path, request, layout)
+        elif _has_columns(head):
+            raise UserError(
+                f"{path} looks like a table with tabs, whose header fits no known shape. Name its columns with "
+                "`prompt` and `completion`, or pass `shape='text'` to learn it as one document."
+            )
+        else:
+            yield from _passages(file, path)
+
+
+def _starts_with_a_row(head: str, request: Request) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        first = JSON.decode(head.lstrip().partition("\n")[0])
+        return isinstance(first, dict) and bool(request.fit(set(map(fold, first))))
+    return False
+
+
+def _table(head: str, request: Request) -> delimited.Layout | None:
+    """Prose has commas too, so with those the first line must name two of a shape's columns."""
+    for delimiter in "\t,;|":
+        layout = delimited.layout_of(head, delimiter, request)
+        if layout.header.fit == 2 and (delimiter == "\t" or len(request.fit([*map(fold, layout.records[0])])) > 1):
+            return layout
+    return None
+
+
+def _has_columns(head: str) -> bool:
+    first = [line.split("\t") for line in head.strip("\n").split("\n")[:5]]
+    return len(first) > 1 and len(first[0]) > 1 and all(first[0]) and len(set(map(len, first))) == 1
+
+
+def _passages(file: IO[str], path: Path) -> Rows:
+    """One document, in pieces that end between two words."""
+    line, text = 1, file.read(CHUNK)
+    while text:
+        while (more := file.read(CHUNK)).isspace() and len(text) <= MAX_SIZE:
+            text += more
+        found = _BETWEEN_WORDS.match(text) if more else None
+        if more and not found and len(text) > MAX_SIZE and not (found := _BETWEEN_LINES.match(text)):
+            raise UserError(f"{path}, line {line}: over {MAX_SIZE:,} characters have no word break. Is it text?")
+        if more and not found:
+            text += more
+            continue
+        piece = found[0] if found else text
+        if broken := SURROGATE.search(piece):
+            at = line + piece.count("\n", 0, broken.start())
+            raise UserError(f"{path}, line {at}: a broken character. Mend it, or pass the file's true `encoding`.")
+        yield f"line {line}", Passage(piece, last=not more)
+        line, text = line + piece.count("\n"), text[len(piece) :] + more

@@ -1,0 +1,79 @@
+"""From the records of a table, wherever it is stored, to rows: which record is the header, and which are data."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fnqlora.data.readers.common import Request, Rows
+from fnqlora.data.rows import BadRow, fold
+from fnqlora.errors import UserError
+
+HEADER_WITHIN = 30  # records
+_LONGEST_NAME = 200
+
+Record = Sequence[Any]  # its cells
+
+
+class Header(NamedTuple):
+    """The better of two is the greater."""
+
+    fit: int  # 2 if it has a shape's columns and more than one cell, 1 if its only cell is a shape's, else 0
+    likeness: tuple[bool, bool]  # failing that, for the message: whether it has a known name, and several cells
+    earliness: int
+
+    @property
+    def position(self) -> int:
+        return -self.earliness
+
+
+def find_header(records: Sequence[Record], request: Request) -> Header:
+    """The first record that names a shape's columns, unless those above it are a table already."""
+    found, widths = [], [len(filled(record)) for record in records]
+    for position, record in enumerate(records):
+        above = widths[max(0, position - 2) : position]
+        if widths[position] and not (len(above) == 2 and min(above) >= widths[position]):
+            names, several = _names(record), widths[position] > 1
+            known = any(name in needs for needs in request.headers for name in names)
+            fit = 1 + several if request.fit(names) else 0
+            found.append(Header(fit, (known or bool(fit), several), -position))
+    return max(found, default=Header(0, (False, False), 0))
+
+
+def note_title(above: Iterable[Record], place: str, request: Request) -> None:
+    if title := [" ".join(map(str, cells)) for record in above if (cells := filled(record))]:
+        request.note(f"the header is on {place}, and what stands above it is left out: {' / '.join(title)!r:.100}")
+
+
+def rows(records: Rows, path: Path, request: Request, cure: str) -> Rows:
+    """The first of `records` is the header. `cure` is for a record that has too many cells."""
+    records = ((place, cells) for place, cells in records if isinstance(cells, BadRow) or filled(cells))
+    place, header = next(records, ("", []))
+    if isinstance(header, BadRow):
+        raise UserError(f"{path}, {place}: {header}")
+    names = [name or f"column {number}" for number, name in enumerate(_names(header), 1)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"{path}, {place}: the header has {twice[0]!r} twice. Rename one.")
+    own = filled(_names(header))
+    needs = set(request.fit(own) if len(request.fit(own)) > 1 else own)
+
+    for place, cells in records:
+        if isinstance(cells, BadRow):
+            yield place, cells
+            continue
+        as_names = filled(_names(cells)) if len(own) > 1 else []
+        if cells == header or as_names == own:
+            request.note("a repeated header is left out")
+        elif needs.issubset(as_names):
+            raise UserError(f"{path}, {place}: this is a second header, with other columns. Save each table as a file.")
+        elif filled(cells[len(names) :]):
+            yield place, BadRow(f"{len(cells)} cells under a header of {len(names)}. {cure}")
+        else:
+            yield place, dict(zip(names, cells, strict=False))
+
+
+def filled(cells: Record) -> list[Any]:
+    return [cell for cell in cells if not isinstance(cell, str) or cell.strip()]
+
+
+def _names(cells: Record) -> list[str]:
+    return [fold(str(cell)[:_LONGEST_NAME]).strip('"') for cell in cells]

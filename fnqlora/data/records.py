@@ -1,0 +1,58 @@
+"""A source's rows, read as their shape. Nothing here needs a tokenizer."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+from fnqlora.data import shapes, unread
+from fnqlora.data.config import DataConfig
+from fnqlora.data.messages import Chat
+from fnqlora.data.readers.common import Request
+from fnqlora.data.rows import BadRow, Fields, Passage, as_number, as_row, fold, is_null
+from fnqlora.data.sources import Source
+
+
+class Read(NamedTuple):
+    shape: str
+    record: shapes.Record
+    extras: list[float]
+    unused: list[str]  # the names of fields
+
+
+def read(
+    source: Source, config: DataConfig, preference: bool, note: Callable[[str], None]
+) -> Iterator[tuple[str, Read | BadRow]]:
+    """Each row with its place. The first that has a shape gives it to the rest."""
+    candidates, shape = shapes.candidates(config, preference), None
+    for place, value in source.read(Request([each.needs for each in candidates], config.encoding, note)):
+        try:
+            if isinstance(value, BadRow):
+                raise value
+            row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value)
+            shape = shape or shapes.recognise(row, candidates, config.extras)
+            record = shape.read(row)
+            record = value if isinstance(value, Passage) and shape.name == "text" else record
+            extras = [as_number(row.require(fold(name)), name) for name in config.extras]
+            _check_flags(record, config)
+            yield place, Read(shape.name, record, extras, unread.names(row, shape.name in ("table", "text")))
+        except BadRow as fault:
+            yield place, fault
+
+
+def holds_pairs(source: Source, config: DataConfig) -> bool:
+    if config.completion is not None or config.shape != "auto" or config.train_on_all:
+        return False
+    headers = [("chosen", "rejected"), *(shape.needs for shape in shapes.SHAPES)]
+    rows = (row for _, row in islice(source.read(Request(headers, config.encoding, lambda note: None)), 10))
+    first: Any = next((row for row in rows if isinstance(row, Mapping)), {})
+    return {"chosen", "rejected"} <= {fold(name) for name, value in first.items() if not is_null(value)}
+
+
+def _check_flags(record: shapes.Record, config: DataConfig) -> None:
+    if isinstance(record, Chat) and not config.train_on_all:
+        for number, (message, _, flag) in enumerate(record.turns, 1):
+            if flag and message["role"] != "assistant":
+                raise BadRow(
+                    f"turn {number} ({message['role']}) is flagged to be learned, and only replies are. "
+                    "Take the flag out, or pass `train_on_all`."
+                )

@@ -1,0 +1,53 @@
+"""Finding a template's tokens that the base has never learned, and that the adapter cannot learn either."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fnqlora.core.checks import checked_base
+from fnqlora.data import Dataset
+from fnqlora.models.layers import Embedding
+from fnqlora.models.model import Model
+
+_ITEMS, _PEERS = 200, 1024  # how many are looked at
+
+
+def warning(model: Model, base: Any, dataset: Dataset) -> str | None:
+    """Every rank calls this."""
+    added = getattr(dataset.tokenizer, "added_tokens_decoder", {})
+    examples = [example for item in dataset.select(range(min(_ITEMS, len(dataset)))) for example in item]
+    read = np.concatenate([example.input_ids for example in examples])
+    written = np.concatenate([example.input_ids[example.mask] for example in examples])
+    embedding = next(site for site in model.skeleton.outer if isinstance(site.seam.inner, Embedding))
+
+    found, base = {}, checked_base(model, base)
+    for site, used in (embedding, read), (model.skeleton.head, written):
+        leaf, tokens = site.leaves[f"{site.name}.weight"], np.intersect1d(used, list(added)).astype(int).tolist()
+        if tokens and site.name not in model.targets and len(base.leaves[leaf]) > max(tokens):
+            found[site.name.rpartition(".")[2]] = base.use(site.name, _untrained(leaf, tokens), in_backward=False)
+    if not (names := dict.fromkeys(repr(added[token].content) for tokens in found.values() for token in tokens)):
+        return None
+    targets = (*model.lora.targets, *(name for name, tokens in found.items() if tokens))
+    return (
+        f"The data has the tokens {', '.join(names)}, whose embeddings look untrained in this model, and are frozen. "
+        f"It may never learn to read or write them. Pass `targets={targets!r}`, or `template='plain'`."
+    )
+
+
+def _untrained(leaf: str, tokens: list[int]) -> Any:
+    def find(weights: Mapping[str, Tensor]) -> list[int]:
+        """Such a row is near zero, or is the same as other spare ones, or as the mean that it was filled with."""
+        table = weights[leaf]
+        ends = sorted({*range(min(_PEERS, len(table))), *range(max(0, len(table) - _PEERS), len(table)), *tokens})
+        rows, peers = table[tokens].float(), table[ends].float()
+        usual = table[:: max(1, len(table) // _PEERS)].float().norm(dim=1).median()
+        mean = torch.stack([part.float().sum(0) for part in table.split(_PEERS)]).sum(0) / len(table)
+        distances = torch.cdist(rows, torch.cat([peers, mean[None]]), compute_mode="donot_use_mm_for_euclid_dist")
+        twins = (distances < 0.02 * usual).sum(1) > 1  # Each is among the peers itself.
+        untrained = twins | (rows.norm(dim=1) < 0.05 * usual)
+        return [token for token, flag in zip(tokens, untrained.tolist(), strict=True) if flag]
+
+    return find
