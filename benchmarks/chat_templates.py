@@ -20,7 +20,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from fnqlora.data import DataConfig, load
+from fnqlora.data import DataConfig, load, prompts
 from fnqlora.errors import UserError
 
 MARKERS = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")
@@ -85,8 +85,13 @@ def check(source, reference, row):
     def transformers(template, **options):
         if "strftime_now" in template:  # the same fixed date
             template = data.template.removesuffix(tokenizer.chat_template) + template
+        parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in row["messages"]]
         return tokenizer.apply_chat_template(
-            row["messages"], tools=row.get("tools"), chat_template=template, return_dict=True, **options
+            parts if "parted" in data.template else row["messages"],
+            tools=row.get("tools"),
+            chat_template=template,
+            return_dict=True,
+            **options,
         )
 
     expected = transformers(source)["input_ids"]
@@ -108,6 +113,21 @@ def check(source, reference, row):
     return "right", ""
 
 
+def check_inference(source):
+    """With the markers left in: whether generation starts where the targets do, and stops at their end token."""
+    tokenizer = byte_tokenizer(source)
+    tokenizer.chat_template = source
+    try:
+        ((ids, mask),) = load([CASES["one exchange"]], tokenizer)[0]
+    except UserError:
+        return "refused"
+    prompt, stops = prompts.of_chat(tokenizer, None, "Ask one", as_trained=True), prompts.end_of_turn(tokenizer)
+    starts = prompt == ids[: len(prompt)].tolist() and mask[len(prompt)]
+    reply = tokenizer.decode(list(itertools.takewhile(lambda token: token not in stops, ids[len(prompt) :])))
+    ends = set(stops) & set(ids[mask]) & set(tokenizer.get_added_vocab().values()) and "Reply one" in reply
+    return "right" if starts and ends else "wrong"
+
+
 def main():
     paths = sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
     counts = {case: Counter() for case in CASES}
@@ -122,6 +142,10 @@ def main():
     print(f"\n{len(paths)} templates")
     for case, verdicts in counts.items():
         print(f"{case}: {dict(sorted(verdicts.items()))}")
+    inference = {path.stem: check_inference(path.read_text()) for path in paths}
+    print(
+        f"inference: {dict(Counter(inference.values()))}", *(name for name in inference if inference[name] != "right")
+    )
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def of_chat(tokenizer: Any, system: str | None, user: str, as_trained: bool) -> 
     trained, asked = chosen.vocabulary.encode([whole.text, prompted])
     if not as_trained:
         return asked.ids
-    first_target = bisect_right(trained.offsets, whole.spans[-1][0], key=itemgetter(1))
+    first_target = bisect_right(trained.offsets, whole.spans[0][0], key=itemgetter(1))
     same = [a == b for a, b in zip(trained.ids, asked.ids, strict=False)]
     return trained.ids[: max(first_target, [*same, False].index(False))]
 

@@ -16,6 +16,7 @@ MARKED = each_turn(
 )
 MORE = {
     "marked through the newline": MARKED,
+    "marked in two parts": MARKED.replace("+ '<|im_end|>", "}}{% endgeneration %}{% generation %}{{ '<|im_end|>", 1),
     "a thought is opened": STYLES["chatml"].replace("assistant\n'", "assistant\n<think>'"),
     "no end token": each_turn("{{ m.role + ': ' + m.content + ' [END]\n' }}", after=prompt("assistant:")),
 }
