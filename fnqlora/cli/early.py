@@ -32,6 +32,8 @@ def doubts(flags: Any) -> list[str]:
             idle["extras"] = "without a loss of your own"
         if flags.data.encoding and not (flags.data.given or flags.data.eval_path):
             idle["encoding"] = "without a file to read"
+    if isinstance(flags, EvalFlags) and flags.data.extras:
+        idle["extras"] = "on cross-entropy"
     if isinstance(flags, SweepFlags):
         swept = {name: axis for axis, name in SWEPT.items() if getattr(flags, axis) and name in flags.given}
         idle |= {name: f"beside --{axis}" for name, axis in swept.items()}

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 from typing import Any
 
 from tensordict import TensorDict
@@ -54,6 +55,9 @@ def _dataset(config: data.DataConfig, trained: Trained) -> data.Dataset:
     if config.eval_path or config.eval_fraction:
         raise UserError("eval scores all of --data.path. Leave out --data.eval-path and --data.eval-fraction.")
     if config.path:
+        own = trained.record.settings["data"] if trained.record else {}
+        if set(map(os.path.abspath, config.path)) <= {*own.get("path", ()), *own.get("eval_path", ())}:
+            config = dataclasses.replace(config, encoding=config.encoding or own.get("encoding"))
         return data.load(config.path, trained.tokenizer, config, preference=None, progress=True)
     if (saved := trained.record) and saved.from_python and saved.held_out:
         return data.load(trained.run.held_out, trained.tokenizer, data.DataConfig(max_length=config.max_length))
@@ -80,7 +84,7 @@ def _held_out(config: data.DataConfig, trained: Trained, saved: Record) -> data.
     cure = "so rows that were trained on could be scored. Pass --data.path with rows that were not"
     train, held_out = read(own)
     if train.fingerprint != saved.fixed["data"]:
-        raise UserError(f"The data of {trained.run.path} has changed since it was trained, {cure}, or restore it.")
+        raise UserError(f"The data of {trained.run.path}, or how it is read, has changed since it was trained, {cure}.")
     if asked == own:
         return held_out
     _, other = read(asked)

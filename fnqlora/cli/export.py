@@ -16,7 +16,7 @@ def main(flags: ExportFlags) -> None:
         raise UserError(f"{flags.to} exists and is not empty, and is never overwritten. Pass another --to.")
     trained = values.trained(flags)
     if flags.format == "peft":
-        write_adapter(flags.to, trained.model, trained.lora, trained.tokenizer, trained.notes)
+        write_adapter(flags.to, trained.model, trained.lora, trained.tokenizer, {"quantize": None} | trained.notes)
         CONSOLE.show(f"The adapter is in {flags.to}")
         return
     model, base = trained.open_base()
@@ -30,14 +30,16 @@ def main(flags: ExportFlags) -> None:
         base.weights,
         trained.lora,
         trained.tokenizer,
-        dequantized=flags.base == "dequantized",
+        dequantized=flags.base == "dequantized" and model.quantize != "none",
         dtype=None if flags.dtype == "auto" else getattr(torch, flags.dtype),
         stop=stop_tokens(model, trained.tokenizer, trained.chat),
     )
-    CONSOLE.show(f"The merged model is in {flags.to}", _about_the_base(flags.base, model.quantize))
+    CONSOLE.show(f"The merged model is in {flags.to}", _about_the_base(flags.base, trained.notes.get("quantize")))
 
 
-def _about_the_base(base: str, quantize: str) -> str:
+def _about_the_base(base: str, quantize: str | None) -> str:
+    if quantize is None:
+        return f"Its base is the {base} one. The adapter does not say how the base was stored in training."
     if quantize == "none":
         return "Its base is the original one, which was not quantised in training, so --base has no effect."
     if base == "dequantized":

@@ -9,6 +9,7 @@ from tyro.conf import Positional, Suppress
 
 from fnqlora import settings
 from fnqlora.data.config import DataConfig
+from fnqlora.data.rows import SURROGATE
 from fnqlora.errors import UserError, require_at_least, require_positive
 from fnqlora.io.presets import PRESETS
 from fnqlora.models.lora_config import LoraConfig
@@ -248,6 +249,8 @@ class GenerateFlags(InferenceFlags):
     """Show the base model's answer too."""
 
     def __post_init__(self) -> None:
+        if SURROGATE.search(self.prompt + (self.system or "")):
+            raise UserError("--prompt or --system holds a broken character. Set the terminal to UTF-8.")
         require_at_least(1, max_new_tokens=self.max_new_tokens)
         require_at_least(0, temperature=self.temperature)
         if not 0 < self.top_p <= 1 or (self.top_p != 1 and not self.temperature):

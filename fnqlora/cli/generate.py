@@ -18,6 +18,8 @@ from fnqlora.train import answers
 def main(flags: GenerateFlags) -> None:
     trained = values.trained(flags)
     prompt = _tokens(trained, _user_turn(trained, flags.prompt), flags.system)
+    if not prompt:
+        raise UserError("--prompt is empty. Pass some text for the model to continue.")
     check_length(trained.model, len(prompt), "Shorten --prompt.")
     model, base = trained.open_base()
     stop = stop_tokens(model, trained.tokenizer, trained.chat)
@@ -42,7 +44,7 @@ def _user_turn(trained: Trained, text: str) -> str:
 def _tokens(trained: Trained, text: str, system: str | None) -> list[int]:
     if trained.chat:
         system = trained.notes.get("system") if system is None else system
-        return prompts.of_chat(trained.tokenizer, system, text, as_trained="chat" in trained.notes)
+        return prompts.of_chat(trained.tokenizer, system, text, "chat" in trained.notes, trained.notes.get("tools"))
     if system:
         raise UserError("This adapter was trained without a chat template. Leave --system out.")
     return prompts.of_text(trained.tokenizer, text)

@@ -16,6 +16,7 @@ from fnqlora import settings
 from fnqlora.cli.config_file import ConfigFile
 from fnqlora.cli.flags import COMMANDS, RECORDS, EvalFlags, TrainFlags
 from fnqlora.cli.spelling import as_flags
+from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError
 from fnqlora.runs import record
@@ -33,8 +34,26 @@ def parse(command: str, words: Sequence[str]) -> Any:
         return _layered(command, words)
     flags = _tyro(command, words)
     if kind is EvalFlags and (own := record.notes_of(flags.run).get("data")):
-        return _tyro(command, words, dataclasses.replace(flags, data=DataConfig(**own)))
+        return _as_in_training(words, flags, own)
     return flags
+
+
+def _as_in_training(words: Sequence[str], flags: EvalFlags, own: dict[str, Any]) -> EvalFlags:
+    """With the run's data settings as the defaults. Its columns are too, unless the flags or the file have others."""
+
+    def over(defaults: dict[str, Any]) -> EvalFlags:
+        return _tyro("eval", words, dataclasses.replace(flags, data=DataConfig(**defaults)))
+
+    def reads(candidate: EvalFlags) -> bool:
+        with contextlib.suppress(UserError):
+            loading.check_first_rows(candidate.data, None)
+            return True
+        return False
+
+    free = over({name: value for name, value in own.items() if name not in ("prompt", "completion", "shape")})
+    if flags.data.shape != "auto" or flags.data.completion:
+        return free
+    return free if not reads(inherited := over(own)) and reads(free) else inherited
 
 
 def _layered(command: str, words: Sequence[str]) -> Any:

@@ -20,8 +20,9 @@ from fnqlora.cli import startup, values
 from fnqlora.cli.flags import TrainFlags
 from fnqlora.data import report, task
 from fnqlora.io import load
+from fnqlora.io.tokenizer import saved_template
 from fnqlora.runs import metrics
-from fnqlora.runs.record import Record
+from fnqlora.runs.record import Record, notes_of
 from fnqlora.runs.run import Request, Run
 from fnqlora.sharding import world
 from fnqlora.sharding.base import units_of
@@ -82,6 +83,8 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     run.console.say(*report.summary(dataset), *report.of_held_out(dataset, held_out))
     if run.ranks.size == 1 and (flags.placement.shard or flags.placement.replicate):
         run.console.warn("`shard` and `replicate` have no effect on one device. Start several ranks with torchrun.")
+    if flags.lora.init_from:
+        _compare_with_its_start(flags, Path(flags.lora.init_from), dataset, run)
     if flags.random_weights:
         run.console.warn("RANDOM WEIGHTS: this is a dry run, and its adapter is of no use with the real model.")
 
@@ -92,6 +95,20 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
         fit_config = objective.constrain(values.fit_config(flags))
         base.grid = values.first_fitting(options, base.model, dataset, fit_config, run.ranks, device).grid
     return Inputs(base, dataset, held_out, objective)
+
+
+def _compare_with_its_start(flags: TrainFlags, start: Path, dataset: data.Dataset, run: Run) -> None:
+    notes, folder = notes_of(start), start / "adapter" if (start / "adapter").is_dir() else start
+    if notes.get("random_weights") and not flags.random_weights:
+        run.console.warn(f"{start} was trained on RANDOM WEIGHTS.")
+    if notes.get("quantize") not in (None, flags.quantize):
+        run.console.warn(
+            f"{start} was trained with `quantize={notes['quantize']!r}`, and this run has {flags.quantize}."
+        )
+    template = saved_template(folder) if notes.get("chat", True) else None
+    if template and dataset.template and template.strip() != dataset.template.strip():
+        own = str(folder / "chat_template.jinja")
+        run.console.warn(f"{start} was trained with another chat template. To keep to it, pass `template={own!r}`.")
 
 
 def fit(flags: TrainFlags, run: Run, inputs: Inputs) -> fq.TrainState:

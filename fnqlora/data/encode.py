@@ -120,8 +120,8 @@ class Encoder:
 
     def _render_chat(self, chat: Chat) -> Rendered:
         first = chat.turns[0].message
-        system = first["content"] if first["role"] == "system" else ""
-        self.stats.system = system if self.stats.system in (None, system) else ""
+        tools = json.dumps(chat.tools, default=str) if chat.tools else ""
+        self.stats.meet(first["content"] if first["role"] == "system" else "", tools)
         chat = chat._replace(turns=[self._find_spans.without_its_end(turn) for turn in chat.turns])
         rendered = self._find_spans(chat)
         if not self.config.train_on_all:

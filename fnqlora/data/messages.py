@@ -1,6 +1,7 @@
 """Turns, as OpenAI, ShareGPT and transformers write them, in the one form that chat templates read."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ def read_turns(row: Fields, name: str) -> list[Turn]:
 def read_history(row: Fields) -> list[Turn]:
     """Earlier exchanges, as LLaMA-Factory writes them: [[question, answer], ...]. Prose is some other history."""
     value = row.values.get("history")
-    if is_empty(value) or not (is_list(value) or str(value).lstrip().startswith("[")):
+    if is_empty(value) or not (is_list(value) or re.match(r"\s*\[\s*[\[{\]]", str(value))):
         return []
     items = list(row.items("history"))
     if all(isinstance(item, Mapping) for item, _ in items):

@@ -46,13 +46,13 @@ def of_text(tokenizer: Any, text: str) -> list[int]:
     return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
 
-def of_chat(tokenizer: Any, system: str | None, user: str, as_trained: bool) -> list[int]:
+def of_chat(tokenizer: Any, system: str | None, user: str, as_trained: bool, tools: Any = None) -> list[int]:
     """With `as_trained`, the tokens that stood before a reply in training, which a generation prompt may not be."""
     turns = [*([turn("system", system)] if system else []), turn("user", user)]
     try:
         chosen = _template(tokenizer)
-        whole = SpanFinder(chosen)(Chat([*turns, turn("assistant", _REPLY)]))
-        prompted = chosen.render([each.message for each in turns], prompt=True)
+        whole = SpanFinder(chosen)(Chat([*turns, turn("assistant", _REPLY)], tools))
+        prompted = chosen.render([each.message for each in turns], tools, prompt=True)
     except BadRow as fault:
         cure = " Leave the system turn out." if system else ""
         raise UserError(f"The prompt cannot be built: {str(fault).partition(' Pass `')[0]}{cure}") from None

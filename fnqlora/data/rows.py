@@ -106,7 +106,11 @@ class Fields:
 
     def items(self, name: str) -> Iterator[tuple[Any, str]]:
         """Each item of a list that may be absent, with its path."""
-        values = [] if is_empty(value := self.get(name)) else as_list(value, self.name(name))
+        values = (
+            []
+            if is_empty(value := self.get(name)) or (isinstance(value, str) and value == "null")
+            else as_list(value, self.name(name))
+        )
         return ((item, f"{self.name(name)}[{index}]") for index, item in enumerate(values))
 
     def unread(self) -> Iterator[tuple["Fields", str, Any]]:
@@ -155,7 +159,9 @@ def as_row(value: object) -> Fields:
 
 
 def is_null(value: object) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")  # pandas'
 
 
 def is_empty(value: object) -> bool:

@@ -32,11 +32,14 @@ class Shape(NamedTuple):
 
 
 MASKS = ("labels", "mask", "loss_mask", "assistant_masks", "completion_mask")
-PROMPTS = ("prompt", "question", "instruction", "input", "conversations", "messages")  # of a preference pair
+PROMPTS = ("prompt", "question", "instruction", "input")  # of a preference pair
 # Columns that describe a row, and are not a second half of it.
 METADATA = re.compile(
     r"(.*[_ ])?(id|idx|index|url|source|meta|metadata|timestamp|date|held_out)|unnamed.*|column \d+|__.*|#"
 )
+_MESSAGES_AS_TEXT = re.compile(r'(?s)\[\s*\{\s*"(role|from|content|value)"(?=.*"(user|human|assistant|gpt)").*\}\s*\]')
+_ASKS = ("text", "prompt", "question", "instruction", "query", "problem", "input")
+_ANSWERS = ("completion", "answer", "response", "output", "solution", "reply", "target")
 PLACEHOLDER = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}')
 
 
@@ -44,7 +47,8 @@ def _turns(row: Fields, name: str, role: str) -> list[Turn]:
     """A column that holds either messages or the text of one turn."""
     value = row.require(name)
     one_message = isinstance(value, Mapping) and not {"role", "from"}.isdisjoint(map(fold, value))
-    if is_list(value) or one_message or name in ("conversations", "messages"):
+    in_a_cell = isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value)
+    if is_list(value) or one_message or in_a_cell:
         return read_turns(row, name)
     return [turn(role, row.text(name))]
 
@@ -58,7 +62,9 @@ def _chat(row: Fields, turns: list[Turn]) -> Chat:
         opening = [turn("system", system)]
     elif system.strip() and system.strip() not in own:
         raise BadRow(f"field {name!r} differs from the conversation's own system turn. Keep one.")
-    return Chat([*opening, *read_history(row), *turns], read_tools(row))
+    history = read_history(row)
+    repeated = as_context(turns[: len(history)]) == as_context(history) and len(turns) > len(history)
+    return Chat([*opening, *([] if repeated else history), *turns], read_tools(row))
 
 
 def _conversation(name: str, row: Fields) -> Chat:
@@ -122,32 +128,45 @@ def _pair(template: str | None, row: Fields) -> Pair:
             raise BadRow(f"field {name!r} must end with the assistant's reply.")
     if as_context(chosen[:-1]) != as_context(rejected[:-1]):
         raise BadRow("fields 'chosen' and 'rejected' may differ only in their last turn.")
-    before, tools = _chat(row, _prompt_of_pair(template, row, chosen[:-1]))
+    before, tools = _chat(row, _prompt_of_pair(template, row, chosen))
     return Pair(*(Chat([*as_context(before), turns[-1]], tools) for turns in (chosen, rejected)))
 
 
-def _prompt_of_pair(template: str | None, row: Fields, shared: list[Turn]) -> list[Turn]:
-    """`shared` are the turns that both replies' columns begin with, which may repeat the prompt."""
-    name, repeated = next((name for name in PROMPTS if name in row), "prompt"), _opens(shared)
+def _prompt_of_pair(template: str | None, row: Fields, chosen: list[Turn]) -> list[Turn]:
+    """The turns before the reply in `chosen` may repeat the prompt, or continue it."""
+    systems = list(itertools.takewhile(lambda each: each.message["role"] == "system", chosen))
+    shared, name = chosen[len(systems) : -1], next((name for name in PROMPTS if name in row), None)
+    repeated = bool(shared) and shared[0].message["role"] != "assistant"
     if template is not None:
         if repeated and len(shared) > 1:
             raise BadRow("`prompt` would replace the conversation in 'chosen' and 'rejected'. Leave it out.")
-        return [turn("user", fill(template, row)), *([] if repeated else shared)]
-    if not repeated:
-        prompt = _instruction(row) if name == "instruction" else _turns(row, name, "user")
-        if name in ("conversations", "messages") and prompt and prompt[-1].message["role"] == "assistant":
-            raise BadRow(f"field {name!r} must end before the reply that 'chosen' and 'rejected' hold.")
-        return prompt + shared
-    if name == "prompt" and is_list(row.values.get(name)):
-        prompt, known = _turns(row, name, "user"), [each.message for each in shared]
-        return shared if all(each.message in known for each in prompt) else prompt + shared
-    if isinstance(text := row.values.get(name), str) and any(text == each.message["content"] for each in shared):
+        return [*systems, turn("user", fill(template, row)), *([] if repeated else shared)]
+    if repeated or (systems and not name):
+        return _with_what_is_not_repeated(row, name, chosen[:-1])
+    if not (prompt := _conversation_before(row, chosen[-1])):
+        prompt = _instruction(row) if name == "instruction" else _turns(row, name or "prompt", "user")
+    return [each for each in systems if each not in prompt] + prompt + shared
+
+
+def _with_what_is_not_repeated(row: Fields, name: str | None, turns: list[Turn]) -> list[Turn]:
+    known = [each.message for each in turns]
+    if name and is_list(row.values[name]):
+        prompt = read_turns(row, name)
+        return turns if all(each.message in known for each in prompt) else prompt + turns
+    if name and any(row.values[name] == message["content"] for message in known):
         row.get(name)
-    return shared
+    return turns
 
 
-def _opens(turns: list[Turn]) -> bool:
-    return bool(turns) and turns[0].message["role"] != "assistant"
+def _conversation_before(row: Fields, reply: Turn) -> list[Turn]:
+    """ShareGPT's prompt, which may go on to the chosen reply. One that ends in another reply is no prompt."""
+    if (name := row.first("conversations", "messages")) not in row:
+        return []
+    turns = read_turns(Fields({name: row.values[name]}), name)  # on a copy, as it may yet go unused
+    prompt = turns[:-1] if turns and turns[-1].message == reply.message else turns
+    if not prompt or prompt[-1].message["role"] == "assistant":
+        return []
+    return read_turns(row, name)[: len(prompt)]
 
 
 SHAPES = [
@@ -198,9 +217,10 @@ def _recognise(columns: Collection[str], shapes: list[Shape]) -> Shape:
     if len(shapes) == 1 and fitting:
         return fitting[0]
     found = f"the columns are {', '.join(map(repr, columns)) or 'none'}"
-    first, second, *_ = [name for name in columns if not METADATA.fullmatch(name)] + ["COLUMN"] * 2
-    if "text" in columns and (others := [name for name in (first, second) if name != "text"]):
-        first, second = "text", others[0]
+    content = [name for name in columns if not METADATA.fullmatch(name)] + ["COLUMN"] * 2
+    answers = [name for name in _ANSWERS if name in columns]
+    first = next(name for name in (*_ASKS, *content) if name in content and name not in answers)
+    second = next(name for name in (*answers, *content) if name != first or name == "COLUMN")
     templates = f"`prompt={'{' + first + '}'!r}, completion={'{' + second + '}'!r}`"
     choices = " or ".join(f"`shape={shape.name!r}`" for shape in fitting)
 

@@ -1,6 +1,7 @@
 """What the user names (files, folders, a hub dataset, a list of dicts) as sources of rows."""
 
 import difflib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +16,11 @@ from fnqlora.errors import UserError
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
 KINDS = f"{', '.join(FORMATS)}, each also with .gz"
-_SPLITS = {"train": "train|training", "test": "test|testing", "validation": "val|valid|validation|dev|eval|evaluation"}
+_SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(
+    ("test", "testing", "holdout", "heldout"), "test"
+)
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation")
+_FILLERS = ("of", "set", "Set")  # as in train-00000-of-00002
 
 
 class Source(NamedTuple):
@@ -75,20 +80,33 @@ def _folder(folder: Path) -> list[Source]:
 
 
 def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
-    def split(path: Path, around: str) -> str | None:
-        name = path.relative_to(folder).as_posix().lower()
-        return next((kind for kind, words in _SPLITS.items() if re.search(around.format(words), name)), None)
+    """Two files are of different splits if that is all that their names differ in, or if it is a whole name."""
+    unlike = {_split_of(path.relative_to(folder)): path for path in files}
+    held_out = {name: path for name, path in unlike.items() if name.split not in (None, "train")}
+    for (first, path), (second, other) in itertools.product(held_out.items(), unlike.items()):
+        by_name = first.whole and (second.whole or not first.rest)
+        if first.split != second.split and (by_name or first.rest == second.rest):
+            raise UserError(
+                f"The folder {folder} holds several splits, such as {path} and {other}, which must not be mixed. "
+                "Name the files to train on in `path`, and those to hold out in `eval_path`."
+            )
 
-    as_a_word = {split(path, "(?<![a-z])({})(set)?(?![a-z])"): path for path in files}
-    as_a_name = {split(path, r"(^|/)({})([-_]?\d|[./])"): path for path in files}
-    found = as_a_name if len(as_a_name) > 1 and "train" not in as_a_name else as_a_word
-    if len(found.keys() - {None}) > 1 or (found is as_a_name):
-        held_out = found.get("validation") or found["test"]
-        train = found.get("train") or next(path for path in found.values() if path != held_out)
-        raise UserError(
-            f"The folder {folder} holds several splits, such as {train} and {held_out}, which must not be mixed. "
-            "Name the files to train on in `path`, and those to hold out in `eval_path`."
-        )
+
+class _Name(NamedTuple):
+    split: str | None
+    whole: bool  # whether the split is all of a file's or a subfolder's name, but for numbers
+    rest: tuple[str, ...]  # its other words
+
+
+def _split_of(path: Path) -> _Name:
+    parts = [*path.parts[:-1], *path.name.removesuffix(".gz").split(".")[:-1]]
+    words = [
+        [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", part) if word not in _FILLERS] for part in parts
+    ]
+    every = [word for own in words for word in own]
+    split = next((_SPLITS[word] for word in every if word in _SPLITS), None)
+    whole = any(len(own) == 1 and own[0] in _SPLITS for own in words)
+    return _Name(split, whole, tuple(word for word in every if word not in _SPLITS))
 
 
 def _file(path: Path, note: str = "") -> Source:

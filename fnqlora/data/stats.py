@@ -23,13 +23,18 @@ class Stats:
     sources: list[str] = field(default_factory=list)
     shapes: list[str] = field(default_factory=list)
     template: str | None = None  # its name
-    system: str | None = None  # the system turn that all conversations have, or "" if there is no such turn
+    # What all conversations have, or "" where they differ or have none: a system turn, and tools as JSON.
+    common: list[str] = field(default_factory=list)
     rows: int = 0
     dropped: dict[str, Tally] = field(default_factory=dict)  # by reason
     cut: dict[str, Tally] = field(default_factory=dict)
     noted: dict[str, Tally] = field(default_factory=dict)  # rows that were kept, but deserve a look
     unused: dict[str, Tally] = field(default_factory=dict)  # by the field's name
     file_notes: dict[str, Tally] = field(default_factory=dict)
+
+    def meet(self, system: str, tools: str) -> None:
+        own = [system, tools]
+        self.common = [a if a == b else "" for a, b in zip(self.common or own, own, strict=True)]
 
 
 def count(tallies: dict[str, Tally], reason: str, where: Where, more: int = 1) -> None:
@@ -49,6 +54,6 @@ def joined(parts: Sequence[Stats]) -> Stats:
         whole.shapes = list(dict.fromkeys(whole.shapes + part.shapes))
         whole.template = whole.template or part.template
         whole.rows += part.rows
-    systems = {part.system for part in parts} - {None}
-    whole.system = systems.pop() if len(systems) == 1 else ""
+        if part.common:
+            whole.meet(*part.common)
     return whole

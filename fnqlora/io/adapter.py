@@ -21,7 +21,7 @@ from fnqlora.models.lora_config import ALL_LINEAR, LoraConfig
 from fnqlora.models.model import Model, matching
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_NEW_EMBEDDINGS = "new_embeddings.safetensors"  # vLLM's
+_BESIDE = ("new_embeddings.safetensors", "non_lora_trainables.bin")  # vLLM's and LLaVA's
 _MERGE = "Merge that adapter into its model with PEFT, and train on the result."
 # Settings that we follow, or that do not bear on what the tensors compute. Any other must be unset.
 _UNDERSTOOD = {
@@ -88,8 +88,8 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> tuple[Model, Ten
         if value and name not in _UNDERSTOOD and value not in _ALLOWED.get(name, ()):
             raise UserError(f"{path / CONFIG} sets {name}={value!r}, which fnqlora does not implement. {_MERGE}")
 
-    if (path / _NEW_EMBEDDINGS).exists():
-        raise UserError(f"{path / _NEW_EMBEDDINGS} adds tokens, which fnqlora does not implement. {_MERGE}")
+    if beside := [path / name for name in _BESIDE if (path / name).exists()]:
+        raise UserError(f"{beside[0]} holds further trained weights, which fnqlora cannot use. {_MERGE}")
     leaves, modules = _leaves(path, model, config.get("base_model_name_or_path")), model.skeleton.adaptable
     names = tuple(dict.fromkeys(name.rpartition(".")[0] for name in leaves))
     blocks = model.skeleton.block_linears
@@ -99,7 +99,7 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> tuple[Model, Ten
     settings = LoraConfig(
         rank=config.get("r", 8),
         alpha=config.get("lora_alpha", 8),
-        dropout=config.get("lora_dropout", 0.0),
+        dropout=config.get("lora_dropout") or 0.0,
         targets=tuple(targets),
         dora=bool(config.get("use_dora")),
         rslora=bool(config.get("use_rslora")),

@@ -72,7 +72,7 @@ def save_merged(
 
     with files.staging(path.parent, path) as folder:
         _write_shards(folder, {key: _as(weights.stored[s], dtype) for key, s in sources.items()}, merged)
-        origin = {"base_model": model.name, "revision": model.revision, "quantize": model.quantize}
+        origin = {"base_model": model.name, "revision": model.revision}
         documents = {file.name: files.read_json(file) for file in weights.folder.glob("*processor_config.json")} | {
             "config.json": config,
             _GENERATION: _generation_config(weights.folder) | {"eos_token_id": stop},

@@ -1,6 +1,7 @@
 """Tokenizers: a model's own, or one of bytes that needs no download."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -30,6 +31,11 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
         tokenizer.chat_template = files.read_json(folder / _PROCESSOR_TEMPLATE).get("chat_template")
     tokenizer.init_kwargs.pop("auto_map", None)  # It names code that is not run, and not saved with the tokenizer.
     return tokenizer
+
+
+def saved_template(folder: Path) -> str | None:
+    file = folder / "chat_template.jinja"
+    return file.read_text("utf-8") if file.exists() else None
 
 
 def stop_tokens(model: Model, tokenizer: Any, chat: bool) -> list[int]:

@@ -24,20 +24,24 @@ class Record:
     from_python: bool = False  # whether it was given values that no flag can name
     held_out: str | None = None  # the fingerprint of the held-out set
     held_out_since: int = 0  # Earlier evaluations were of another set.
-    system: str | None = None  # the system turn that all its conversations had
+    common: list[str] = dataclasses.field(default_factory=list)  # see `Stats.common`
     revision: str | None = None  # the commit of a hub model
     identity: str | None = None  # tells it from an earlier run at the same path
 
     @property
     def notes(self) -> dict[str, Any]:
         """What its adapter carries, so that it is used as it was trained. No path is among them."""
-        data = self.settings["data"]
-        own_prompts = [source.get("prompt", data["prompt"]) for source in data.get("sources") or [{}]]
+        sources = [self.settings["data"] | own for own in self.settings["data"].get("sources") or [{}]]
+        data = sources[0] if len(sources) == 1 else self.settings["data"]
+        system, tools = self.common or ("", "")
         return {
+            "model": self.fixed.get("model"),
+            "random_weights": self.settings["random_weights"],
             "quantize": self.settings["quantize"],
             "chat": self.chat,
-            "system": self.system,
-            "prompts": list(dict.fromkeys(own_prompts)),
+            "system": system,
+            "tools": json.loads(tools or "null"),
+            "prompts": list(dict.fromkeys(source["prompt"] for source in sources)),
             "data": {name: data[name] for name in OF_THE_ROWS if name in data},
         }
 

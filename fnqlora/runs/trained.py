@@ -35,11 +35,12 @@ class Trained:
     def open_base(self) -> tuple[Model, load.UnreadBase]:
         """Its files must be the ones that were trained on."""
         random_weights = bool(self.record and self.record.settings["random_weights"])
-        if random_weights:
-            self.run.console.warn("RANDOM WEIGHTS: this was a dry run.")
         model, base = load.open_base(self.model, Placement().resolve(1), random_weights, self.run.console.warn)
-        if self.record and not random_weights and self.record.fixed["model"] not in (None, model.fingerprint):
-            raise UserError(f"The weights of {model.name} are not those that were trained on. Pass them with `model`.")
+        if not self.notes.get("random_weights") and self.notes.get("model") not in (None, model.fingerprint):
+            fault = f"The weights of {model.name} are not those that were trained on."
+            if self.record:
+                raise UserError(f"{fault} Pass them with `model`.")
+            self.run.console.warn(fault)  # An adapter on its own may be tried on any base.
         return model, base
 
 
@@ -55,10 +56,12 @@ def open_run(
         raise UserError(f"{path} is an adapter, which has no checkpoints. Leave `step` out, or pass the run.")
     step, notes = _best(run) if step == "best" else step, notes_of(path)
     random_weights = bool(saved and saved.settings["random_weights"])
+    if notes.get("random_weights"):
+        run.console.warn("RANDOM WEIGHTS: this was a dry run.")
     name, revision = _base(path, saved, base_name, revision)
     revision = hub.commit(name, revision) if revision or not random_weights else None
     config = hub.load_config(name, revision, shapes_suffice=random_weights)
-    model = load.describe(name, config, LoraConfig(), quantize or notes.get("quantize", "nf4"), device, dtype)
+    model = load.describe(name, config, LoraConfig(), quantize or notes.get("quantize") or "nf4", device, dtype)
     model = dataclasses.replace(model, revision=revision)
 
     if saved is None or (saved.finished and step is None and run.adapter.exists()):
@@ -68,7 +71,9 @@ def open_run(
     own = run.tokenizer if saved else path
     if (own / tokenizer.CONFIG).exists():
         return Trained(run, model, lora, tokenizer.load_tokenizer(own), saved, notes)
-    return Trained(run, model, lora, tokenizer.load_tokenizer(name, revision=revision), saved, notes)
+    of_the_base = tokenizer.load_tokenizer(name, revision=revision)
+    of_the_base.chat_template = tokenizer.saved_template(own) or of_the_base.chat_template
+    return Trained(run, model, lora, of_the_base, saved, notes)
 
 
 def _base(path: Path, saved: Record | None, name: str | None, revision: str | None) -> tuple[str, str | None]:

@@ -128,7 +128,7 @@ def fit(
             chat=dataset.template is not None,
             from_python=run.request is None,
             held_out=held_out.fingerprint if held_out else None,
-            system=dataset.stats.system or None,
+            common=dataset.stats.common,
             revision=model.revision,
             identity=secrets.token_hex(8),
         )

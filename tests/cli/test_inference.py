@@ -83,3 +83,23 @@ def test_a_held_out_file_needs_no_training_file_and_its_change_is_told(flags, su
 def test_exact_match_compares_replies_even_if_everything_was_a_target(learned, cli):
     flags = "--data.path", learned / "rows.jsonl", "--data.train-on-all", "--exact-match", "--json"
     assert json.loads(cli("eval", learned / "run", *flags))["adapter"]["exact_match"] == 1
+
+
+def test_the_tools_of_all_the_data_are_offered_again(tiny, cli, tmp_path, monkeypatch):
+    rows = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"tools": [{"name": "f"}], "prompt": "a", "completion": "b"}])
+    cli("train", "--model", tiny, "--data.path", rows, "--out", tmp_path / "run")
+    monkeypatch.setattr("fnqlora.cli.generate.generate", lambda model, base, lora, prompts, **_: [prompts[0][1:]])
+    assert cli("generate", tmp_path / "run", "--prompt", "c").startswith('Tools: [{"name": "f"}]')
+
+
+def test_what_differs_from_training_is_told(learned, sums, cli, tmp_path):
+    assert "10 examples" in cli("eval", learned / "exported", "--data.path", sums)  # which has other columns
+    other = shutil.copytree(learned / "model", tmp_path / "other")
+    (other / "config.json").write_text((other / "config.json").read_text().replace("1e-06", "1e-05"))
+    assert "not those that were trained on" in cli("generate", learned / "exported", "--model", other, "--prompt", "a")
+
+    onward = "train", "--model", learned / "model", "--data.path", sums, "--lora.init-from", learned / "run"
+    output = cli(*onward, "--data.template", "plain", "--out", tmp_path / "a")
+    assert "trained with --quantize none" in output and "another chat template" in output
+    output = cli(*onward, "--quantize", "none", "--out", tmp_path / "b")
+    assert "was trained with" not in output

@@ -42,7 +42,11 @@ def test_a_reply_that_is_flagged_off_is_context(flag, tokenizer):
     [
         (PLAIN | {"label": False}, "'label' is False"),
         (PLAIN | {"kto_tag": "False"}, "'kto_tag'"),
+        (PLAIN | {"label": "Bad"}, "'label' is 'Bad'"),
         (PLAIN | {"train": 0}, "'train' is 0"),
+        (PLAIN | {"train": [False, True]}, "'train' would change"),
+        (PLAIN | {"meta": {"train": False}}, "'meta' holds 'train'"),
+        (PLAIN | {"image_1": {"path": "a"}}, "'image_1'"),
         (PLAIN | {"weight": 0.3}, "`extras`"),
         (PLAIN | {"images": ["a.png"]}, "images, video and sound are not supported"),
         (PLAIN | {"audio": "a.wav"}, "'audio'"),
@@ -84,7 +88,7 @@ def test_the_rest_is_counted_at_every_depth(tokenizer):
 
 
 def test_columns_that_the_user_chose_among_may_mean_anything(tokenizer):
-    row = {"text": "A", "name": "B", "label": 0, "weight": 2.5, "image": "a.png"}
+    row = {"text": "A", "name": "B", "label": 0, "weight": 2.5, "image": "a.png", "loss": 0}
     for config in DataConfig(prompt="{text}", completion="{name}"), DataConfig(shape="text"):
         assert "'label', 'weight', 'image'" in tallies(load([row], tokenizer, config).stats)[0]
     assert load([PLAIN | {"weight": 0.5}], tokenizer, DataConfig(extras=("weight",))).extras["weight"] == 0.5
@@ -100,6 +104,10 @@ def test_columns_that_the_user_chose_among_may_mean_anything(tokenizer):
         ({"messages": [A, call({"x": 1}, key="parameters")]}, [A, call({"x": 1})]),
         ({"messages": [A, B | {"content": "B<|im_end|>\n"}]}, [A, B]),
         ({"messages": np.array([A, B])}, [A, B]),
+        ({"prompt": json.dumps([A]), "completion": json.dumps([B])}, [A, B]),
+        ({"messages": chat(*"ABCD"), "history": [["A", "B"]]}, chat(*"ABCD")),
+        (PLAIN | {"history": "[2019] a cold", "video_url": "https://example.org/watch"}, [A, B]),
+        ({"instruction": "A", "input": np.float32("nan"), "output": "B"}, [A, B]),
         ({"question": "A", "answer": torch.tensor(7)}, chat("A", "7")),
     ],
 )
@@ -125,6 +133,9 @@ def test_a_tool_keeps_its_own_names(tokenizer):
         {"conversations": [{"from": "human", "value": "A"}], "system": "S"}
         | {"chosen": {"from": "gpt", "value": "Y"}, "rejected": {"from": "gpt", "value": "N"}},
         {"messages": chat("A", system="S"), "chosen": "Y", "rejected": "N"},
+        {"messages": chat("A", "Y", system="S"), "chosen": "Y", "rejected": "N"},
+        {"prompt": "A"}
+        | {side: [*chat(system="S"), B | {"content": x}] for side, x in (("chosen", "Y"), ("rejected", "N"))},
         {"prompt": chat(system="S"), "chosen": chat("A", "Y"), "rejected": chat("A", "N")},
     ],
 )
@@ -167,7 +178,13 @@ FLOATS = datasets.Features(question=datasets.Value("string"), answer=datasets.Va
 def test_every_container_gives_the_same_tokens(rows, features, tokenizer, write, tmp_path):
     table = datasets.Dataset.from_list(rows, features)
     table.to_parquet(tmp_path / "a.parquet")
-    containers = rows, write("a.jsonl", jsonl(rows)), tmp_path / "a.parquet", table, table.to_iterable_dataset()
+    containers = (
+        rows,
+        write("a.jsonl", jsonl(rows)),
+        tmp_path / "a.parquet",
+        table.with_format("arrow"),
+        table.to_iterable_dataset(),
+    )
     found = [load(container, tokenizer, CHATML) for container in containers]
     assert [[shown(tokenizer, e) for (e,) in data] for data in found] == [
         [shown(tokenizer, e) for (e,) in found[0]]
@@ -192,6 +209,9 @@ def test_a_list_inside_an_object_is_the_rows(tokenizer, write):
         (["train/a.jsonl", "dev/a.jsonl"], True),
         (["sums_train.jsonl", "sums_val.jsonl"], True),
         (["data.jsonl", "test.jsonl"], True),
+        (["data.jsonl", "data_test.jsonl"], True),
+        (["trainData.jsonl", "holdoutData.jsonl"], True),
+        (["dev/a.jsonl", "ops/a.jsonl", "dog_training.jsonl", "blood_test.jsonl"], False),
         (["train-0.jsonl", "train-1.jsonl", "more.jsonl"], False),
         (["test-0.jsonl", "test-1.jsonl"], False),
         (["contest.jsonl", "dev_tools.jsonl", "trains.jsonl"], False),

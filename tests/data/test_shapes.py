@@ -79,6 +79,7 @@ def nested(depth):
     [
         ({"category": "c", "text": "t"}, "`prompt='{text}', completion='{category}'`"),
         ({"instruction": "A", "output": "B", "text": "T"}, "`shape='alpaca'` or `shape='text'`"),
+        ({"system_prompt": "s", "question": "q", "response": "r"}, "`prompt='{question}', completion='{response}'`"),
         ({"en": "a", "de": "b"}, "`prompt='{en}', completion='{de}'`"),
         ({"question": "A"}, "field 'answer' is missing"),
         ({"question": "A", "answer": {"text": "B"}}, "field 'answer' is an object, where text belongs"),

@@ -36,6 +36,8 @@ def cells(path, encoding=None):
         ("a.csv", QA + 'a,b\nc,"x\n1,2"\n', ["c", "x\n1,2"]),
         ("a.txt", "question\tanswer\na\tb\nc\td\n", ["c", "d"]),
         ("a.txt", QA + "a,b\nc,d\n", ["c", "d"]),
+        ("a.csv", "|question|answer|\n|---|---|\n|a|b|\n|c|d|\n", ["c", "d"]),
+        ("a.csv", "question,answer,kind\na,b,c\nWhat's asked?,question,answer\n", ["What's asked?", "question"]),
         ("a.txt", '{"question": "a", "answer": "b"}\n{"question": "c", "answer": "d"}', ["c", "d"]),
     ],
 )
@@ -59,6 +61,12 @@ def test_the_header_is_told_from_the_data(name, text, second, write):
 def test_what_cannot_be_told_is_refused(name, text, message, tokenizer, write):
     with pytest.raises(UserError, match=message):
         load(write(name, text), tokenizer)
+
+
+def test_columns_that_templates_name_are_found_under_any_preamble(tokenizer, write):
+    path = write("a.csv", 'Report,Q3\nRows,4\nx,y\n"27 inch,b\nHi, there,d\ne,f\ng 27",h\n')
+    notes = "".join(tallies(load(path, tokenizer, DataConfig(prompt="{x}", completion="{y}")).stats))
+    assert "'Report Q3 / Rows 4'" in notes and "a quote makes one row of lines 4 to 7" in notes
 
 
 def test_prose_stays_prose(tokenizer, write):

@@ -28,6 +28,8 @@ def read(path: Path, request: Request) -> Rows:
 
 
 def read_dataset(dataset: Any, request: Request) -> Rows:
+    if getattr(dataset, "format", {}).get("type") not in (None, "custom"):  # A transform stays, and tensors do not.
+        dataset = dataset.with_format(None, dataset.format["columns"], dataset.format["output_all_columns"])
     return _rows(dataset, dataset.features.arrow_schema, json_is_text=False)
 
 

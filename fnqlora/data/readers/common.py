@@ -72,8 +72,8 @@ def _encoding(path: Path, request: Request) -> str:
         return match.encoding
     if not match or match.chaos >= _MOST_CHAOS or _UTF8_LETTER.search(sample):
         raise UserError(
-            f"{path} is not plainly UTF-8, UTF-16, UTF-32 or Windows-1252. Name its encoding, as in "
-            "`encoding='cp1251'` or `encoding='shift_jis'`. With `encoding='utf-8'`, broken rows are named."
+            f"{path} is not plainly UTF-8, UTF-16, UTF-32 or Windows-1252. If it is UTF-8 with a few broken bytes, "
+            "`encoding='utf-8'` finds their rows. Otherwise name its encoding, as in `encoding='cp1251'`."
         )
     request.note("not UTF-8, so read as Windows-1252. If its letters look wrong, pass `encoding`")
     return match.encoding

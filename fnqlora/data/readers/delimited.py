@@ -82,6 +82,9 @@ def _records(source: Iterator[str], layout: Layout, spaced: bool, request: Reque
             else:
                 cells = BadRow(f"{fault}. If that is meant, save the table as .xlsx or JSON Lines. If not: {_QUOTING}")
         elif isinstance(cells, list) and not quotes_on_purpose:
+            like_rows = sum(line.count(delimiter) == width - 1 for line in taken)
+            if width > 1 and len(taken) > 2 and like_rows > len(taken) / 2:
+                request.note(f"a quote makes one row of lines {start} to {end}, which look like rows. Check that")
             quotes_on_purpose = any(delimiter in cell or "\n" in cell for cell in cells)
         yield f"lines {start} to {end}" if isinstance(cells, BadRow) and end > start else f"line {start}", cells
 

@@ -21,7 +21,7 @@ def read(path: Path, request: Request) -> Rows:
         if len(request.headers) == 1 and tuple(request.headers[0]) == ("text",):  # The user has said what it is.
             yield from _passages(file, path)
         elif _starts_with_a_row(head, request):
-            request.note("read as JSON Lines. To learn it as one document, pass `shape='text'`")
+            request.note("read as JSON. To learn it as one document, pass `shape='text'`")
             yield from json_rows.rows(file, path, request)
         elif layout := _table(head, request):
             request.note("read as a table. To learn it as one document, pass `shape='text'`")
@@ -37,7 +37,7 @@ def read(path: Path, request: Request) -> Rows:
 
 def _starts_with_a_row(head: str, request: Request) -> bool:
     with contextlib.suppress(ValueError, RecursionError):
-        first = JSON.decode(head.lstrip().partition("\n")[0])
+        first, _ = JSON.raw_decode(head.lstrip("[ \t\n"))
         return isinstance(first, dict) and bool(request.fit(set(map(fold, first))))
     return False
 

@@ -1,5 +1,6 @@
 """From the records of a table, wherever it is stored, to rows: which record is the header, and which are data."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from fnqlora.errors import UserError
 
 HEADER_WITHIN = 30  # records
 _LONGEST_NAME = 200
+_NAME = re.compile(r"[\w-]+( [\w-]+){0,2}")
+_RULE = re.compile(r":?-{3,}:?")  # as under a Markdown table's header
 
 Record = Sequence[Any]  # its cells
 
@@ -31,8 +34,9 @@ def find_header(records: Sequence[Record], request: Request) -> Header:
     found, widths = [], [len(filled(record)) for record in records]
     for position, record in enumerate(records):
         above = widths[max(0, position - 2) : position]
-        if widths[position] and not (len(above) == 2 and min(above) >= widths[position]):
-            names, several = _names(record), widths[position] > 1
+        names, several = _names(record), widths[position] > 1
+        asked_for = len(request.headers) == 1 and len(request.fit(names)) > 1
+        if widths[position] and (asked_for or len(above) < 2 or min(above) < widths[position]):
             known = any(name in needs for needs in request.headers for name in names)
             fit = 1 + several if request.fit(names) else 0
             found.append(Header(fit, (known or bool(fit), several), -position))
@@ -63,8 +67,10 @@ def rows(records: Rows, path: Path, request: Request, cure: str) -> Rows:
         as_names = filled(_names(cells)) if len(own) > 1 else []
         if cells == header or as_names == own:
             request.note("a repeated header is left out")
-        elif needs.issubset(as_names):
+        elif needs.issubset(as_names) and all(name in own or _NAME.fullmatch(name) for name in as_names):
             raise UserError(f"{path}, {place}: this is a second header, with other columns. Save each table as a file.")
+        elif as_names and all(_RULE.fullmatch(name) for name in as_names) and len(as_names) == len(own):
+            request.note("a line of dashes is left out")
         elif filled(cells[len(names) :]):
             yield place, BadRow(f"{len(cells)} cells under a header of {len(names)}. {cure}")
         else:
