@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -51,12 +52,13 @@ def stock(folder, base=None, attention="eager"):
     """transformers' own model, with the dequantised weights of `base` if that is given."""
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation=attention
-    )
+    sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=attention)
     for name, leaf in fq.tree.named(base).items():
         if isinstance(leaf, NF4Tensor):
             dense = leaf.get_original_weight().cpu()
+            name = re.sub(r"^model\.layers", "model.language_model.layers", name) if sees else name
             conv1d = hasattr(model.get_submodule(name.removesuffix(".weight")), "nf")
             model.get_parameter(name).data.copy_(dense.T if conv1d else dense)
     return model

@@ -18,6 +18,7 @@ import fnqlora as fq
 from fnqlora import data, settings
 from fnqlora.cli import startup, values
 from fnqlora.cli.flags import TrainFlags
+from fnqlora.core.checks import check_length
 from fnqlora.data import report, task
 from fnqlora.io import load
 from fnqlora.io.tokenizer import saved_template
@@ -83,6 +84,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     run.console.say(*report.summary(dataset), *report.of_held_out(dataset, held_out))
     if run.ranks.size == 1 and (flags.placement.shard or flags.placement.replicate):
         run.console.warn("`shard` and `replicate` have no effect on one device. Start several ranks with torchrun.")
+    check_length(model, dataset.longest)  # before the weights are downloaded
     if flags.lora.init_from:
         _compare_with_its_start(flags, Path(flags.lora.init_from), dataset, run)
     if flags.random_weights:

@@ -46,7 +46,7 @@ def _untrained(leaf: str, tokens: list[int]) -> Any:
         usual = table[:: max(1, len(table) // _PEERS)].float().norm(dim=1).median()
         mean = torch.stack([part.float().sum(0) for part in table.split(_PEERS)]).sum(0) / len(table)
         distances = torch.cdist(rows, torch.cat([peers, mean[None]]), compute_mode="donot_use_mm_for_euclid_dist")
-        twins = (distances < 0.02 * usual).sum(1) > 1  # Each is among the peers itself.
+        twins = (distances < 0.01 * usual).sum(1) > 1  # Each is among the peers itself.
         untrained = twins | (rows.norm(dim=1) < 0.05 * usual)
         return [token for token, flag in zip(tokens, untrained.tolist(), strict=True) if flag]
 

@@ -27,7 +27,9 @@ def compare_with_peft(folder, tmp_path):
     peft = helpers.in_peft(folder, model, base, lora, tmp_path)
     order = sorted(zip(SEQUENCES, MASKS, strict=True), key=lambda pair: len(pair[0]))
     (loss := helpers.stock_loss(peft, *zip(*order, strict=True))).backward()
-    expected = loss, {name: p.grad for name, p in helpers.peft_leaves(peft).items()}
+    ours = f"{model.skeleton.backbone_name}.layers"
+    leaves = {name.replace("model.language_model.layers", ours): p for name, p in helpers.peft_leaves(peft).items()}
+    expected = loss, {name: p.grad for name, p in leaves.items()}
     assert_close(gradients(model, base, lora, BATCH), expected, 1e-4)
     assert_close(gradients(dataclasses.replace(model, remat=9), base, lora, BATCH), expected, 1e-4)
     peft.save_pretrained(tmp_path / "theirs")
