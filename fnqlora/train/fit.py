@@ -4,34 +4,29 @@ import dataclasses
 import os
 import secrets
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from tensordict import TensorDict
 
-from fnqlora import settings
 from fnqlora.console import Console
-from fnqlora.core import keys, optim, tree
-from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_lora
+from fnqlora.core import keys, optim
+from fnqlora.core.checks import checked_base
 from fnqlora.core.lora import init_lora
 from fnqlora.core.losses import LossFn
 from fnqlora.core.step import TrainState, init_state
 from fnqlora.data import Dataset
-from fnqlora.errors import UserError
 from fnqlora.io import load
 from fnqlora.models.base import ranks_of
 from fnqlora.models.model import Model
-from fnqlora.ops import formats
-from fnqlora.planner.plan import Plan
 from fnqlora.runs import metrics
 from fnqlora.runs.record import Record
 from fnqlora.runs.run import Run
 from fnqlora.runs.saver import Saver
 from fnqlora.sharding.base import place_adapter
 from fnqlora.sharding.spec import Placement
-from fnqlora.train import notices, objectives, optimizers, outputs, planning, process, resuming, untrained
+from fnqlora.train import inputs, notices, objectives, optimizers, outputs, planning, process, resuming, untrained
 from fnqlora.train.config import CheckpointConfig, FitConfig, OptimConfig
 from fnqlora.train.loop import loop
 from fnqlora.train.objectives import Objective
@@ -106,14 +101,11 @@ def fit(
     ranks = model.ranks if unread else ranks_of(checked_base(model, base))
     run = out if isinstance(out, Run) else Run(Path(out), Console(quiet=not ranks.first))
     run = dataclasses.replace(run, ranks=ranks, console=dataclasses.replace(run.console, expendable=True))
-    _check_data(run, model, objective, config, dataset, held_out)
+    inputs.check_data(run, model, objective, config, dataset, held_out)
     metrics.check_installed(config.log_to)
-    if not isinstance(lora, Mapping | TensorDict | None):
-        raise UserError(f"`lora` is a {type(lora).__name__}. Pass an adapter's tree, as fq.load_adapter gives it.")
-    leaves = {} if unread else checked_base(model, base).leaves
-    if any(formats.of(leaf) != formats.of(model.base_shapes[name]) for name, leaf in leaves.items()):
-        run.console.warn(f"`base` is not stored as `quantize={model.quantize!r}` says, which eval and export go by.")
-    start = None if lora is None else tree.map(torch.Tensor.detach, tree.nest(checked_lora(model, lora)))
+    if not unread:
+        inputs.check_formats(run, model, base)
+    start = inputs.starting_adapter(model, lora)
     request = run.request or outputs.request(model, dataset, lora, loss_fn, optimizer, config)
 
     with run.claim(resume):
@@ -133,7 +125,7 @@ def fit(
             identity=secrets.token_hex(8),
         )
         saved, resumed = resuming.starting_point(run, record)
-        record, plan = _with_choices(record, plan, saved, resumed)
+        record, plan = resuming.with_choices(record, plan, saved, resumed)
         transformation = optimizers.build(optimizer, record.chosen["warmup_steps"], record.steps)
         notices.announce(run, plan, config, record.steps)
         notices.doubt(run, plan, config, optimizer, record.steps, bool(held_out))
@@ -176,43 +168,3 @@ def _remat(asked: int | str, model: Model) -> str:
     if isinstance(asked, bool):
         return "all" if asked else "none"
     return str(model.remat if asked == "auto" and model.remat else asked)
-
-
-def _check_data(
-    run: Run, model: Model, objective: Objective, config: FitConfig, dataset: Dataset, held_out: Dataset | None
-) -> None:
-    parts = {"dataset": dataset} if held_out is None else {"dataset": dataset, "held_out": held_out}
-    for name, part in parts.items():
-        if not isinstance(part, Dataset) or not len(part):
-            raise UserError(f"`{name}` is {part!r:.80}. Pass one that fq.data.load made, with at least one item.")
-        if objective.pairs is False and part.holds_pairs:
-            raise UserError(f"`{name}` holds preference pairs. Pass a `loss_fn` for them, such as fq.dpo_loss().")
-        if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
-            raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
-        check_tokens(model, torch.tensor(int(part.store.ids.max())))
-        check_length(model, part.longest)
-    if config.patience and held_out is None:
-        raise UserError("`patience` counts evaluations, and nothing is held out. Pass `held_out`.")
-    context = getattr(model.config, "max_position_embeddings", None)
-    if context and (longest := dataset.longest) > context:
-        run.console.warn(
-            f"An example has {longest:,} tokens, but the model was made for {context:,}. Lower `max_length`."
-        )
-
-
-def _with_choices(record: Record, plan: Plan, saved: Record | None, resumed: int) -> tuple[Record, Plan]:
-    """On the layout that it had, a run that is continued chooses as it did, so that it gives the same bits."""
-    layout = {"ranks": plan.grid.world_size, "device": plan.device, "placement": str(plan.grid)}
-    warmup = record.chosen["warmup_steps"]
-    if saved:
-        warmup, changed = saved.chosen["warmup_steps"], settings.differences(saved.settings, record.settings)
-        if "memory_gb" not in changed and not settings.differences(saved.chosen, layout):
-            plan = plan.replace(
-                **{name: saved.chosen[name] for name in ("micro_tokens", "remat") if name not in changed}
-            )
-        held_out = record.held_out or saved.held_out
-        since = saved.held_out_since if saved.held_out in (None, held_out) else resumed + 1
-        record = dataclasses.replace(record, held_out=held_out, held_out_since=since, identity=saved.identity)
-    chosen = layout | {"warmup_steps": warmup, "micro_tokens": plan.micro_tokens, "remat": plan.model.remat}
-    chosen |= {"compile": plan.model.compile, "share_prefixes": plan.share_prefixes}
-    return dataclasses.replace(record, chosen=chosen), plan

@@ -1,5 +1,6 @@
 """Deciding whether a folder's run can be continued, and from which step. Nothing here writes."""
 
+import dataclasses
 from typing import Any
 
 from tensordict import TensorDict
@@ -11,6 +12,7 @@ from fnqlora.data import Dataset
 from fnqlora.errors import UserError
 from fnqlora.io import checkpoint
 from fnqlora.models.model import Model
+from fnqlora.planner.plan import Plan
 from fnqlora.runs.record import Record
 from fnqlora.runs.run import Run
 from fnqlora.train.config import FitConfig, OptimConfig
@@ -99,3 +101,21 @@ def _on_the_schedule(record: Record) -> str:
     if schedule == "constant":
         return " The schedule's learning rate is constant, and stays so."
     return f" The schedule's learning rate now reaches 0 at step {record.steps}, so it steps up." if schedule else ""
+
+
+def with_choices(record: Record, plan: Plan, saved: Record | None, resumed: int) -> tuple[Record, Plan]:
+    """On the layout that it had, a run that is continued chooses as it did, so that it gives the same bits."""
+    layout = {"ranks": plan.grid.world_size, "device": plan.device, "placement": str(plan.grid)}
+    warmup = record.chosen["warmup_steps"]
+    if saved:
+        warmup, changed = saved.chosen["warmup_steps"], settings.differences(saved.settings, record.settings)
+        if "memory_gb" not in changed and not settings.differences(saved.chosen, layout):
+            plan = plan.replace(
+                **{name: saved.chosen[name] for name in ("micro_tokens", "remat") if name not in changed}
+            )
+        held_out = record.held_out or saved.held_out
+        since = saved.held_out_since if saved.held_out in (None, held_out) else resumed + 1
+        record = dataclasses.replace(record, held_out=held_out, held_out_since=since, identity=saved.identity)
+    chosen = layout | {"warmup_steps": warmup, "micro_tokens": plan.micro_tokens, "remat": plan.model.remat}
+    chosen |= {"compile": plan.model.compile, "share_prefixes": plan.share_prefixes}
+    return dataclasses.replace(record, chosen=chosen), plan
