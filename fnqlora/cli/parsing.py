@@ -18,7 +18,7 @@ from fnqlora.cli.flags import COMMANDS, RECORDS, EvalFlags, TrainFlags
 from fnqlora.cli.spelling import as_flags
 from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
-from fnqlora.errors import UserError
+from fnqlora.errors import UserError, warn
 from fnqlora.runs import record
 
 
@@ -39,7 +39,7 @@ def parse(command: str, words: Sequence[str]) -> Any:
 
 
 def _as_in_training(words: Sequence[str], flags: EvalFlags, own: dict[str, Any]) -> EvalFlags:
-    """With the run's data settings as the defaults. Its columns are too, unless the flags or the file have others."""
+    """With the run's data settings as the defaults. Its templates are among them, unless flags name other columns."""
 
     def over(defaults: dict[str, Any]) -> EvalFlags:
         return _tyro("eval", words, dataclasses.replace(flags, data=DataConfig(**defaults)))
@@ -53,7 +53,11 @@ def _as_in_training(words: Sequence[str], flags: EvalFlags, own: dict[str, Any])
     free = over({name: value for name, value in own.items() if name not in ("prompt", "completion", "shape")})
     if flags.data.shape != "auto" or flags.data.completion:
         return free
-    return free if not reads(inherited := over(own)) and reads(free) else inherited
+    inherited, bare_adapter = over(own), record.read(flags.run / record.NAME) is None
+    if bare_adapter and not reads(inherited) and reads(free):
+        warn("The data lacks the columns that this adapter was trained on, and is read by its own.")
+        return free
+    return inherited
 
 
 def _layered(command: str, words: Sequence[str]) -> Any:

@@ -56,7 +56,7 @@ def join(device: torch.device) -> Ranks:
     if not dist.is_initialized():
         own_gpu = device.type == "cuda" and local_size() <= torch.cuda.device_count()  # NCCL insists on it
         dist.init_process_group("nccl" if own_gpu else "gloo", timeout=_TIMEOUT)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     if dist.group.WORLD not in _control:
         _control[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     return World()

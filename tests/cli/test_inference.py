@@ -93,7 +93,9 @@ def test_the_tools_of_all_the_data_are_offered_again(tiny, cli, tmp_path, monkey
 
 
 def test_what_differs_from_training_is_told(learned, sums, cli, tmp_path):
-    assert "10 examples" in cli("eval", learned / "exported", "--data.path", sums)  # which has other columns
+    assert "lacks the columns" in cli("eval", learned / "exported", "--data.path", sums)
+    assert "'x' is missing" in cli("eval", learned / "run", "--data.path", sums, fails=True)
+    assert "10 examples" in cli("eval", learned / "run", "--data.path", sums, "--data.shape", "question-answer")
     other = shutil.copytree(learned / "model", tmp_path / "other")
     (other / "config.json").write_text((other / "config.json").read_text().replace("1e-06", "1e-05"))
     assert "not those that were trained on" in cli("generate", learned / "exported", "--model", other, "--prompt", "a")
