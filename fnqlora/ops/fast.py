@@ -18,6 +18,8 @@ from fnqlora.ops import native
 
 KERNELS = ("nf4", "matmul", "norm", "gate", "rope", "dropout")  # in C or Triton
 ATTENTION = ("C attention", "flash attention", "efficient attention", "Triton attention", "fused tiles")
+SPECIAL = ("grouped matmul", "fla")  # for experts, and for linear attention
+PATHS = (*KERNELS, *ATTENTION, *SPECIAL)
 
 _off: set[tuple[str, str]] = set()  # a device's type, and a path that was found not to work on this machine
 _instead: contextvars.ContextVar[set[tuple[str, str]]] = contextvars.ContextVar("off")
@@ -52,7 +54,7 @@ def turn_off(paths: Iterable[str], device: torch.device) -> None:
 def only(*paths: str, device: torch.device) -> Iterator[None]:
     """Allow these paths and no others for a while, in this thread, which therefore runs its own backward passes."""
     elsewhere = {entry for entry in _instead.get(_off) if entry[0] != device.type}
-    token = _instead.set(elsewhere | {(device.type, path) for path in (*KERNELS, *ATTENTION) if path not in paths})
+    token = _instead.set(elsewhere | {(device.type, path) for path in PATHS if path not in paths})
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield

@@ -9,16 +9,18 @@ import triton
 import triton.language as tl
 
 from fnqlora.ops.attention import kernels_triton as attention
+from fnqlora.ops.grouped import kernels_triton as grouped
 
 _WEIGHTS_PER_PROGRAM, _COLUMNS_PER_PROGRAM = 4096, 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first"])
 def decode(
-    codes, scalers, factors, mean, levels, out, blocks, BLOCK: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr
-):
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)  # a row is one block
-    live = row < blocks
+    codes, scalers, factors, mean, levels, out, first, blocks,
+    BLOCK: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row, live = first + place, place < blocks  # a row is one block
     scaler = tl.load(scalers + row, mask=live, other=0).to(tl.float32)
     factor = tl.load(factors + row // GROUP, mask=live, other=1.0).to(tl.float32)
     scale = tl.div_rn(scaler, factor) + tl.load(mean).to(tl.float32)  # `/` would round differently
@@ -26,7 +28,7 @@ def decode(
     offsets = row[:, None] * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
     byte = tl.load(codes + offsets, mask=live[:, None], other=0).to(tl.int32)
     values = tl.interleave(tl.load(levels + (byte >> 4)), tl.load(levels + (byte & 15))) * scale[:, None]
-    tl.store(out + row[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], values, mask=live[:, None])
+    tl.store(out + place[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], values, mask=live[:, None])
 
 
 @triton.jit
@@ -123,6 +125,8 @@ def dropout_backward(grad, seeds, out, width, copies: tl.constexpr, threshold, g
 
 def configure(name: str, grid: Any, args: Sequence[Any]) -> tuple[Any, tuple[int, ...], dict[str, int]]:
     """The kernel of a call, its grid, and its tiling."""
+    if name.startswith("grouped_"):
+        return getattr(grouped, name), grid, {"num_warps": 4, "num_stages": 3}
     if isinstance(grid, tuple):
         return getattr(attention, name), grid, {"num_warps": 4, "num_stages": 2}
     kernel, rows = globals()[name], grid

@@ -11,10 +11,12 @@ from fnqlora.ops.formats import FORMATS, Frozen, dense
 Stack = Sequence[tuple[Frozen, int]]  # weights with rows of one length, and how many rows each has
 
 
-def forward(x: Tensor, weights: Stack, u: Tensor | None = None, bs: Sequence[Tensor | None] = ()) -> Tensor:
+def forward(
+    x: Tensor, weights: Stack, u: Tensor | None = None, bs: Sequence[Tensor | None] = (), out: Tensor | None = None
+) -> Tensor:
     """`x @ W.T` for each weight, side by side. To one that has a `b`, the next of `u`'s matrices @ `b.T` is added."""
     widths = [rows for _, rows in weights]
-    out = x.new_empty(x.shape[0], sum(widths))
+    out = x.new_empty(x.shape[0], sum(widths)) if out is None else out
     if matmul_cpu.supports(x, weights, x.shape[1], 0 if u is None else u.shape[2]):
         matmul_cpu.forward(x, weights, u, bs or [None] * len(widths), out)
         return out
@@ -62,13 +64,15 @@ def slabs(weights: Stack, columns: int, dtype: torch.dtype) -> Iterator[tuple[sl
     if device.type != "cpu" and all(weight.format != dense.NAME for weight, _ in weights):
         stacked = torch.empty(sum(sizes), dtype=dtype, device=device)
         for (weight, _), own in zip(weights, stacked.split_with_sizes(sizes), strict=True):
-            FORMATS[weight.format].decode_into(weight.parts, own)
+            FORMATS[weight.format].decode_into(weight.parts, own, weight.first * columns)
         yield slice(0, sum(sizes) // columns), stacked.view(-1, columns)
         return
 
     start = 0
     for weight, rows in weights:
-        for slab in FORMATS[weight.format].slabs(weight.parts, rows, columns, dtype):
+        for slab in FORMATS[weight.format].slabs(
+            weight.parts, range(weight.first, weight.first + rows), columns, dtype
+        ):
             yield slice(start, start + slab.shape[0]), slab
             start += slab.shape[0]
 

@@ -67,4 +67,4 @@ def _usable(x: Tensor) -> bool:
 
 
 def _fields(weight: Frozen) -> tuple[Any, ...]:
-    return FORMATS[weight.format].cpu_kernel_arguments(weight.parts)
+    return *FORMATS[weight.format].cpu_kernel_arguments(weight.parts), weight.first

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnqlora.ops import fast, formats, linear, native, rowwise
+from fnqlora.ops import delta_rule, fast, formats, grouped, linear, native, rowwise
 from fnqlora.ops.attention import BACKENDS, Layout, attention
 from fnqlora.ops.attention.problem import describe
+from fnqlora.ops.grouped import at_once
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _CPU = torch.device("cpu")
@@ -37,6 +38,10 @@ def applies(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
     if path in BACKENDS:
         q, layout = torch.empty(0, size.heads, size.head_dim, dtype=dtype, device=device), _layout(size, _CPU)
         return BACKENDS[path].supports(q, q, describe(*layout[:2], 1.0, size.window, size.softcap))
+    if path == at_once.NAME:
+        return at_once.runs_on(device)
+    if path == delta_rule.NAME:
+        return delta_rule.suits_fla(device, dtype) and delta_rule.has_fla()
     if path == "fused tiles":
         return on_cpu and not size.softcap
     if path == "matmul":
@@ -63,10 +68,15 @@ def compare(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
     return Verdict(worst, None if worst <= TOLERANCES[dtype] else f"its relative error is {worst:.2g}")
 
 
-def failures(sizes: list[Size], device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, str]]:
-    """Of the paths that are on, and that inputs like these would take, those that fail, and why."""
+def failures(
+    sizes: list[Size], special: list[str], device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[str, str]]:
+    """Of the paths that are on, and that inputs like these would take, those that fail, and why.
+
+    `special` are those of `fast.SPECIAL` that the model has a use for.
+    """
     first_choices = (next((p for p in fast.ATTENTION if _taken(p, size, device, dtype)), None) for size in sizes)
-    cases = [(path, Size()) for path in fast.KERNELS if _taken(path, Size(), device, dtype)]
+    cases = [(path, Size()) for path in (*fast.KERNELS, *special) if _taken(path, Size(), device, dtype)]
     cases += [(path, size) for path, size in zip(first_choices, sizes, strict=True) if path]
     for path, size in cases:
         if failure := compare(path, size, device, dtype).failure:
@@ -113,8 +123,26 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
         seeds = (torch.arange(1, 2 * tokens + 1).view(2, tokens) * 2654435761 % 2**32).to(x.device)
         return lambda x: rowwise.dropout(x, seeds, 0.1), [x]
 
-    def encoded(format: formats.Format) -> Tensor:
-        return formats.map_parts(lambda part: part.to(x.device), format.encode(draw(width, width).cpu(), x.dtype))
+    if path == delta_rule.NAME:
+
+        def scan(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+            inputs = delta_rule.Inputs(q, k, v, -0.1 * decay.float().exp(), beta.sigmoid())
+            return delta_rule.scan(inputs, list(accumulate(size.lengths, initial=0)))[0]
+
+        return scan, [*(draw(tokens, heads, dim) for _ in range(3)), *(draw(tokens, heads) for _ in range(2))]
+
+    def encoded(format: formats.Format, copies: int = 1) -> Tensor:
+        weight = draw(copies * width, width).cpu()
+        return formats.map_parts(lambda part: part.to(x.device), format.encode(weight, x.dtype))
+
+    if path == at_once.NAME:  # an expert for each example, and one with no rows
+        bounds = torch.tensor([0, *accumulate(size.lengths, initial=0)], dtype=torch.int32, device=x.device)
+        stacks = [formats.frozen(encoded(format, len(bounds) - 1)) for format in formats.FORMATS.values()]
+
+        def experts(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+            return torch.cat([grouped.project(x, bounds, stack, width, a / 8, b) for stack in stacks])
+
+        return experts, [x, draw(len(bounds) - 1, 8, width), draw(len(bounds) - 1, width, 8)]
 
     if path in formats.FORMATS:  # its decoder
         leaf = encoded(formats.FORMATS[path])

@@ -47,7 +47,7 @@ def kernels():
         payload = nf4.unwrap(nf4.encode(torch.randn(shape, generator=torch.Generator().manual_seed(0))))
         for dtype in torch.float32, torch.float16:
             out, blocks = torch.empty(payload.size, dtype=dtype), len(payload.scalers)
-            launch("decode", blocks, *payload, nf4.levels(CPU), out, blocks, payload.block, payload.group)
+            launch("decode", blocks, *payload, nf4.levels(CPU), out, 0, blocks, payload.block, payload.group)
             assert torch.equal(out, nf4.decode(payload, torch.empty_like(out)))
 
     cases = [(path, verify.Size((3,), width, 70, dim)) for path in TRITON[:4] for width, dim in ((50, 24), (1100, 64))]

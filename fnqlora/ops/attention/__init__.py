@@ -28,15 +28,17 @@ class Layout(NamedTuple):
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int = 0, softcap: float = 0.0
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int = 0, softcap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """Attention of (tokens, heads, dim) tensors; `k` and `v` may have fewer heads.
 
     A query sees `window` keys, its own included, and scores are capped at `softcap`. 0 turns either off.
+    `sinks` is a frozen score for each head, which joins every softmax and has no value.
     """
     if traced(q):
-        return _Opaque.apply(q, k, v, *layout, scale, window, softcap)[0]
-    return _Direct.apply(q, k, v, *layout, scale, window, softcap)
+        return _Opaque.apply(q, k, v, *layout, scale, window, softcap, sinks)[0]
+    return _Direct.apply(q, k, v, *layout, scale, window, softcap, sinks)
 
 
 def _backend(q: Tensor, v: Tensor, problem: Problem) -> Any:
@@ -53,11 +55,16 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, rows: Tensor) -> list[Tensor]:
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, bounds: Tensor, rows: Tensor,
-    scale: float, window: int, softcap: float,
+    scale: float, window: int, softcap: float, sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output, and the scores' log-sum-exp as (heads, tokens)."""
     problem = describe(host_bounds, bounds, scale, window, softcap)
-    return _backend(q, v, problem).forward(*_operands(q, k, v, rows), problem)
+    out, lse = _backend(q, v, problem).forward(*_operands(q, k, v, rows), problem)
+    if sinks is None:
+        return out, lse
+    # Backward needs no change: it works the weights out from this log-sum-exp, and their mean from this output.
+    total = torch.logaddexp(lse, sinks.float()[:, None])
+    return out.mul_((lse - total).exp().T[:, :, None]), total
 
 
 def _backward(
@@ -94,12 +101,12 @@ class _Direct(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         out, lse = _forward(*inputs)
         ctx.save_for_backward(out, lse, *inputs[:3])
-        ctx.rest = inputs[3:]
+        ctx.rest = inputs[3:-1]
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *in_backward(_backward, grad, *ctx.saved_tensors, *ctx.rest), None, None, None, None, None, None
+        return *in_backward(_backward, grad, *ctx.saved_tensors, *ctx.rest), *[None] * 7
 
 
 class _Opaque(torch.autograd.Function):
@@ -108,16 +115,16 @@ class _Opaque(torch.autograd.Function):
     @staticmethod
     def forward(
         q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, bounds: Tensor, rows: Tensor,
-        scale: float, window: int, softcap: float,
+        scale: float, window: int, softcap: float, sinks: Tensor | None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        return _forward_op(q, k, v, host_bounds, bounds, rows, scale, window, softcap)
+        return _forward_op(q, k, v, host_bounds, bounds, rows, scale, window, softcap, sinks)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(*output, *inputs[:6])
-        ctx.settings = inputs[6:]
+        ctx.settings = inputs[6:-1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
         dq, dk, dv = in_backward(_backward_op, grad, *ctx.saved_tensors, *ctx.settings)
-        return dq, dk, dv, None, None, None, None, None, None
+        return dq, dk, dv, None, None, None, None, None, None, None

@@ -61,10 +61,10 @@ static void fill_from_columns(Line panel[][DEPTH], const Weight *w, int64_t at, 
 }
 
 /* W's rows are a multiple of 64 long, and there are a multiple of 16 of them. Its group is a power of two.
-   u is (rows, rank) and v is (rank, width). */
+   It begins at the row `top` of the data. u is (rows, rank) and v is (rank, width). */
 void matmul(int64_t threads, int64_t rows, int64_t inner, int64_t width, const float *x, int64_t x_stride,
             const uint8_t *data, const int8_t *scalers, const float *factors, const float *mean, int64_t group,
-            const float *levels, int64_t transpose, int64_t rank, const float *u, int64_t u_stride,
+            const float *levels, int64_t top, int64_t transpose, int64_t rank, const float *u, int64_t u_stride,
             const float *v, int64_t v_stride, int64_t v_step, float *out, int64_t out_stride, int64_t accumulate) {
     const Weight w = {
         data, scalers, factors, mean ? *mean : 0, __builtin_ctzll(group),
@@ -88,8 +88,8 @@ void matmul(int64_t threads, int64_t rows, int64_t inner, int64_t width, const f
         for (int64_t start = 0; start < inner; start += DEPTH) {
             const int depth = MIN(DEPTH, inner - start);
             for (int j = 0; j < 2 * strips && transpose; j++)
-                fill_from_rows(panel[j / 2], j % 2, &w, (column + 8 * j) * inner + start, inner, depth);
-            if (!transpose) fill_from_columns(panel, &w, start * width + column, width, depth);
+                fill_from_rows(panel[j / 2], j % 2, &w, (top + column + 8 * j) * inner + start, inner, depth);
+            if (!transpose) fill_from_columns(panel, &w, (top + start) * width + column, width, depth);
 
             for (int64_t row = first; row < last; row += TILE_ROWS)
                 for (int s = 0; s < strips; s++) {

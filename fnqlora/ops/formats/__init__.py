@@ -28,11 +28,11 @@ class Format(Protocol):
     def wrap(self, parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         """The inverse of `unwrap`, without a copy."""
 
-    def slabs(self, parts: Sequence[Tensor], rows: int, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
-        """Dense runs of rows that cover the weight. `x @ W.T` and `g @ W` are computed a slab at a time."""
+    def slabs(self, parts: Sequence[Tensor], rows: range, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Dense runs that cover those rows. `x @ W.T` and `g @ W` are computed a slab at a time."""
 
-    def decode_into(self, parts: Sequence[Tensor], out: Tensor) -> None:
-        """Write all the values into the flat `out`. A GPU multiplies by several weights at once in this way."""
+    def decode_into(self, parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
+        """Fill the flat `out` with values, from the flat index `start`, which is that of a row's first."""
 
     def fits_cpu_kernel(self, parts: Sequence[Tensor]) -> bool:
         """Whether `c/matmul.h` multiplies straight from the parts."""
@@ -52,6 +52,7 @@ class Frozen(NamedTuple):
 
     format: str
     parts: Sequence[Tensor]
+    first: int = 0  # the row of the parts at which it begins, as one expert's does in their stack
 
 
 def of(leaf: Tensor) -> Format:

@@ -29,15 +29,17 @@ def wrap(parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     return parts[0]
 
 
-def slabs(parts: Sequence[Tensor], rows: int, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    (weight,) = parts
+def slabs(parts: Sequence[Tensor], rows: range, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
+    (whole,) = parts
+    weight = whole if len(rows) == whole.shape[0] else whole[rows.start : rows.stop]
     if weight.dtype == dtype:
-        return iter(parts)
+        return iter([weight])
     return (slab.to(dtype) for slab in weight.split(max(1, _SLAB // columns)))
 
 
-def decode_into(parts: Sequence[Tensor], out: Tensor) -> None:
-    out.view(parts[0].shape).copy_(parts[0])
+def decode_into(parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
+    rows = out.view(-1, parts[0].shape[1])
+    rows.copy_(parts[0].narrow(0, start // rows.shape[1], len(rows)))
 
 
 def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:

@@ -54,8 +54,9 @@ class Payload(NamedTuple):
 
     def scales(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Of a run of blocks, as a column."""
-        factors = self.factors.float()[:, None].expand(-1, self.group).reshape(-1)
-        return (self.scalers[start:stop] / factors[start:stop] + self.mean)[:, None]
+        scalers = self.scalers[start:stop]
+        groups = torch.arange(start, start + len(scalers), device=scalers.device) // self.group
+        return (scalers / self.factors.float()[groups] + self.mean)[:, None]
 
 
 def unwrap(weight: NF4Tensor) -> Payload:
@@ -121,20 +122,23 @@ def encode(weight: Tensor, dtype: torch.dtype | None = None) -> NF4Tensor:
     return result
 
 
-def decode_into(parts: Sequence[Tensor], out: Tensor) -> None:
+def decode_into(parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
     payload = Payload(*parts)
-    if payload.size == len(out):
-        decode(payload, out)
-    else:  # It was padded.
-        out.copy_(decode(payload, out.new_empty(payload.size))[: len(out)])
+    block = payload.block
+    first, skipped = divmod(start, block)
+    if not skipped and not len(out) % block:
+        decode(payload, out, first)
+    else:
+        whole_blocks = out.new_empty(-(-(skipped + len(out)) // block) * block)
+        out.copy_(decode(payload, whole_blocks, first)[skipped : skipped + len(out)])
 
 
 def decode(payload: Payload, out: Tensor, first: int = 0) -> Tensor:
     """Fill the flat `out` with whole blocks, from the block `first` on."""
     device, block = out.device, payload.block
     blocks = out.numel() // block
-    if not out.is_cpu and not first and fast.usable("nf4", device, out.dtype):
-        fast.launch("decode", blocks, *payload, levels(device), out, blocks, block, payload.group)
+    if not out.is_cpu and fast.usable("nf4", device, out.dtype):
+        fast.launch("decode", blocks, *payload, levels(device), out, first, blocks, block, payload.group)
     elif out.is_cpu and fast.usable("nf4", device, torch.float32) and fits_cpu_kernel(payload):
         wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
         native.launch("decode", blocks, *payload, payload.group, _pairs(device), first, wide)
@@ -158,15 +162,14 @@ def cpu_kernel_arguments(parts: Sequence[Tensor]) -> tuple[Any, ...]:
     return *parts, scalers.numel() // factors.numel(), levels(codes.device)
 
 
-def slabs(parts: Sequence[Tensor], rows: int, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
+def slabs(parts: Sequence[Tensor], rows: range, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
     """One on a GPU, and cache-sized ones on the CPU."""
-    payload = Payload(*parts)
-    block, device = payload.block, payload.codes.device
-    step = max(1, _SLAB // (columns * block)) * block if device.type == "cpu" else rows  # each starts on a block
-    for start in range(0, rows, step):
-        size = min(step, rows - start) * columns
-        out = torch.empty(-(-size // block) * block, dtype=dtype, device=device)
-        yield decode(payload, out, start * columns // block)[:size].view(-1, columns)
+    block, device = Payload(*parts).block, parts[0].device
+    step = max(1, _SLAB // (columns * block)) * block if device.type == "cpu" else len(rows)  # in whole blocks
+    for start in rows[::step]:
+        out = torch.empty(min(step, rows.stop - start) * columns, dtype=dtype, device=device)
+        decode_into(parts, out, start * columns)
+        yield out.view(-1, columns)
 
 
 def _look_up(codes: Tensor, scales: Tensor, out: Tensor) -> None:
