@@ -20,7 +20,7 @@ from .core.step import train_step as train_step
 from .core.step import value_and_grad as value_and_grad
 from .errors import UserError as UserError
 from .io.adapter import load_adapter as load_adapter
-from .io.adapter import save_adapter as save_adapter
+from .io.adapter_writer import save_adapter as save_adapter
 from .io.checkpoint import restore_state as restore_state
 from .io.checkpoint import save_state as save_state
 from .io.load import load as load

@@ -19,6 +19,7 @@ foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
 foreach_div, foreach_div_ = torch._foreach_div, torch._foreach_div_
 foreach_lerp, foreach_addcmul_ = torch._foreach_lerp, torch._foreach_addcmul_
 foreach_sqrt, foreach_norm = torch._foreach_sqrt, torch._foreach_norm
+foreach_copy_ = torch._foreach_copy_
 flatten_and_join = _flatten_dense_tensors
 
 # The kernels behind scaled_dot_product_attention, which gives no log-sum-exp and takes no packed examples.
@@ -98,3 +99,23 @@ def mark_dynamic(x: Tensor, dim: int) -> None:
 
 def is_compiler_error(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def gate_experts(experts: Any, rows: Tensor) -> Tensor:
+    """What a family's experts do between their two projections."""
+    return experts._apply_gate(rows)
+
+
+def has_plain_gate(experts: Any) -> bool:
+    """Whether that is `act_fn(first half) * second half`."""
+    return type(experts)._apply_gate.__name__ == "_default_apply_gate"
+
+
+def normalize_experts(experts: Any, rows: Tensor, owners: Tensor) -> Tensor:
+    """What those with `has_post_expert_norm` do after the second."""
+    return experts._apply_post_expert_norm(rows, owners)
+
+
+def kept_in_float32(model: Any) -> list[str]:
+    """Patterns for the weights that transformers loads in float32 whatever the model's dtype."""
+    return list(model._keep_in_fp32_modules_strict or ())

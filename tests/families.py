@@ -24,6 +24,11 @@ LLAMA3 |= {"original_max_position_embeddings": 16}
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 3.0, 6.0, 9.0]}
 GEMMA = {"head_dim": 8, "sliding_window": 6}
 ALTERNATING = ["sliding_attention", "full_attention"]
+LINEAR = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
+LINEAR |= {"linear_value_head_dim": 12, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# Twelve experts, since files number them past 9, and a width of which two do not make the hidden size.
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+LOCAL_EXPERTS = {"num_local_experts": 12, "num_experts_per_tok": 2}
 
 # Examples in the tests have 2 to 20 tokens: on both sides of the windows, and of long RoPE's switch.
 FAMILIES = {
@@ -49,18 +54,34 @@ FAMILIES = {
         | {"num_hidden_layers": 4, "layer_types": ALTERNATING * 2, "num_kv_shared_layers": 2, "global_head_dim": 16}
         | {"vocab_size_per_layer_input": 259, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 3.0},
     ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA
+        | {"layer_types": ALTERNATING, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+    ),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 16}),
-    "qwen3.5": (
-        "qwen3_5_text",
-        {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
-        | {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    ),
+    "qwen3.5": ("qwen3_5_text", LINEAR),
     "granite": (
         "granite",
         {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
     ),
 }
+MIXTURES = {
+    "mixtral": ("mixtral", LOCAL_EXPERTS | {"sliding_window": 6}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", LINEAR | EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "granite-moe": ("granitemoe", LOCAL_EXPERTS | FAMILIES["granite"][1] | {"tie_word_embeddings": True}),
+    "gpt-oss": ("gpt_oss", LOCAL_EXPERTS | GEMMA | {"swiglu_limit": 1.0}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "n_group": 3, "topk_group": 2}
+        | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 16}
+        | {"q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12},
+    ),
+}
+FAMILIES |= MIXTURES
 # These go through the check at load.
 OTHERS = {
     "cohere": ("cohere", {"logit_scale": 0.25}),
@@ -68,6 +89,8 @@ OTHERS = {
     "phi": ("phi", {}),
     "olmo2": ("olmo2", {}),
     "bloom": ("bloom", {}),
+    "qwen3-next": ("qwen3_next", LINEAR | EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
 }
 
 
@@ -93,6 +116,9 @@ def save_config(config, folder, dtype=torch.float32, **options):
         model = transformers.AutoModelForCausalLM.from_config(config)
         for p in model.parameters():
             p.data = torch.randn_like(p) * p.shape[-1] ** -0.5 if p.ndim > 1 else p + 0.2 * torch.randn_like(p)
+        for name, buffer in model.named_buffers():
+            if "correction_bias" in name:
+                buffer.normal_(0, 0.1)
     model.to(dtype).save_pretrained(folder, **options)
     fq.testing.tiny_tokenizer().save_pretrained(folder)
     return folder
@@ -107,4 +133,5 @@ def multimodal(name):
     if name == "gemma3":
         return transformers.Gemma3Config(text_config=config_of(name), vision_config=vision, mm_tokens_per_image=4)
     vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
-    return transformers.Qwen3_5Config(text_config=config_of(name).to_dict(), vision_config=vision)
+    kind = transformers.Qwen3_5MoeConfig if name in MIXTURES else transformers.Qwen3_5Config
+    return kind(text_config=config_of(name).to_dict(), vision_config=vision)

@@ -59,6 +59,11 @@ def stock(folder, base=None, attention="eager"):
         if isinstance(leaf, NF4Tensor):
             dense = leaf.get_original_weight().cpu()
             name = re.sub(r"^model\.layers", "model.language_model.layers", name) if sees else name
+            if name not in dict(model.named_parameters()):  # a stack of experts
+                stack = model.get_parameter(name.removesuffix(".weight")).data
+                stack = stack.mT if model.get_submodule(name.rsplit(".", 2)[0]).is_transposed else stack
+                stack.copy_(dense.view(stack.shape))
+                continue
             conv1d = hasattr(model.get_submodule(name.removesuffix(".weight")), "nf")
             model.get_parameter(name).data.copy_(dense.T if conv1d else dense)
     return model
@@ -83,6 +88,18 @@ def peft_leaves(model):
         return name.replace("lora_embedding_", "lora_").removesuffix("_vector")
 
     return {rename(name): p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def peft_gradients(model):
+    """Under our names, and in our shapes."""
+    grads = {name: p.grad for name, p in peft_leaves(model).items()}
+    for name, module in model.base_model.model.named_modules():
+        if getattr(module, "num_experts", 1) > 1 and hasattr(module, "parameter_name"):
+            a, b, count = grads.pop(f"{name}.lora_A"), grads.pop(f"{name}.lora_B"), module.num_experts
+            name = f"{name.replace('.base_layer', '')}.{module.parameter_name}"
+            grads[f"{name}.lora_A"] = a.view(count, -1, a.shape[1])
+            grads[f"{name}.lora_B"] = b.view(len(b), -1, count).permute(2, 0, 1)
+    return grads
 
 
 def stock_logits(model, sequences):

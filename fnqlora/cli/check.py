@@ -78,8 +78,8 @@ def _results(device: torch.device) -> Iterator[Result]:
     usual = load.choose_dtype("auto", device, transformers.LlamaConfig())
     dtypes = list(dict.fromkeys([usual, torch.float16, torch.float32]))
     for dtype in dtypes:
-        for path in (*fast.KERNELS, *fast.ATTENTION):
-            candidates = _KERNEL_SIZES if path in fast.KERNELS else _ATTENTION_SIZES
+        for path in fast.PATHS:
+            candidates = _ATTENTION_SIZES if path in fast.ATTENTION else _KERNEL_SIZES
             if sizes := [size for size in candidates if verify.applies(path, size, device, dtype)]:
                 yield _guarded(f"{path}, {_name(dtype)}", _path, path, sizes, device, dtype, dtype == usual)
     for dtype in dtypes:

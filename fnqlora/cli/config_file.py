@@ -14,7 +14,7 @@ from fnqlora.cli.flags import DataFlags, Source
 from fnqlora.errors import UserError
 
 _NULL = "tag:yaml.org,2002:null"
-_NOT_IN_FILES = ("config", "given")
+_NOT_IN_FILES = ("config", "given", "rank_pattern", "alpha_pattern", "trainable_tokens", "vocab_size")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -101,6 +101,6 @@ def _nearest(name: str, kind: Any, prefix: str) -> str:
     def likeness(candidate: str) -> float:
         return max(difflib.SequenceMatcher(None, name, x).ratio() for x in (candidate, candidate.rpartition(".")[2]))
 
-    best = max((candidate for candidate in known if candidate not in _NOT_IN_FILES), key=likeness)
+    best = max((candidate for candidate in known if candidate.rpartition(".")[2] not in _NOT_IN_FILES), key=likeness)
     section, _, inner = best.partition(".")
     return f"Did you mean {prefix}{best}" + (f", written as {section}: {{{inner}: ...}}?" if inner else "?")

@@ -6,7 +6,7 @@ from fnqlora.cli import values
 from fnqlora.cli.flags import ExportFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.errors import UserError
-from fnqlora.io.adapter import write_adapter
+from fnqlora.io.adapter_writer import write_adapter
 from fnqlora.io.merge import save_merged
 from fnqlora.io.tokenizer import stop_tokens
 

@@ -26,6 +26,10 @@ RECORDS = {"train": record.NAME, "sweep": "sweep.json"}  # where each command th
 class LoraFlags(LoraConfig):
     """The adapter: y = W x + (alpha / rank) B A x."""
 
+    rank_pattern: Suppress[Any] = ()  # These four come from an adapter, from --add-tokens, or from Python.
+    alpha_pattern: Suppress[Any] = ()
+    trainable_tokens: Suppress[Any] = ()
+    vocab_size: Suppress[int | None] = None
     init_from: str | None = None
     """Start from this PEFT adapter or finished run. Its rank, alpha, targets and kind are used."""
 
@@ -88,6 +92,8 @@ class _Inputs:
     random_weights: bool = False
     """Use the model's true shapes with random values and no download. For benchmarks and dry runs."""
     lora: LoraFlags = dataclasses.field(default_factory=LoraFlags)
+    add_tokens: tuple[str, ...] = ()
+    """Special tokens to add to the tokenizer, or that it has. Their rows of the embedding and the head are trained."""
     data: DataFlags = dataclasses.field(default_factory=DataFlags)
     loss: str = "sft"
     """sft is cross-entropy on the targets. dpo needs prompt/chosen/rejected data. FILE.py:NAME is your own loss_fn."""
@@ -123,6 +129,8 @@ class TrainFlags(FitConfig, _Inputs):
         require_positive(dpo_beta=self.dpo_beta)
         if self.loss not in ("sft", "dpo") and not all(self.loss.rpartition(":")):
             raise UserError(f"--loss is {self.loss!r}. Pass sft, dpo, or FILE.py:NAME for a function of your own.")
+        if blank := [token for token in self.add_tokens if not token.strip() or SURROGATE.search(token)]:
+            raise UserError(f"--add-tokens has {blank[0]!r}. Pass tokens of visible text, in quotes, such as '<tool>'.")
         if self.resume and self.out is None:
             raise UserError("--resume needs --out, the folder of the run to continue.")
 

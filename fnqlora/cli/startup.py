@@ -15,6 +15,8 @@ CONSOLE = Console(spell=as_flags)
 
 def start(device_name: str = "cpu", deterministic: bool = False) -> torch.device:
     transformers.logging.set_verbosity_error()
+    # This one says when a recurrent layer of transformers' own lacks its fast kernel.
+    transformers.logging.get_logger("transformers.integrations.hub_kernels").setLevel(transformers.logging.WARNING)
     process.keep_freed_memory()
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

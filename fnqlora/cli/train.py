@@ -21,6 +21,7 @@ from fnqlora.cli.flags import TrainFlags
 from fnqlora.core.checks import check_length
 from fnqlora.data import report, task
 from fnqlora.io import load
+from fnqlora.io.adapter import adapter_folder
 from fnqlora.io.tokenizer import saved_template
 from fnqlora.runs import metrics
 from fnqlora.runs.record import Record, notes_of
@@ -100,7 +101,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
 
 
 def _compare_with_its_start(flags: TrainFlags, start: Path, dataset: data.Dataset, run: Run) -> None:
-    notes, folder = notes_of(start), start / "adapter" if (start / "adapter").is_dir() else start
+    notes, folder = notes_of(start), adapter_folder(start)
     if notes.get("random_weights") and not flags.random_weights:
         run.console.warn(f"{start} was trained on RANDOM WEIGHTS.")
     if notes.get("quantize") not in (None, flags.quantize):

@@ -15,7 +15,7 @@ from fnqlora.console import Console
 from fnqlora.data import loading, mixture
 from fnqlora.errors import UserError
 from fnqlora.io import hub, load, tokenizer
-from fnqlora.io.adapter import load_adapter
+from fnqlora.io.adapter import adapter_folder, load_adapter
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model, with_lora
 from fnqlora.ops.ranks import Ranks
@@ -55,16 +55,24 @@ def adapter(all_flags: TrainFlags, model: Model) -> tuple[Model, TensorDict | No
     """The model with this run's adapter settings, and the adapter to start from, if there is one."""
     flags = all_flags.lora
     asked = with_lora(model, LoraConfig(**settings.fields_of(flags, LoraConfig)))
+    added = model_tokenizer(all_flags).convert_tokens_to_ids(list(all_flags.add_tokens)) if all_flags.add_tokens else []
     if flags.init_from is None:
-        return asked, None
+        return with_lora(asked, dataclasses.replace(asked.lora, trainable_tokens=added)) if added else asked, None
     model, start = load_adapter(flags.init_from, model)
-    for name in "rank", "alpha", "targets", "dora", "rslora":
+    for name in "rank", "alpha", "targets", "dora", "rslora", "modules_to_save", "ensure_weight_tying":
         own, stored = (_resolved(each)[name] for each in (asked, model))
         given = f"lora.{name}" in all_flags.given or getattr(flags, name) != getattr(LoraConfig(), name)
         if given and getattr(flags, name) is not None and own != stored:
             raise UserError(
                 f"--lora.{name} is {getattr(flags, name)}, but the adapter in {flags.init_from} has "
                 f"{getattr(model.lora, name) or stored}. Leave the flag out."
+            )
+    trained = model.trained_rows.get(model.skeleton.embedding)
+    for text, token in zip(all_flags.add_tokens, added, strict=True):
+        if trained is None or token not in trained.tokens:
+            raise UserError(
+                f"--add-tokens has {text!r}, whose rows the adapter in {flags.init_from} does not train. "
+                "Merge that adapter with fnqlora export, and pass the result as --model."
             )
     return with_lora(model, dataclasses.replace(model.lora, dropout=flags.dropout)), start
 
@@ -83,12 +91,16 @@ def fit_config(flags: TrainFlags) -> FitConfig:
 
 
 def model_tokenizer(flags: TrainFlags) -> Any:
+    """With the tokens that the starting adapter added, and then those of the flag."""
     name = hub.canonical(flags.model)
-    return (
-        tokenizer.tokenizer_at_hand(name)
-        if flags.random_weights
-        else tokenizer.load_tokenizer(name, revision=flags.revision)
-    )
+    if flags.random_weights:
+        own = tokenizer.tokenizer_at_hand(name)
+    else:
+        own = tokenizer.load_tokenizer(name, revision=flags.revision)
+    if flags.lora.init_from and (folder := adapter_folder(Path(flags.lora.init_from))).is_dir():
+        tokenizer.adopt_tokens(own, folder)
+    own.add_tokens(list(flags.add_tokens), special_tokens=True)
+    return own
 
 
 def datasets(
@@ -135,4 +147,6 @@ def trained(flags: RunFlags) -> Trained:
 
 
 def _resolved(model: Model) -> dict[str, Any]:
-    return dataclasses.asdict(model.lora) | {"alpha": model.lora.effective_alpha, "targets": model.targets}
+    whole = {table for table, rows in model.trained_rows.items() if isinstance(rows.tokens, range)}
+    resolved = {"alpha": model.lora.effective_alpha, "targets": model.targets, "modules_to_save": whole}
+    return dataclasses.asdict(model.lora) | resolved

@@ -21,7 +21,7 @@ def checked_batch(batch: Batch) -> Batch:
 
 
 def check_tokens(model: Model, tokens: Tensor) -> None:
-    vocabulary = model.skeleton.head_shape[0]
+    vocabulary = model.vocab_size
     if tokens.is_cpu and (largest := int(tokens.max())) >= vocabulary:
         raise UserError(
             f"Token {largest} is outside the vocabulary of {model.name}, which has {vocabulary} entries. "

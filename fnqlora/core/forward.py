@@ -7,11 +7,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora import compat
-from fnqlora.core import adapted_head, keys, operands
+from fnqlora.core import keys, operands
 from fnqlora.core.batch import Batch
 from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_batch, checked_lora
 from fnqlora.errors import UserError
-from fnqlora.models import backbone, layers, seam
+from fnqlora.models import backbone, head, layers, seam
 from fnqlora.models.base import Base, PlainBase
 from fnqlora.models.model import Model
 from fnqlora.ops import hashing, logprobs
@@ -39,20 +39,21 @@ def token_logprobs(
     The head runs on the targets alone, in chunks. `batch.target_examples` says whose each one is.
     """
     values, finish = _prepare(model, base, lora, batch, key)
-    skeleton, head = model.skeleton, model.skeleton.head
+    skeleton, site = model.skeleton, model.skeleton.head
     rows, targets = _to(model, batch.target_rows), _to(model, batch.target_tokens)
-    adapted, seeds = head.name in values.lora, values.seeds.get(head.name)
+    adapted = site.name in values.lora or model.vocab_size > skeleton.head_shape[0]
+    seeds = values.seeds.get(site.name)
 
     def from_head(weights: Mapping[str, Tensor]) -> Tensor:
-        tensors = seam.bind(values, head, weights)
+        tensors = seam.bind(values, site, weights)
         if adapted:
-            return adapted_head.target_logprobs(model, tensors, hidden, None if seeds is None else seeds[rows], targets)
+            return head.target_logprobs(model, tensors, hidden, None if seeds is None else seeds[rows], targets)
         weight, bias = tensors["weight"], tensors.get("bias")
         return logprobs.target_logprobs(hidden, weight, bias, targets, skeleton.logit_scale, skeleton.logit_softcap)
 
     with values.base.keep_gathered():
         hidden = _hidden(values, batch).index_select(0, rows)
-        result = values.base.use(head.name, from_head, in_backward=adapted)
+        result = values.base.use(site.name, from_head, in_backward=adapted)
     return finish(result) * _to(model, batch.target_weights)
 
 
@@ -99,7 +100,7 @@ def _prepare(
         check_tokens(model, batch.tokens)
         if model.skeleton.position_limit and model.device.type != "meta":  # The planner has lengths of its own.
             check_length(model, int(batch.positions.max()) + 1)
-    elif "Vmap" in transforms and not model.can_share_prefixes:
+    elif "Vmap" in transforms and (model.skeleton.recurrent or not model.can_share_prefixes):
         raise UserError(f"{model.name} cannot be vmapped over batches. Loop over them instead.")
     adapter, finish = operands.prepare(model, leaves)
     seeds = _seeds(model, batch, key) if key is not None and dropout else {}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fnqlora.core import keys, tree
 from fnqlora.core.checks import checked_base
+from fnqlora.models import vocabulary
 from fnqlora.models.base import Base
 from fnqlora.models.layers import Embedding
 from fnqlora.models.model import Model
@@ -21,6 +22,7 @@ def init_lora(key: Tensor, model: Model, base: TensorDict | Base) -> TensorDict:
 
     A linear layer has A uniform in +-1/sqrt(in) and B zero. An embedding has A zero and B normal.
     DoRA's magnitudes start as the norms of the base's rows.
+    Trained rows start as the base's, and new ones at their mean.
     """
     source, generator = checked_base(model, base), keys.generator(key)
     leaves = {name: torch.zeros(x.shape, dtype=x.dtype) for name, x in model.lora_shapes.items()}
@@ -40,13 +42,26 @@ def init_lora(key: Tensor, model: Model, base: TensorDict | Base) -> TensorDict:
             a, b = leaves[f"{name}.lora_A"], leaves[f"{name}.lora_B"]
             leaves[f"{name}.lora_magnitude"] = linear.row_norms(formats.frozen(weight), a, b)  # B A is still 0
 
-    for site in model.skeleton.sites if model.lora.dora else ():
-        source.use(site.name, functools.partial(set_magnitudes, site))
+    def set_rows(site: Site, weights: Mapping[str, Tensor]) -> None:
+        tokens = {"rows": model.trained_rows[site.name].tokens, "trained_bias": range(model.vocab_size)}
+        for slot, stored in ("rows", "weight"), ("trained_bias", "bias"):
+            if f"{site.name}.{slot}" in leaves:
+                table = weights[site.leaves[f"{site.name}.{stored}"]]
+                leaves[f"{site.name}.{slot}"] = vocabulary.starting_rows(table, tokens[slot]).to(model.device)
+
+    for site in model.skeleton.sites:
+        if model.lora.dora:
+            source.use(site.name, functools.partial(set_magnitudes, site))
+        if site.name in model.trained_rows:
+            source.use(site.name, functools.partial(set_rows, site))
     return source.place_adapter(tree.nest(leaves))
 
 
 def merge_(weight: Tensor, a: Tensor, b: Tensor, scale: float, magnitude: Tensor | None) -> None:
-    """Fold an adapter into a float32 (out, in) weight, in place."""
-    weight.addmm_(b, a, alpha=scale)
+    """Fold an adapter into a float32 (out, in) weight, or a stack of experts, in place."""
+    if a.ndim == 3:
+        weight.view(len(a), -1, weight.shape[1]).baddbmm_(b, a, alpha=scale)
+    else:
+        weight.addmm_(b, a, alpha=scale)
     if magnitude is not None:
         weight *= (magnitude / weight.norm(dim=1).clamp(min=1e-12))[:, None]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fnqlora.core import flat, loss_scaling
+from fnqlora.models.experts import ExpertLinear
 from fnqlora.models.layers import Linear
 from fnqlora.models.model import Model
 from fnqlora.models.seam import Operands
@@ -20,17 +21,20 @@ class Prepared(NamedTuple):
 
 
 def prepare(model: Model, leaves: Mapping[str, Tensor]) -> Prepared:
-    """A is multiplied by the adapter's scale. A linear layer's A and B take the model's dtype."""
+    """A is scaled, and a linear layer's A and B take the model's dtype. Experts do both for themselves."""
     layout = flat.layout(model, tuple(leaves))
     joined, finish = loss_scaling.enclose(model, layout.join(list(leaves.values())))
     for name, members in layout.members.items():
         module, slot = layout.places[members[0]]
-        if slot == "lora_A":
-            joined[name] = joined[name] * model.lora.scale
-        if slot != "lora_magnitude" and isinstance(model.skeleton.adaptable[module], Linear):
+        kind = model.skeleton.adaptable[module]
+        if slot == "lora_A" and not isinstance(kind, ExpertLinear):
+            joined[name] = joined[name] * model.configs[module].scale
+        if slot in ("lora_A", "lora_B") and type(kind) is Linear:
             joined[name] = joined[name].to(model.dtype)
 
     operands: dict[str, dict[str, Tensor]] = {}
     for (module, slot), operand in zip(layout.places, layout.split(joined), strict=True):
         operands.setdefault(module, {})[slot] = operand
+    for table, rows in model.trained_rows.items() if leaves else ():
+        operands.setdefault(table, {})["rows"] = operands[rows.owner]["rows"]
     return Prepared(operands, finish)

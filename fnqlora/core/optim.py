@@ -45,6 +45,8 @@ class _ShapeBlind:
     """An `update` that gives the same numbers when leaves whose names end alike are joined into one."""
 
     update: Callable[..., tuple[Any, Any]]
+    elementwise: bool = True
+    given_norm: Callable[[Tensor], GradientTransformation] | None = None  # if it would be, given its input's norm
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         return self.update(*args, **kwargs)
@@ -53,6 +55,13 @@ class _ShapeBlind:
 def ignores_shapes(optimizer: GradientTransformation) -> bool:
     """True of this module's optimizers and their chains. A user's own is always given the true leaves."""
     return isinstance(optimizer.update, _ShapeBlind)
+
+
+def in_parts(optimizer: GradientTransformation) -> Callable[[Tensor], GradientTransformation] | None:
+    """From the whole gradient's norm to an optimizer that can update some leaves at a time, if there is one."""
+    if not isinstance(optimizer.update, _ShapeBlind):
+        return None
+    return (lambda _: optimizer) if optimizer.update.elementwise else optimizer.update.given_norm
 
 
 # The names of these fields are stored in checkpoints.
@@ -80,7 +89,12 @@ def chain(*pieces: GradientTransformation) -> GradientTransformation:
     def init(params: Any) -> tuple[Any, ...]:
         return tuple(piece.init(params) for piece in pieces)
 
-    return GradientTransformation(init, _ShapeBlind(update) if all(map(ignores_shapes, pieces)) else update)
+    if not all(map(ignores_shapes, pieces)):
+        return GradientTransformation(init, update)
+    elementwise = [isinstance(piece.update, _ShapeBlind) and piece.update.elementwise for piece in pieces]
+    first = in_parts(pieces[0]) if pieces and all(elementwise[1:]) else None
+    given_norm = (lambda norm: chain(first(norm), *pieces[1:])) if first else None
+    return GradientTransformation(init, _ShapeBlind(update, all(elementwise), given_norm))
 
 
 def adamw(
@@ -105,7 +119,14 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
     """Shrink the updates, all by one factor, to a norm of at most `max_norm`."""
     if not max_norm > 0:
         raise UserError(f"max_norm is {max_norm}. Pass a positive number.")
-    return _stateless(lambda updates, _: scale(updates, (max_norm / global_norm(updates)).clamp(max=1)))
+
+    def given_norm(norm: Tensor) -> GradientTransformation:
+        return _stateless(lambda updates, _: scale(updates, (max_norm / norm).clamp(max=1)))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        return given_norm(global_norm(updates)).update(updates, state, params)
+
+    return GradientTransformation(lambda _: (), _ShapeBlind(update, False, given_norm))
 
 
 def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> GradientTransformation:

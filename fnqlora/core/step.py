@@ -15,6 +15,7 @@ from fnqlora.core import flat, keys, optim, tree
 from fnqlora.core.batch import Batch, pack, with_extras
 from fnqlora.core.checks import checked_batch, checked_lora
 from fnqlora.core.losses import LossFn, cross_entropy
+from fnqlora.core.update import update
 from fnqlora.errors import UserError
 from fnqlora.models.base import Base, differentiating, ranks_of
 from fnqlora.models.model import Model
@@ -69,6 +70,7 @@ def train_step(
     batches: Sequence[Batch],
     *,
     loss_fn: LossFn = cross_entropy,
+    donate: bool = False,
 ) -> tuple[TrainState, dict[str, Tensor]]:
     """One optimizer step over this rank's micro-batches. The new state and the metrics are global.
 
@@ -80,23 +82,38 @@ def train_step(
     If the loss, the gradient or the update is not finite, or there is no weight, the step is skipped: the
     adapter and the optimizer's state stay as they were. In float16, a gradient that overflows is first worked
     out again at a lower scale, which the metric `loss_scale` gives. Only that waits for the device.
+
+    With `donate`, as in JAX, the step may write the new state over `state`, which must not be used again. The numbers
+    are the same, in far less memory. It has no effect with an optimizer of your own, or on a sharded adapter.
     """
     ranks, batches = ranks_of(base), _listed(batches)
     with ranks.lockstep():
-        leaves = {name: x.detach().requires_grad_() for name, x in checked_lora(model, state.lora).items()}
-    layout, lora = flat.layout(model, tuple(leaves)), tree.nest(leaves)
-    key = keys.fold_in(state.key, state.step)
+        leaves = checked_lora(model, state.lora)
+    names, key = tuple(leaves), keys.fold_in(state.key, state.step)
+    layout = flat.layout(model, names)
+    joined = layout.join([x.detach() for x in leaves.values()])
+    del leaves
 
     def attempt(model: Model) -> tuple[dict[str, Tensor], flat.Joined]:
-        def contribution(batch: Batch) -> tuple[dict[str, Tensor], flat.Joined]:
+        """The gradient adds up in the `grad` of the joined leaves, so that there is never a second one."""
+        params = [x.detach().requires_grad_() for x in joined.values()]
+        with torch.enable_grad():
+            lora = tree.nest(dict(zip(names, layout.split(dict(zip(joined, params, strict=True))), strict=True)))
+
+        def contribution(batch: Batch, real: bool) -> dict[str, Tensor]:
             with torch.enable_grad():
                 sums = _sums(model, batch, loss_fn(model, base, lora, batch, key))
-            grads = layout.join(_grad(sums["loss"], list(leaves.values())))
-            return {name: value.detach() for name, value in sums.items()}, grads
+            if not real:
+                _grad(sums["loss"], params)
+            elif sums["loss"].requires_grad:
+                sums["loss"].backward(inputs=params)
+            return {name: value.detach() for name, value in sums.items()}
 
-        sums, grads = _add_up(model, base, batches, contribution)
-        grads = optim.scale(grads, 1 / sums["weight"])
-        return means(sums) | {"grad_norm": optim.global_norm(grads)}, grads
+        own = _add_up(model, base, batches, contribution)
+        sums, grads = _reduce(model, ranks, own, [torch.zeros_like(x) if x.grad is None else x.grad for x in params])
+        compat.foreach_mul_(grads, 1 / sums["weight"])
+        by_name = dict(zip(joined, grads, strict=True))
+        return means(sums) | {"grad_norm": optim.global_norm(by_name)}, by_name
 
     metrics, grads = attempt(model)
     if model.dtype == torch.float16:
@@ -105,12 +122,15 @@ def train_step(
             if metrics["grad_norm"].isfinite() or not metrics["loss"].isfinite():
                 break
             scale = model.loss_scale * factor
+            del grads
             metrics, grads = attempt(dataclasses.replace(model, loss_scale=scale))
         metrics["loss_scale"] = metrics["loss"].new_full((), scale)
 
+    joined.clear()
     with ranks.lockstep():
         finite = (metrics["loss"] + metrics["grad_norm"]).isfinite()
-        new_lora, opt_state, applied = _update(optimizer, state, layout, grads, finite)
+        norm = metrics["grad_norm"] if donate else None
+        new_lora, opt_state, applied = update(optimizer, state.lora, state.opt_state, layout, grads, finite, norm)
     if (rate := optim.last_rate(opt_state)) is not None:
         metrics.setdefault("lr", rate)
     return TrainState(new_lora, opt_state, state.step + 1, state.key), metrics | {"skipped": ~applied}
@@ -124,10 +144,10 @@ def totals(
     with ranks_of(base).lockstep():
         full = None if lora is None else tree.nest(checked_lora(model, lora))
 
-    def contribution(batch: Batch) -> tuple[dict[str, Tensor], tuple[()]]:
-        return _sums(model, batch, loss_fn(model, base, full, batch, None)), ()
+    def contribution(batch: Batch, real: bool) -> dict[str, Tensor]:
+        return _sums(model, batch, loss_fn(model, base, full, batch, None))
 
-    return _add_up(model, base, _listed(batches), contribution)[0]
+    return _reduce(model, ranks_of(base), _add_up(model, base, _listed(batches), contribution), [])[0]
 
 
 def _grad(value: Tensor, leaves: list[Tensor]) -> Sequence[Tensor]:
@@ -136,68 +156,36 @@ def _grad(value: Tensor, leaves: list[Tensor]) -> Sequence[Tensor]:
     return torch.autograd.grad(value, leaves, materialize_grads=True)
 
 
-def _update(
-    optimizer: optim.GradientTransformation, state: TrainState, layout: flat.Layout, grads: flat.Joined, finite: Tensor
-) -> tuple[Any, Any, Tensor]:
-    """The new adapter and optimizer state, and whether they are new. Our own optimizers work on joined leaves."""
-    own, spec = tree.flatten(state.lora)
-    sharded = any(isinstance(x, dtensors.DTensor) for x in own)
-    if sharded or not (optim.ignores_shapes(optimizer) and isinstance(state.lora, TensorDict)):
-        as_tree = spec.unflatten(map(dtensors.place_like, layout.split(grads), own))
-        return _apply(optimizer, state.lora, state.opt_state, as_tree, finite)
-
-    def join(x: Any) -> Any:
-        return layout.join(tree.leaves_like(spec, x)) if isinstance(x, TensorDict) else x
-
-    def split(x: Any) -> Any:
-        return spec.unflatten(layout.split(x)) if isinstance(x, dict) else x
-
-    opt_state = tree.map_above(TensorDict, join, state.opt_state)
-    return tree.map_above(dict, split, _apply(optimizer, layout.join(own), opt_state, grads, finite))
-
-
-def _apply(
-    optimizer: optim.GradientTransformation, params: Any, opt_state: Any, grads: Any, finite: Tensor
-) -> tuple[Any, Any, Tensor]:
-    updates, candidate = optimizer.update(grads, opt_state, params)
-    good = finite & optim.global_norm(updates).isfinite()
-    (new, old), spec = tree.flatten_together((optim.apply_updates(params, updates), candidate), (params, opt_state))
-    del updates, candidate  # so that each candidate is freed as it is replaced
-    flat.select_(good, new, old)
-    return *spec.unflatten(new), good  # type: ignore[return-value]
-
-
 def _add_up(
-    model: Model, base: TensorDict | Base, batches: list[Batch], f: Callable[[Batch], tuple[dict[str, Tensor], Any]]
-) -> tuple[dict[str, Tensor], Any]:
-    """The sums of `f(batch)` over all ranks' batches, with one reduction: scalars by name, and a tree."""
-    ranks = ranks_of(base)
+    model: Model, base: TensorDict | Base, batches: list[Batch], f: Callable[[Batch, bool], dict[str, Tensor]]
+) -> dict[str, Tensor]:
+    """The sums, by name, of `f(batch, real)` over this rank's real batches."""
     scalars: dict[str, Tensor] = {}
-    sums: list[Tensor] = []
     with base.keep_gathered() if isinstance(base, Base) else contextlib.nullcontext():
-        for batch, real in _rounds(ranks, batches):
+        for batch, real in _rounds(ranks_of(base), batches):
             # Extras meet the model's results in a loss, so they go where those are.
             extras = {name: x.to(model.device, non_blocking=x.is_cpu) for name, x in batch.extras.items()}
             try:
-                own, values = f(with_extras(batch, extras))
+                own = f(with_extras(batch, extras), real)
             except KeyError as error:
                 error.add_note(f"batch.extras has {list(extras)}. The data's setting `extras` names its columns.")
                 raise
-            values, spec = tree.flatten(values)
             if real:
                 scalars |= {name: scalars[name] + x if name in scalars else x for name, x in own.items()}
-            else:
-                values = [torch.zeros_like(x) for x in values]
-            sums = list(compat.foreach_add(sums, values)) if sums else values
-            del values
+    return scalars
 
+
+def _reduce(
+    model: Model, ranks: Ranks, scalars: dict[str, Tensor], tensors: list[Tensor]
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """Both summed over the ranks, in one collective."""
     names = ["loss", *COUNTS]
     aux = [name for name in scalars if name not in names]
     if ranks.max_over_ranks(len(aux)):  # A batch may give an aux value that another rank's batches do not.
         names += sorted(set().union(*ranks.everyone(aux)))
     filled = [scalars[name] if name in scalars else torch.zeros((), device=model.device) for name in names]
-    reduced = ranks.sum([*filled, *sums])
-    return dict(zip(names, reduced, strict=False)), spec.unflatten(reduced[len(names) :])
+    reduced = ranks.sum([*filled, *tensors])
+    return dict(zip(names, reduced, strict=False)), reduced[len(names) :]
 
 
 def _listed(batches: Sequence[Batch]) -> list[Batch]:

@@ -124,6 +124,10 @@ def map_above(kind: type, f: Callable[[Any], Any], tree: Any) -> Any:
     return optree.tree_map(f, tree, is_leaf=lambda node: isinstance(node, kind), namespace=_NAMESPACE)
 
 
+def flatten_above(kind: type, tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    return optree.tree_flatten(tree, is_leaf=lambda node: isinstance(node, kind), namespace=_NAMESPACE)
+
+
 def partition(tree: TensorDict, predicate: Callable[[str, Tensor], bool]) -> tuple[TensorDict, TensorDict]:
     """The leaves for which `predicate(name, leaf)` holds, and the others. `combine` undoes it."""
     flat = named(tree)

@@ -1,8 +1,8 @@
-"""Adapters in PEFT's format."""
+"""Reading an adapter in PEFT's format."""
 
 import dataclasses
-import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core import tree
-from fnqlora.core.checks import check_leaves, checked_lora
-from fnqlora.errors import UserError, warn
-from fnqlora.io import adapter_keys, files, hub, load
-from fnqlora.io.tokenizer import stop_tokens
-from fnqlora.io.weights import Weights
-from fnqlora.models.lora_config import ALL_LINEAR, LoraConfig
-from fnqlora.models.model import Model, matching
+from fnqlora.core.checks import check_leaves
+from fnqlora.errors import UserError
+from fnqlora.io import adapter_experts, adapter_keys, adapter_tables, files
+from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, shortest
+from fnqlora.models.model import Model, with_lora
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _BESIDE = ("new_embeddings.safetensors", "non_lora_trainables.bin")  # vLLM's and LLaVA's
@@ -28,6 +26,8 @@ _UNDERSTOOD = {
     *("r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "fan_in_fan_out", "target_modules"),
     *("exclude_modules", "layers_to_transform", "layers_pattern", "base_model_name_or_path", "revision"),
     *("auto_mapping", "peft_version", "inference_mode", "megatron_core", "qalora_group_size", "eva_config"),
+    *("rank_pattern", "alpha_pattern", "target_parameters", "modules_to_save", "trainable_token_indices"),
+    *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
 }
 _ALLOWED = {
     "peft_type": ("LORA",),
@@ -37,50 +37,14 @@ _ALLOWED = {
 }
 
 
-def save_adapter(path: str | os.PathLike[str], model: Model, lora: TensorDict, tokenizer: Any = None) -> None:
-    """Write a folder that PEFT loads, with the tokenizer and its chat template if one is passed.
-
-    If the model was loaded with a placement, every rank calls this, and the first writes.
-    """
-    write_adapter(Path(path), model, lora, tokenizer, {})
-
-
-def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, notes: dict[str, Any]) -> None:
-    leaves = checked_lora(model, lora)
-    if not model.ranks.first:
-        return
-    chat = tokenizer is not None and notes.get("chat", bool(tokenizer.chat_template))
-    notes = {"quantize": model.quantize, "stop": stop_tokens(model, tokenizer, chat)} | notes
-    targets = tuple(adapter_keys.stock_name(model, name) for name in model.targets)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.name,
-        "revision": model.revision,
-        "r": model.lora.rank,
-        "lora_alpha": model.lora.effective_alpha,
-        "lora_dropout": model.lora.dropout,
-        "target_modules": _shortest(targets, model.skeleton.stock_names.every),
-        "use_dora": model.lora.dora,
-        "use_rslora": model.lora.rslora,
-        "fan_in_fan_out": bool(model.skeleton.transposed),
-        "bias": "none",
-        "inference_mode": True,
-    }
-    tensors = {adapter_keys.to_key(model, name): leaf.detach().cpu().contiguous() for name, leaf in leaves.items()}
-    with files.staging(path.parent, path) as folder:
-        (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
-        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        (folder / files.NOTES).write_text(json.dumps(notes, indent=2) + "\n")
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        files.publish_into(folder, path)
+def adapter_folder(path: Path) -> Path:
+    """A finished run's, or else the path itself."""
+    return path / "adapter" if (path / "adapter" / CONFIG).exists() else path
 
 
 def load_adapter(path: str | os.PathLike[str], model: Model) -> tuple[Model, TensorDict]:
     """A PEFT LoRA folder as `model` with the adapter's settings, and the full adapter on its device."""
-    path = Path(path)
-    path = path / "adapter" if (path / "adapter" / CONFIG).exists() else path
+    path = adapter_folder(Path(path))
     if not (path / CONFIG).exists():
         raise UserError(f"{path} has no {CONFIG}. Pass the folder of a PEFT adapter, or of a finished run.")
     config = files.read_json(path / CONFIG)
@@ -90,58 +54,89 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> tuple[Model, Ten
 
     if beside := [path / name for name in _BESIDE if (path / name).exists()]:
         raise UserError(f"{beside[0]} holds further trained weights, which fnqlora cannot use. {_MERGE}")
-    leaves, modules = _leaves(path, model, config.get("base_model_name_or_path")), model.skeleton.adaptable
-    names = tuple(dict.fromkeys(name.rpartition(".")[0] for name in leaves))
-    blocks = model.skeleton.block_linears
-    targets = _shortest(names, tuple(modules))
-    if set(blocks) <= set(names):
-        targets = [ALL_LINEAR, *_shortest(tuple(n for n in names if n not in blocks), tuple(modules))]
-    settings = LoraConfig(
-        rank=config.get("r", 8),
-        alpha=config.get("lora_alpha", 8),
-        dropout=config.get("lora_dropout") or 0.0,
-        targets=tuple(targets),
-        dora=bool(config.get("use_dora")),
-        rslora=bool(config.get("use_rslora")),
-    )
-    if settings.alpha == 2 * settings.rank:
-        settings = dataclasses.replace(settings, alpha=None)
-    model = dataclasses.replace(model, lora=settings, stop=(*model.stop, *files.read_notes(path).get("stop", ())))
+    notes, tensors = files.read_notes(path), _read_tensors(path)
+    try:
+        model, leaves = _interpret(model, config, tensors, notes.get("vocab_size"))
+    except UserError as error:
+        made_for = config.get("base_model_name_or_path")
+        same = not made_for or Path(made_for).name.lower() == Path(model.name).name.lower()
+        origin = f" {_MERGE}" if same else f" It was made for {made_for}."
+        raise UserError(f"The adapter in {path} cannot be used: {str(error).removesuffix('.')}.{origin}") from error
+    model = dataclasses.replace(model, stop=(*model.stop, *notes.get("stop", ())))
+    leaves = {name: leaf.to(model.device, torch.float32).contiguous() for name, leaf in leaves.items()}
     check_leaves(f"adapter in {path}", leaves, model.lora_shapes)
     if bad := [name for name, leaf in leaves.items() if not leaf.isfinite().all()]:
         raise UserError(f"{bad[0]} in {path} holds values that are not finite. Use an earlier checkpoint.")
     return model, tree.nest(leaves)
 
 
-def _leaves(path: Path, model: Model, made_for: str | None) -> dict[str, Tensor]:
-    same = not made_for or Path(made_for).name.lower() == Path(model.name).name.lower()
-    origin = "" if same else f" It was made for {made_for}."
-    leaves = {}
-    for key, tensor in _read_tensors(path).items():
-        name, fault = adapter_keys.from_key(model, key, tensor)
-        if fault:
-            raise UserError(f"{path} holds {key} {tuple(tensor.shape)}, {fault}.{origin}")
-        if name in leaves:
-            raise UserError(f"{path} holds {name} twice, under two spellings. Keep one.")
-        if name in model.skeleton.shapes:
-            _check_unchanged(path, model, name, tensor)
-        else:
-            leaves[name] = tensor.to(model.device, torch.float32)
+def _interpret(
+    model: Model, config: dict[str, Any], tensors: dict[str, Tensor], vocab_size: int | None
+) -> tuple[Model, dict[str, Tensor]]:
+    """The tensors say what is adapted, and the config how."""
+    tensors = {key.removeprefix(adapter_keys.PREFIX): x for key, x in tensors.items()}
+    tensors, renamed = adapter_experts.from_peft(model, config, tensors)
+    leaves, pieces, origins = {}, {}, {}
+    for key, tensor in tensors.items():
+        if piece := adapter_tables.piece(model, config, key):
+            pieces[piece] = tensor
+            continue
+        leaf, spelled = adapter_keys.from_key(model, key, tensor)
+        if leaf in leaves:
+            raise UserError(f"it holds {leaf} twice, under two spellings")
+        leaves[leaf] = tensor
+        origins[leaf.rpartition(".")[0]] = renamed.get(spelled, adapter_experts.Origin((spelled,)))
     if not leaves:
-        raise UserError(f"{path} holds no LoRA weights. Save the adapter again.")
-    return leaves
+        raise UserError("it holds no LoRA weights")
+
+    sizes = (leaves[leaf].shape[axis] for leaf, axis in adapter_keys.by_token(model).items() if leaf in leaves)
+    of_tables, rows = adapter_tables.settings_and_rows(model, config, pieces, set(origins), next(sizes, vocab_size))
+    settings = dataclasses.replace(_settings(model, config, origins), **of_tables)
+    model = dataclasses.replace(model, lora=settings)
+    return model, leaves | adapter_tables.leaves(model, pieces, rows)
 
 
-def _check_unchanged(path: Path, model: Model, leaf: str, copy: Tensor) -> None:
-    """PEFT also saves the embedding and the head when it adapts one of them, whether or not they were trained."""
-    if load.has_random_weights(model) or not (os.path.isabs(model.name) or model.revision):
-        warn(f"{path} holds a copy of {leaf}, which is not read, and cannot be compared with the base's.")
-        return
-    weights = Weights(hub.folder(model.name, model.revision, weights=True))
-    stored = weights.read(weights.keys(model.skeleton)[leaf])
-    loaded_as = copy.dtype, torch.bfloat16, torch.float16
-    if not any(torch.equal(stored.to(dtype).to(copy.dtype), copy) for dtype in loaded_as):
-        raise UserError(f"{path} holds a {leaf} that differs from the base's, which fnqlora cannot use. {_MERGE}")
+def _settings(model: Model, config: dict[str, Any], origins: dict[str, adapter_experts.Origin]) -> LoraConfig:
+    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
+    settings = LoraConfig(
+        rank=rank,
+        alpha=None if alpha == 2 * rank else alpha,
+        dropout=config.get("lora_dropout") or 0.0,
+        targets=_targets(model, list(origins)),
+        dora=bool(config.get("use_dora")),
+        rslora=bool(config.get("use_rslora")),
+        rank_pattern=config.get("rank_pattern") or (),
+        alpha_pattern=config.get("alpha_pattern") or (),
+    )
+
+    def rank_and_alpha(own: LoraConfig, parts: int = 1) -> tuple[int, float]:
+        return own.rank * parts, own.effective_alpha * parts ** (0.5 if own.rslora else 1)
+
+    wanted = {}
+    for module, (names, parts) in origins.items():
+        found = {rank_and_alpha(settings.of_module(name, f"{name}.weight"), parts) for name in names}
+        if len(found) > 1:
+            raise UserError(f"the experts of {module} differ in rank or alpha")
+        wanted[module] = found.pop()
+    configs = dataclasses.replace(model, lora=settings).configs
+    if all(rank_and_alpha(configs[module]) == own for module, own in wanted.items()):
+        return settings
+    # The patterns go by names that are not ours, so each module gets one of its own.
+    ranks = {re.escape(module): own for module, (own, _) in wanted.items() if own != rank}
+    alphas = {re.escape(module): own for module, (_, own) in wanted.items() if own != alpha}
+    return dataclasses.replace(settings, rank_pattern=ranks, alpha_pattern=alphas)
+
+
+def _targets(model: Model, names: list[str]) -> tuple[str, ...]:
+    skeleton, keyword, covered = model.skeleton, [], set()
+    dense = {name for name in skeleton.block_linears if name not in skeleton.experts}
+    if dense <= set(names):
+        whole = skeleton.experts.keys() <= set(names)
+        keyword, covered = ([ALL_LINEAR], set(skeleton.block_linears)) if whole else ([DENSE_LINEAR], dense)
+    rest = [name for name in names if name not in covered]
+    targets = (*keyword, *shortest(rest, list(skeleton.adaptable)))
+    exact = set(with_lora(model, LoraConfig(targets=targets)).targets) == set(names)  # gate_proj may name experts too
+    return targets if exact else (*keyword, *rest)
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
@@ -152,10 +147,3 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         return safetensors.torch.load((path / WEIGHTS).read_bytes())
     except Exception as error:  # each format fails in its own ways
         raise UserError(f"The adapter's weights in {path} cannot be read ({error}). Copy them again.") from error
-
-
-def _shortest(names: tuple[str, ...], among: tuple[str, ...]) -> list[str]:
-    """Last components where they select nothing more, such as a vision tower's layers; else full names."""
-    chosen = set(names)
-    exact = {s for s in {name.rpartition(".")[2] for name in names} if set(matching(s, among)) <= chosen}
-    return sorted({short if (short := name.rpartition(".")[2]) in exact else name for name in names})

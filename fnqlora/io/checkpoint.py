@@ -29,7 +29,7 @@ from fnqlora.errors import UserError
 from fnqlora.io import files, orbax_worker
 from fnqlora.io.step_folders import require, steps
 from fnqlora.ops import dtensors
-from fnqlora.sharding import move, world
+from fnqlora.sharding import world
 
 FORMAT = 1
 MANIFEST, SUMS = "fnqlora.json", "SHA256SUMS"
@@ -62,9 +62,13 @@ def restore_state(path: str | os.PathLike[str], like: TrainState, step: int | No
 
 
 def snapshot(state: TrainState) -> dict[str, Tensor]:
-    """The state's leaves, full and on the CPU. A step never changes its arguments, so they stay as they are."""
-    leaves = tree.named(move.gather(state))
-    return {n: x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.asarray(x)) for n, x in leaves.items()}
+    """The state's leaves, full and on the CPU, in memory of their own: the next step may overwrite the state's."""
+
+    def copy(x: Any) -> Tensor:
+        return x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else torch.from_numpy(np.asarray(x))
+
+    leaves = tree.named(state)
+    return dict(zip(leaves, map(copy, dtensors.gather(list(leaves.values()))), strict=True))
 
 
 def place(stored: dict[str, Tensor], like: TrainState) -> TrainState:

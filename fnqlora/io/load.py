@@ -82,14 +82,14 @@ class UnreadBase:
     def read(self, console: Console = _QUIET) -> Any:
         """Streams it into its placement, the first time."""
         if self._base is None:
-            keys = self.weights.keys(self.model.skeleton) if self.weights else {}
+            sources = self.weights.sources(self.model.skeleton) if self.weights else {}
             with console.counting("Loading", len(self.model.base_shapes)) as advance:
 
                 def leaf(name: str, device: torch.device) -> Tensor:
                     advance()
                     if self.weights is None:
                         return random_leaf(self.model, name, device)
-                    return self.weights.read_leaf(self.model, name, keys[name], device)
+                    return self.weights.read_leaf(self.model, name, sources[name], device)
 
                 self._base = place(self.model, leaf, self.grid)
         return self._base
@@ -151,10 +151,10 @@ def describe(
 
 def open_weights(model: Model) -> tuple[Model, Weights]:
     """Download and check the files. A stored head that differs from its tied embedding unties them."""
-    weights, skeleton = Weights(hub.folder(model.name, model.revision, weights=True)), model.skeleton
-    keys = weights.keys(skeleton)
-    head = weights.find(skeleton, f"{skeleton.head.name}.weight")
-    if skeleton.tied and head and weights.sample(head) != weights.sample(keys[f"{skeleton.tied}.weight"]):
+    skeleton = model.skeleton
+    weights = Weights(hub.folder(model.name, model.revision, weights=True), skeleton.config)
+    sources, head = weights.sources(skeleton), weights.find(skeleton, f"{skeleton.head.name}.weight")
+    if skeleton.tied and head and weights.sample(head.key) != weights.sample(sources[f"{skeleton.tied}.weight"].key):
         skeleton.config.tie_word_embeddings = model.config.tie_word_embeddings = False
         model = dataclasses.replace(
             model, skeleton=build(skeleton.config, skeleton.attention, model.dtype, model.device)

@@ -1,5 +1,6 @@
 """A Hugging Face folder with the adapter folded in, written one tensor at a time."""
 
+import functools
 import json
 import math
 import shutil
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from fnqlora.core.checks import checked_lora
 from fnqlora.core.lora import merge_
-from fnqlora.io import files, hub
-from fnqlora.io.weights import FLOATS, Stored, Weights, to_leaf
+from fnqlora.io import adapter_tables, files, hub
+from fnqlora.io.conversions import Group
+from fnqlora.io.weights import FLOATS, Source, Stored, Weights, to_leaf
 from fnqlora.models.layers import Embedding
 from fnqlora.models.model import Model
 from fnqlora.ops import formats
@@ -39,39 +41,52 @@ def save_merged(
     `stop` are the base's end tokens, and the one that ends a turn in the template that was trained with.
     """
     skeleton, adapter = model.skeleton, checked_lora(model, lora)
-    keys, flipped, modules = weights.keys(skeleton), skeleton.transposed, skeleton.adaptable
-    sources = {key: key for key in weights.stored}
+    sources = weights.sources(skeleton)
+    groups, leaves = list(weights.groups), {source: leaf for leaf, source in sources.items()}
+    # A tied head is written only if it has come to differ. The embedding always is, even if only the head was stored.
+    tables = {table: sources[skeleton.table_leaf(table)] for table in skeleton.tables}
+    table_keys = {}
+    for table in skeleton.tables:
+        stored = weights.find(skeleton, f"{table}.weight")
+        groups = [group for group in groups if not stored or group is not stored.group]
+        if table == skeleton.embedding or model.unties or not skeleton.tied:
+            table_keys[stored.key if stored else f"{table}.weight"] = table
+    of_the_base = {source.group for source in leaves}
+    bias = sources.get(f"{skeleton.head.name}.bias")
+    group_of = {key: group for group in groups for key in group.keys}
+    entries = {key: weights.stored[tables[table].key] for key, table in table_keys.items()}
+    entries |= {key: weights.stored[key] for key in group_of}
+    resized = model.vocab_size != skeleton.head_shape[0]
+    for key in [*table_keys, *([bias.key] if bias else [])] if resized else ():
+        entries[key] = _as(
+            entries[key]._replace(shape=(model.vocab_size, *entries[key].shape[1:])), FLOATS[entries[key].dtype]
+        )
+
     config = files.read_json(weights.folder / "config.json")
-    if skeleton.tied:
-        head, table = f"{skeleton.head.name}.weight", f"{skeleton.tied}.weight"
-        source, keys[head] = keys[table], weights.find(skeleton, head) or head
-        keys[table] = weights.find(skeleton, table) or table
-        sources.pop(keys[head], None)
-        sources |= dict.fromkeys((keys[table], keys[head]) if model.unties else (keys[table],), source)
-    leaves = {key: leaf for leaf, key in keys.items()}
     for section in (config, config.get("text_config", {})):
         if model.unties or not skeleton.tied:
             section["tie_word_embeddings"] = False
+        if resized and ("vocab_size" in section or section is config.get("text_config", config)):
+            section["vocab_size"] = model.vocab_size
         if dtype is not None:
             section.pop("torch_dtype", None)
             section["dtype"] = str(dtype).removeprefix("torch.")
 
+    @functools.lru_cache(maxsize=1)  # A group's keys come one after another.
+    def merged_group(group: Group) -> dict[str, Tensor]:
+        tensors = group.convert(weights.read)
+        for name, tensor in tensors.items():
+            if leaf := leaves.get(Source(group, name)):
+                tensors[name] = _merged(model, adapter, leaf, tensor, dequantized)
+        return group.revert(tensors)
+
     def merged(key: str) -> Tensor:
-        tensor, leaf = weights.read(sources[key]), leaves.get(key, "")
-        module = leaf.removesuffix(".weight")
-        requantize = dequantized and leaf in model.base_shapes and formats.is_quantized(model.base_shapes[leaf])
-        if not requantize and module not in model.targets:
-            return tensor
-        flip = leaf in flipped or isinstance(modules[module], Embedding)
-        weight = tensor.T if flip else tensor
-        weight = formats.dequantize(to_leaf(model, leaf, weight, weight.device) if requantize else weight)
-        if module in model.targets:
-            a, b = adapter[f"{module}.lora_A"], adapter[f"{module}.lora_B"]
-            merge_(weight, a, b, model.lora.scale, adapter.get(f"{module}.lora_magnitude"))
-        return weight.T if flip else weight
+        if table := table_keys.get(key):
+            return _merged(model, adapter, f"{table}.weight", weights.load(tables[table]), dequantized)
+        return merged_group(group_of[key])[key] if group_of[key] in of_the_base else weights.read(key)
 
     with files.staging(path.parent, path) as folder:
-        _write_shards(folder, {key: _as(weights.stored[s], dtype) for key, s in sources.items()}, merged)
+        _write_shards(folder, {key: _as(entry, dtype) for key, entry in entries.items()}, merged)
         origin = {"base_model": model.name, "revision": model.revision}
         documents = {file.name: files.read_json(file) for file in weights.folder.glob("*processor_config.json")} | {
             "config.json": config,
@@ -84,6 +99,25 @@ def save_merged(
             shutil.copyfile(file, folder / file.name)  # transformers no longer saves these, and llama.cpp needs them.
         tokenizer.save_pretrained(folder)
         files.publish(folder, path)
+
+
+def _merged(model: Model, adapter: dict[str, Tensor], leaf: str, tensor: Tensor, dequantized: bool) -> Tensor:
+    """One of transformers' tensors with all that the adapter does to it."""
+    skeleton, (module, _, attribute) = model.skeleton, leaf.rpartition(".")
+    if module in skeleton.tables:
+        tensor = adapter_tables.with_rows(model, adapter, module, attribute, tensor)
+    requantize = dequantized and leaf in model.base_shapes and formats.is_quantized(model.base_shapes[leaf])
+    if attribute != "weight" or not (requantize or module in model.targets):
+        return tensor
+    weight = skeleton.from_stock(leaf, tensor)
+    looks_up = isinstance(skeleton.adaptable[module], Embedding)
+    weight = formats.dequantize(
+        to_leaf(model, leaf, weight, weight.device) if requantize else weight.T if looks_up else weight
+    )
+    if module in model.targets:
+        a, b = adapter[f"{module}.lora_A"], adapter[f"{module}.lora_B"]
+        merge_(weight, a, b, model.configs[module].scale, adapter.get(f"{module}.lora_magnitude"))
+    return weight.T if looks_up else skeleton.to_stock(leaf, weight)
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:

@@ -4,14 +4,18 @@ import warnings
 from collections.abc import Callable
 
 from fnqlora.models.model import Model
-from fnqlora.ops import fast, verify
+from fnqlora.ops import delta_rule, fast, verify
+from fnqlora.ops.grouped import at_once
 
 
 def choose_paths(model: Model, warn: Callable[[str], None] = warnings.warn) -> None:
     """Each of the model's ranks calls this, and a path that fails on any of them is off on all."""
-    sizes = _attention_sizes(model)
+    sizes, skeleton = _attention_sizes(model), model.skeleton
+    special = [at_once.NAME] * bool(skeleton.experts) + [delta_rule.NAME] * skeleton.recurrent
+    if slow := _missing_kernels(model):
+        warn(slow)
     while True:  # Turning a path off may bring another into use.
-        own = dict(verify.failures(sizes, model.device, model.dtype))
+        own = dict(verify.failures(sizes, special, model.device, model.dtype))
         failures = {path: why for found in model.ranks.everyone(own) for path, why in found.items()}
         if not failures:
             return
@@ -24,12 +28,22 @@ def choose_paths(model: Model, warn: Callable[[str], None] = warnings.warn) -> N
             )
 
 
+def _missing_kernels(model: Model) -> str | None:
+    slow = "so linear attention takes a portable path, which gives the same results more slowly"
+    if not model.skeleton.recurrent:
+        return None
+    if not delta_rule.suits_fla(model.device, model.dtype):
+        return f"The fast fla kernels need a GPU and 16 bits, {slow}."
+    return None if delta_rule.has_fla() else f"The fast fla kernels are missing, {slow}. Run: pip install fla-core"
+
+
 def _attention_sizes(model: Model) -> list[verify.Size]:
     """Tiny inputs with the model's own heads, on which a kernel's limits depend."""
     if not model.skeleton.packed:
         return []
     config, modules = model.config, model.skeleton.backbone.modules()
-    dims = {dim for module in modules if isinstance(dim := vars(module).get("head_dim"), int)}
+    own = (vars(module).get("qk_head_dim") or vars(module).get("head_dim") for module in modules)
+    dims = {dim for dim in own if isinstance(dim, int)}
     softcap = float(getattr(config, "attn_logit_softcapping", None) or 0)
     windows = (0, 20) if getattr(config, "sliding_window", None) else (0,)
     return [

@@ -33,6 +33,18 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
     return tokenizer
 
 
+def adopt_tokens(tokenizer: Any, folder: Path) -> None:
+    """Add the tokens that an adapter's own tokenizer has added, if it has one. They must get the same ids."""
+    if not any((folder / file).exists() for file in _FILES):
+        return
+    known = tokenizer.added_tokens_decoder
+    for index, token in sorted(load_tokenizer(folder).added_tokens_decoder.items()):
+        if index not in known:
+            tokenizer.add_tokens([token], special_tokens=token.special)
+        if index not in known and tokenizer.convert_tokens_to_ids(token.content) != index:
+            raise UserError(f"The tokenizer in {folder} does not extend the model's. Pass the model that it was for.")
+
+
 def saved_template(folder: Path) -> str | None:
     file = folder / "chat_template.jinja"
     return file.read_text("utf-8") if file.exists() else None

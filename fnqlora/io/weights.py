@@ -3,7 +3,7 @@
 import json
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fnqlora import checksums
 from fnqlora.errors import UserError
-from fnqlora.io import files, hub
+from fnqlora.io import conversions, files, hub
 from fnqlora.models import families
 from fnqlora.models.model import Model
 from fnqlora.models.skeleton import Skeleton
@@ -30,8 +30,20 @@ class Stored(NamedTuple):
     stop: int
 
 
+class Source(NamedTuple):
+    """Where a tensor of transformers' model comes from."""
+
+    group: conversions.Group
+    name: str  # among the group's results
+
+    @property
+    def key(self) -> str:
+        """The first of its stored tensors."""
+        return next(iter(self.group.keys))
+
+
 class Weights:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Any) -> None:
         self.folder = folder
         self.stored: dict[str, Stored] = {}
         listed = hub.weight_map(folder) if (folder / hub.INDEX).exists() else {}
@@ -47,32 +59,58 @@ class Weights:
         for file in sorted(set(listed.values())) or [hub.SINGLE]:
             self.stored |= _header(folder / file)
         self._listed = listed
+        self.groups = conversions.groups(config, list(self.stored))
+        self._sources: dict[str, Source] = {}
+        for group in self.groups:
+            self._sources |= {name: Source(group, name) for name in self._shapes(group) or [group.name]}
+        for group in (group for group in self.groups if group.converter is None):  # also under its own name
+            self._sources.setdefault(next(iter(group.keys)), Source(group, group.name))
 
-    def keys(self, skeleton: Skeleton) -> dict[str, str]:
-        """The stored name of each leaf, once all are known to be there, in floating point and in shape."""
-        keys, flipped = {}, skeleton.transposed
+    def sources(self, skeleton: Skeleton) -> dict[str, Source]:
+        """For each leaf, once all are known to be there, in floating point and in shape."""
+        sources = {}
         for leaf, expected in skeleton.shapes.items():
-            names = [leaf, *(n for n, owner in skeleton.head.leaves.items() if owner == leaf)]
-            key = next(filter(None, (self.find(skeleton, name) for name in names)), None)
-            if key is None:
+            names = [skeleton.stock_leaf(leaf), *(n for n, owner in skeleton.head.leaves.items() if owner == leaf)]
+            source = next(filter(None, (self.find(skeleton, name) for name in names)), None)
+            if source is None:
                 place = self.folder / self._listed.get(leaf, hub.INDEX if self._listed else hub.SINGLE)
-                raise UserError(f"{place} lacks the tensor {leaf}, which config.json calls for. {_AGAIN}")
-            file, dtype, shape, _, _ = self.stored[key]
-            if expected.is_floating_point() and dtype not in FLOATS:
-                raise UserError(f"{key} in {file} is {dtype}: it is already quantised. Pass the original model.")
-            wanted = tuple(expected.T.shape if leaf in flipped else expected.shape)
+                raise UserError(f"{place} lacks the tensor {names[0]}, which config.json calls for. {_AGAIN}")
+            for key in source.group.keys:
+                file, dtype, *_ = self.stored[key]
+                if expected.is_floating_point() and dtype not in FLOATS:
+                    raise UserError(f"{key} in {file} is {dtype}: it is already quantised. Pass the original model.")
+            shape, wanted = self._shapes(source.group).get(source.name), tuple(skeleton.to_stock(leaf, expected).shape)
             if shape != wanted:
-                raise UserError(f"{key} in {file} has the shape {shape}, but config.json says {wanted}. {_AGAIN}")
-            keys[leaf] = key
-        return keys
+                found = "lacks a part" if shape is None else f"has the shape {shape}"
+                raise UserError(f"{self._describe(source)} {found}, but config.json says {wanted}. {_AGAIN}")
+            sources[leaf] = source
+        return sources
 
-    def find(self, skeleton: Skeleton, name: str) -> str | None:
-        """The stored name of a weight, if it is there."""
+    def find(self, skeleton: Skeleton, name: str) -> Source | None:
+        """A weight by its name in transformers' model, if it is there."""
         in_head = name.startswith(f"{skeleton.head.name}.")
         inside = name.removeprefix(f"{skeleton.head.name if in_head else skeleton.backbone_name}.")
         prefixes = families.HEAD_PREFIXES if in_head else families.BACKBONE_PREFIXES
         candidates = [name, *(prefix + inside for prefix in prefixes)]
-        return next((key for key in candidates if key in self.stored), None)
+        return next((self._sources[key] for key in candidates if key in self._sources), None)
+
+    def _shapes(self, group: conversions.Group) -> dict[str, tuple[int, ...]]:
+        """Of a group's results. Empty if its tensors do not fit together."""
+        if group.converter is None:
+            return {group.name: self.stored[next(iter(group.keys))].shape}
+        try:
+            results = group.convert(lambda key: torch.empty(self.stored[key].shape, device="meta"))
+        except Exception:  # transformers' code. It is a fault only if the model needs the result.
+            return {}
+        return {name: tuple(x.shape) for name, x in results.items()}
+
+    def _describe(self, source: Source) -> str:
+        others = len(source.group.keys) - 1
+        made = f"{source.name}, made of {source.key} and {others} more," if others else source.key
+        return f"{made} in {self.stored[source.key].file}"
+
+    def load(self, source: Source) -> Tensor:
+        return source.group.convert(self.read)[source.name]
 
     def read(self, key: str) -> Tensor:
         """A tensor backed by a mapping of its own, so that its pages leave memory when it is dropped."""
@@ -100,11 +138,10 @@ class Weights:
         samples = (key.encode() + self.sample(key) for key in sorted(self.stored))
         return checksums.of_bytes([json.dumps(config, sort_keys=True).encode(), *samples])
 
-    def read_leaf(self, model: Model, name: str, key: str, device: torch.device) -> Tensor:
-        dense = self.read(key)
-        leaf = to_leaf(model, name, dense.T if name in model.skeleton.transposed else dense, device)
+    def read_leaf(self, model: Model, name: str, source: Source, device: torch.device) -> Tensor:
+        leaf = to_leaf(model, name, model.skeleton.from_stock(name, self.load(source)), device)
         if not formats.is_finite(leaf):
-            raise UserError(f"{key} in {self.stored[key].file} holds values that are not finite. {_AGAIN}")
+            raise UserError(f"{self._describe(source)} holds values that are not finite. {_AGAIN}")
         return leaf
 
 

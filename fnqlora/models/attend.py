@@ -9,7 +9,8 @@ from transformers import AttentionInterface
 from fnqlora.ops.attention import Layout, attention
 
 NAME = "fnqlora"
-KVCache = dict[nn.Module, tuple[Tensor, Tensor]]  # every row computed so far, by attention module
+KVCache = dict[nn.Module, Any]  # by module: the keys and values of every row so far, or a recurrent layer's state
+_POSITIONS = ("position_ids", "cache_position", "input_ids")  # which some families pass on, and attention needs not
 
 
 def attend(
@@ -24,13 +25,21 @@ def attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **_: Any,
+    s_aux: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """From (1, heads, rows, dim) to (1, rows, heads, dim). The seam adds the `packed_` arguments."""
+    unread = [name for name, x in others.items() if isinstance(x, Tensor) and name not in _POSITIONS]
+    if attention_mask is not None or unread:  # The probe then tries transformers' own attention.
+        raise NotImplementedError(f"Packed attention takes no {unread[0] if unread else 'mask'}.")
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     k, v = with_cached(module, k, v, packed_cache)
     scale = q.shape[2] ** -0.5 if scaling is None else float(scaling)
-    return attention(q, k, v, packed_layout, scale, sliding_window or 0, float(softcap or 0))[None], None
+    width = v.shape[2]
+    if width < q.shape[2]:  # as in latent attention; the fast kernels want heads of one size
+        v = nn.functional.pad(v, (0, q.shape[2] - width))
+    mixed = attention(q, k, v, packed_layout, scale, sliding_window or 0, float(softcap or 0), s_aux)
+    return mixed[None, :, :, :width], None
 
 
 def with_cached(module: nn.Module, k: Tensor, v: Tensor, cache: KVCache | None) -> tuple[Tensor, Tensor]:

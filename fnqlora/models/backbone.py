@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from fnqlora.models import seam
-from fnqlora.ops import logprobs
+from fnqlora.models import head, seam
 from fnqlora.ops.attention import Layout
 
 
@@ -30,9 +29,8 @@ def hidden_states(values: seam.Values, tokens: Tensor, positions: Tensor, layout
 
 
 def logits(values: seam.Values, hidden: Tensor) -> Tensor:
-    skeleton = values.model.skeleton
-    raw = seam.run_outer(values, skeleton.head, hidden)
-    return logprobs.finish_logits(raw, skeleton.logit_scale, skeleton.logit_softcap)
+    site = values.model.skeleton.head
+    return values.base.use(site.name, lambda w: head.logits(values.model, seam.bind(values, site, w), hidden))
 
 
 def run(values: seam.Values, to_blocks: Mapping[str, Any], **inputs: Any) -> Any:

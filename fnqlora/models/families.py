@@ -8,7 +8,10 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.activations import ACT2CLS
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from fnqlora.ops import rowwise
 
 
 class Family(NamedTuple):
@@ -16,7 +19,6 @@ class Family(NamedTuple):
     norm_offset: float = 0.0  # what its RMS norms add to their weights
     plain_attention: bool = True  # projections, perhaps norms of q and k, RoPE, attention and a projection
     window_in_config: bool = False  # every layer slides by the config's window; otherwise each says if it does
-    packed: bool = True  # whether examples can share a row: no state passes from token to token but by attention
 
 
 FAMILIES = {  # by the model_type of the text model
@@ -30,12 +32,19 @@ FAMILIES = {  # by the model_type of the text model
     "gemma2": Family(norm_offset=1.0),
     "gemma3_text": Family(norm_offset=1.0),
     "gemma4_text": Family(plain_attention=False),
-    "qwen3_5_text": Family(norm_offset=1.0, plain_attention=False, packed=False),
+    "qwen3_5_text": Family(norm_offset=1.0, plain_attention=False),
+    "mixtral": Family(float16=True, window_in_config=True),
+    "qwen3_moe": Family(),
+    "qwen3_5_moe_text": Family(norm_offset=1.0, plain_attention=False),
+    "granitemoe": Family(float16=True),
+    "gpt_oss": Family(plain_attention=False),
+    "deepseek_v3": Family(plain_attention=False),
 }
 # Where checkpoints put the text model and its head, a multimodal one's especially.
 BACKBONE_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.", "")
 HEAD_PREFIXES = ("language_model.lm_head.", "embed_out.")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # the names that they have beside the experts
 
 
 def of(config: Any) -> Family | None:
@@ -49,10 +58,14 @@ def tolerates_float16(config: Any) -> bool:
 def unsupported(config: Any) -> str | None:
     """Why the config alone rules the model out, if it does."""
     text = config.get_text_config()
-    if any(getattr(text, name, None) not in (None, 0, 1) for name in _EXPERT_COUNTS):
-        return "mixture-of-experts models are not supported"
     bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
     return "its attention is not causal" if bidirectional or getattr(text, "is_causal", True) is False else None
+
+
+def is_mixture(config: Any) -> bool:
+    text = config.get_text_config()
+    sections = text, getattr(text, "ffn_config", None)
+    return any(getattr(own, name, None) not in (None, 0, 1) for own in sections for name in _EXPERT_COUNTS)
 
 
 def logit_scale(config: Any) -> float:
@@ -88,7 +101,37 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 
 def is_tokenwise_mlp(module: Any) -> bool:
-    return type(module).__name__.endswith("MLP") and module.forward.__code__.co_argcount == 2
+    plain = type(module).__name__.endswith("MLP") and module.forward.__code__.co_argcount == 2
+    return plain and not hasattr(module, "experts")
+
+
+def activation_name(mlp: Any) -> str | None:
+    """The name of an MLP's or the experts' activation, if there is a kernel for it."""
+    stock = getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
+    for name in rowwise.ACTIVATIONS:
+        if type(stock) is ACT2CLS[name]:
+            return name
+    return None
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it has transformers' experts interface."""
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
+def routers(module: nn.Module) -> dict[str, nn.Module]:
+    """If the module has experts, the modules whose matrices choose and weigh them, by path."""
+    if not isinstance(getattr(module, "experts", None), nn.Module):
+        return {}
+    named = [(name, child) for name, child in module.named_children() if name in _ROUTERS]
+    inside = (pair for name, child in named for pair in child.named_modules(prefix=name))
+    return {path: m for path, m in inside if getattr(getattr(m, "weight", None), "ndim", 0) == 2}
+
+
+def is_gated_delta_net(module: nn.Module) -> bool:
+    """Qwen3-Next's linear attention, as its successors have it too."""
+    fused_inputs = hasattr(module, "in_proj_qkv") or hasattr(module, "in_proj_qkvz")
+    return type(module).__name__.endswith("GatedDeltaNet") and fused_inputs
 
 
 def rope_follows_length(module: nn.Module) -> bool:

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2CLS
 
 from fnqlora.models import attend, layers
-from fnqlora.models.families import Family, is_rms_norm
+from fnqlora.models.families import Family, activation_name, is_rms_norm
 from fnqlora.ops import rowwise
 from fnqlora.ops.attention import Layout, attention
 
@@ -20,8 +19,10 @@ def swap_in(parent: nn.Module, family: Family, packed: bool) -> None:
     for name, module in parent.named_children():
         if is_rms_norm(module):
             setattr(parent, name, Norm(module, family.norm_offset))
-        elif name == "mlp" and _activation(module):
+        elif name in ("mlp", "shared_expert", "shared_experts") and activation_name(module):
             setattr(parent, name, GatedMLP(module))
+        elif name == "mlp":  # a mixture, which may have a dense MLP beside its experts
+            swap_in(module, family, packed)
         elif name == "self_attn":
             swap_in(module, family, packed)
             if packed and family.plain_attention:
@@ -43,7 +44,7 @@ class GatedMLP(nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.activation = str(_activation(stock))
+        self.activation = str(activation_name(stock))
         self.inputs = _adopt(self, stock, "gate_proj", "up_proj", "gate_up_proj")
         self.down_proj = stock.down_proj
 
@@ -92,9 +93,3 @@ def _adopt(module: nn.Module, stock: nn.Module, *names: str) -> list[Any]:
     for name, child in children.items():
         module.add_module(name, child)
     return list(children.values())
-
-
-def _activation(mlp: Any) -> str | None:
-    """The name of the MLP's activation, if there is a kernel for it."""
-    stock = mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn
-    return next((name for name in rowwise.ACTIVATIONS if type(stock) is ACT2CLS[name]), None)

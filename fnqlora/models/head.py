@@ -1,10 +1,12 @@
-"""Log-probabilities under a head that has an adapter of its own.
+"""The head under an adapter, which may add B A to it, replace some of its rows, and resize it.
 
-The adapter's gradient needs the logits again, so each tile of tokens and vocabulary is recomputed in backward.
-The head is read once for each tile's worth of tokens, however large the vocabulary.
+The adapter's gradient needs the logits again, so in training each tile of tokens and vocabulary is recomputed in
+backward. The head is read once for each tile's worth of tokens, however large the vocabulary.
 """
 
+import bisect
 import functools
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,39 +15,71 @@ from torch.utils.checkpoint import checkpoint
 from fnqlora import compat
 from fnqlora.models import layers
 from fnqlora.models.model import Model
-from fnqlora.ops import formats, linear, logprobs
+from fnqlora.ops import formats, linear, logprobs, rowwise
+
+Slots = dict[str, Tensor]  # the head's tensors, as `seam.bind` gives them, or those of a run of its entries
 
 
-def target_logprobs(
-    model: Model, head: dict[str, Tensor], hidden: Tensor, seeds: Tensor | None, targets: Tensor
-) -> Tensor:
-    """`head` holds the tensors of a `layers.Linear`, by slot."""
+def logits(model: Model, head: Slots, hidden: Tensor) -> Tensor:
+    raw = _product(model, hidden, head.get("lora_A"), head.get("seeds"), head, model.vocab_size)
+    raw = raw + head["bias"].to(raw.dtype) if "bias" in head else raw
+    return logprobs.finish_logits(raw, model.skeleton.logit_scale, model.skeleton.logit_softcap)
+
+
+def target_logprobs(model: Model, head: Slots, hidden: Tensor, seeds: Tensor | None, targets: Tensor) -> Tensor:
     rows, columns = logprobs.tile_shape(model.device, len(hidden))
-    by_entry = {slot: x.split(columns) for slot, x in head.items() if slot != "lora_A"}
-    tiles = [dict(zip(by_entry, parts, strict=True)) for parts in zip(*by_entry.values(), strict=True)]
+    edges = [*range(0, model.vocab_size, columns), model.vocab_size]
+    tiles = list(zip(_tiles(model, head, edges), pairwise(edges), strict=True))
     # In float32, so that their gradients are summed over the tiles in float32.
-    hidden, a = hidden.float(), head["lora_A"].float()
+    hidden, a = hidden.float(), head["lora_A"].float() if "lora_A" in head else None
 
     results = []
     for i in (slice(start, start + rows) for start in range(0, max(1, len(hidden)), rows)):
         score = functools.partial(_score, model, hidden[i], a, None if seeds is None else seeds[i])
         score = score if compat.transforms() else functools.partial(checkpoint, score, **layers.CHECKPOINT)
-        picked, sums = zip(*(score(tile, targets[i] - n * columns) for n, tile in enumerate(tiles)), strict=True)
+        scores = (score(tile, stop - start, targets[i] - start) for tile, (start, stop) in tiles)
+        picked, sums = zip(*scores, strict=True)
         results.append(torch.stack(picked).sum(0) - torch.stack(sums).logsumexp(0))
     return torch.cat(results)
 
 
+def _tiles(model: Model, head: Slots, edges: list[int]) -> list[Slots]:
+    """The runs of entries between the edges. Where the vocabulary has grown, a run's `weight` is short or empty."""
+    sizes = [stop - start for start, stop in pairwise(edges)]
+    by_entry = {slot: head[slot].split(sizes) for slot in ("bias", "lora_B", "lora_magnitude") if slot in head}
+    by_entry["weight"] = head["weight"].tensor_split(edges[1:-1])
+    if "rows" in head:
+        tokens = model.trained_rows[model.skeleton.head.name].tokens[-len(head["rows"]) :]
+        counts = [bisect.bisect_left(tokens, b) - bisect.bisect_left(tokens, a) for a, b in pairwise(edges)]
+        by_entry["rows"] = head["rows"].split(counts)
+        by_entry["row_tokens"] = (head["row_tokens"] % edges[1]).split(counts)
+    return [dict(zip(by_entry, parts, strict=True)) for parts in zip(*by_entry.values(), strict=True)]
+
+
 def _score(
-    model: Model, hidden: Tensor, a: Tensor, seeds: Tensor | None, tile: dict[str, Tensor], targets: Tensor
+    model: Model, hidden: Tensor, a: Tensor | None, seeds: Tensor | None, tile: Slots, size: int, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The logit of each target that is in the tile, or else 0, and the log-sum-exp of the tile's logits."""
-    x, size, skeleton = hidden.to(model.dtype), len(tile["weight"]), model.skeleton
-    layer = linear.Layer(formats.frozen(tile["weight"]), size, a.to(model.dtype), tile["lora_B"], seeds)
-    if model.lora.dora:
-        raw = layers.dora(x, [layer], [tile["lora_magnitude"]], model.lora.dropout)
-    else:
-        raw = linear.project(x, [layer], model.lora.dropout)
-    raw = raw.float() + tile["bias"] if "bias" in tile else raw.float()
-    logits = logprobs.finish_logits(raw, skeleton.logit_scale, skeleton.logit_softcap)
+    raw = _product(model, hidden.to(model.dtype), None if a is None else a.to(model.dtype), seeds, tile, size).float()
+    raw = raw + tile["bias"] if "bias" in tile else raw
+    logits = logprobs.finish_logits(raw, model.skeleton.logit_scale, model.skeleton.logit_softcap)
     column = targets.clamp(0, size - 1)
     return torch.where(column == targets, logits.gather(1, column[:, None])[:, 0], 0.0), logits.logsumexp(1)
+
+
+def _product(model: Model, x: Tensor, a: Tensor | None, seeds: Tensor | None, tile: Slots, size: int) -> Tensor:
+    """The logits of `size` entries, before the bias."""
+    frozen, rate = linear.Layer(formats.frozen(tile["weight"]), len(tile["weight"])), model.lora.dropout
+    if not len(tile.get("rows", ())):
+        layer = frozen._replace(a=a, b=tile.get("lora_B"), seeds=seeds)
+        if "lora_magnitude" in tile:
+            return layers.dora(x, [layer], [tile["lora_magnitude"]], rate)
+        return linear.project(x, [layer], rate)
+
+    raw = x @ tile["rows"].to(x.dtype).T
+    if len(tile["rows"]) < size:
+        stored = torch.nn.functional.pad(linear.project(x, [frozen]), (0, size - frozen.out_features))
+        raw = stored.index_copy(1, tile["row_tokens"], raw.to(stored.dtype))
+    if a is None:
+        return raw
+    return raw + (x if seeds is None else rowwise.dropout(x, seeds[None], rate)[0]) @ a.T @ tile["lora_B"].T

@@ -11,6 +11,7 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from fnqlora import compat
+from fnqlora.errors import UserError
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.ops import formats, linear, rowwise
 
@@ -46,6 +47,16 @@ class Adaptable(nn.Module):
         self.in_features, self.out_features = in_features, out_features
         self.add_slots("lora_A", "lora_B", "lora_magnitude")
 
+    def adapter_shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
+        return {"lora_A": (rank, self.in_features), "lora_B": (self.out_features, rank)}
+
+    def from_stock(self, weight: Tensor) -> Tensor:
+        """The weight as the base holds it, from transformers' own."""
+        return weight
+
+    def to_stock(self, weight: Tensor) -> Tensor:
+        return weight
+
     def add_slots(self, *names: str) -> None:
         for name in names:
             self.register_buffer(name, None, persistent=False)
@@ -63,7 +74,15 @@ class Linear(Adaptable):
         self.transposed = transposed  # whether checkpoints store the weight as (in, out), as GPT-2's do
         self.add_slots(*formats.SLOTS, "bias", "seeds")
 
+    def from_stock(self, weight: Tensor) -> Tensor:
+        return weight.mT if self.transposed else weight
+
+    def to_stock(self, weight: Tensor) -> Tensor:
+        return weight.mT if self.transposed else weight
+
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.seeds is not None and self.seeds.shape[0] * self.in_features != inputs.numel():
+            raise UserError("This architecture has a layer that sees only some tokens. Pass `dropout=0`.")
         return project(inputs.reshape(-1, self.in_features), [self]).view(*inputs.shape[:-1], self.out_features)
 
 
@@ -75,6 +94,8 @@ def project(x: Tensor, modules: Sequence[Linear]) -> Tensor:
         for module, own in zip(modules, slots, strict=True)
     ]
     config = modules[0].lora
+    if len({layer.a.shape[0] for layer in layers if layer.a is not None}) > 1:  # of several ranks
+        return _joined([project(x, [module]) for module in modules])
     if config.dora and any(layer.a is not None for layer in layers):
         y = dora(x, layers, [own["lora_magnitude"] for own in slots], config.dropout)
     else:
@@ -110,16 +131,23 @@ class Embedding(Adaptable):
     """Looks rows up where the table is, adapts them, and leaves any scaling to the stock module."""
 
     weight: Tensor
+    rows: Tensor | None  # trained ones, which replace the table's
+    row_tokens: Tensor  # theirs, ascending
 
     def __init__(self, stock: nn.Embedding) -> None:
         super().__init__(stock.num_embeddings, stock.embedding_dim)
-        self.add_slots("weight")
+        self.add_slots("weight", "rows", "row_tokens")
         stock.padding_idx = None  # its indices will be row numbers, not tokens
         self.stock = stock
 
     def forward(self, ids: Tensor) -> Tensor:
         flat = ids.reshape(-1)
-        rows = self.weight[flat.to(self.weight.device)].to(ids.device)
+        stored = flat if self.rows is None else flat.clamp(max=len(self.weight) - 1)
+        rows = self.weight[stored.to(self.weight.device)].to(ids.device)
+        if self.rows is not None:
+            places = torch.searchsorted(self.row_tokens, flat).clamp(max=len(self.rows) - 1)
+            trained = nn.functional.embedding(places, self.rows).to(rows.dtype)
+            rows = torch.where((self.row_tokens[places] == flat)[:, None], trained, rows)
         if self.lora_A is not None:
             a, b = self.lora_A, self.lora_B
             adapted = rows + nn.functional.embedding(flat, a.T) @ b.T

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from fnqlora.console import format_bytes
 from fnqlora.errors import UserError
+from fnqlora.models import vocabulary
+from fnqlora.models.experts import ExpertLinear, Router
 from fnqlora.models.layers import Embedding
-from fnqlora.models.lora_config import ALL_LINEAR, LoraConfig
+from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, matching
 from fnqlora.models.skeleton import Skeleton
 from fnqlora.ops import formats
 from fnqlora.ops.ranks import ALONE, Ranks
@@ -37,7 +39,7 @@ class Model:
     stop: tuple[int, ...] = ()  # the tokens that its generation config, and a loaded adapter, end a text with
 
     def __post_init__(self) -> None:
-        _ = self.targets
+        _ = self.trained_rows
 
     @property
     def config(self) -> Any:
@@ -56,15 +58,54 @@ class Model:
         known = list(self.skeleton.adaptable)
         chosen: set[str] = set()
         for target in self.lora.targets:
-            matches = self.skeleton.block_linears if target == ALL_LINEAR else matching(target, known)
-            if not matches:
+            if not (matches := self._selected_by(target)):
                 short = dict.fromkeys(name.rpartition(".")[2] for name in known)
+                keywords = [ALL_LINEAR, DENSE_LINEAR] if self.skeleton.experts else [ALL_LINEAR]
                 raise UserError(
                     f"`targets` names {target!r}, which is no module of {self.name}. "
-                    f"Choose from: {', '.join([ALL_LINEAR, *short])}."
+                    f"Choose from: {', '.join([*keywords, *short])}."
                 )
             chosen.update(matches)
+        of_mixture = (name for name in chosen if isinstance(self.skeleton.adaptable[name], ExpertLinear | Router))
+        if self.lora.dora and (name := min(of_mixture, default=None)):
+            raise UserError(
+                f"`dora` cannot adapt experts or routers, such as {name}, and PEFT could not load the result. "
+                f"Leave it out, or pass `targets='{DENSE_LINEAR}'`."
+            )
         return tuple(name for name in known if name in chosen)
+
+    def _selected_by(self, target: str) -> list[str]:
+        skeleton = self.skeleton
+        if target in (ALL_LINEAR, DENSE_LINEAR):
+            return [name for name in skeleton.block_linears if target == ALL_LINEAR or name not in skeleton.experts]
+        matches = matching(target, list(skeleton.adaptable))
+        halves = {"gate_proj", "up_proj"}  # As in PEFT, the two together name the experts' joint projection.
+        if target in halves and halves <= set(self.lora.targets):
+            matches += matching("gate_up_proj", list(skeleton.experts))
+        return matches
+
+    @functools.cached_property
+    def configs(self) -> dict[str, LoraConfig]:
+        """The adapter's settings for each module, with its own rank and alpha."""
+        if not (self.lora.rank_pattern or self.lora.alpha_pattern):
+            return dict.fromkeys(self.skeleton.adaptable, self.lora)
+        return {name: self.lora.of_module(name, self.skeleton.stock_module(name)) for name in self.skeleton.adaptable}
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        """How many tokens there are with the adapter, which may have resized the base's vocabulary."""
+        return vocabulary.size(self.skeleton, self.lora)
+
+    @functools.cached_property
+    def trained_rows(self) -> dict[str, vocabulary.Rows]:
+        """For the embedding and the head, the rows that the adapter replaces."""
+        return vocabulary.trained_rows(self.skeleton, self.lora, self.targets)
+
+    @functools.cached_property
+    def row_tokens(self) -> dict[str, Tensor]:
+        """Their tokens, on the device."""
+        with torch.inference_mode(False):
+            return {table: torch.tensor(rows.tokens, device=self.device) for table, rows in self.trained_rows.items()}
 
     @functools.cached_property
     def base_shapes(self) -> dict[str, Tensor]:
@@ -77,12 +118,19 @@ class Model:
     def lora_shapes(self) -> dict[str, Tensor]:
         """The adapter's leaves on the meta device."""
         shapes: dict[str, tuple[int, ...]] = {}
-        modules = self.skeleton.adaptable
+        skeleton, (embedding, head) = self.skeleton, self.skeleton.tables
         for name in self.targets:
-            shapes[f"{name}.lora_A"] = self.lora.rank, modules[name].in_features
-            shapes[f"{name}.lora_B"] = modules[name].out_features, self.lora.rank
-            if self.lora.dora:
-                shapes[f"{name}.lora_magnitude"] = (modules[name].out_features,)
+            rank = self.configs[name].rank
+            own = skeleton.adaptable[name].adapter_shapes(rank)
+            if self.vocab_size != skeleton.head_shape[0] and name in skeleton.tables:
+                own |= {"lora_A": (rank, self.vocab_size)} if name == embedding else {"lora_B": (self.vocab_size, rank)}
+            own |= {"lora_magnitude": own["lora_B"][:1]} if self.lora.dora else {}
+            shapes |= {f"{name}.{slot}": shape for slot, shape in own.items()}
+        for owner, tokens in self.trained_rows.values():
+            shapes[f"{owner}.rows"] = len(tokens), skeleton.shapes[skeleton.table_leaf(owner)].shape[1]
+        whole = head in self.trained_rows and len(self.trained_rows[head].tokens) == self.vocab_size
+        if f"{head}.bias" in skeleton.shapes and (whole or self.vocab_size > skeleton.head_shape[0]):
+            shapes[f"{head}.trained_bias"] = (self.vocab_size,)
         return {name: torch.empty(shape, dtype=torch.float32, device="meta") for name, shape in shapes.items()}
 
     @functools.cached_property
@@ -101,28 +149,26 @@ class Model:
     @property
     def unties(self) -> bool:
         """Whether the adapter makes a tied head and embedding differ."""
-        tied = self.skeleton.tied
-        return tied is not None and not {tied, self.skeleton.head.name}.isdisjoint(self.targets)
+        tables = self.skeleton.tables
+        apart = self.trained_rows.get(tables[0]) != self.trained_rows.get(tables[1])
+        return self.skeleton.tied is not None and (apart or not set(tables).isdisjoint(self.targets))
 
     def __repr__(self) -> str:
         def size(shapes: dict[str, Tensor]) -> str:
             count = sum(x.numel() for x in shapes.values())
             return f"{count:,} parameters, {format_bytes(formats.nbytes(shapes.values()))}"
 
+        rows = {owner.rpartition(".")[2]: len(tokens) for owner, tokens in self.trained_rows.values()}
         return (
             f"Model {self.name}: {self.config.model_type}, {len(self.skeleton.blocks)} blocks, "
             f"{str(self.dtype).removeprefix('torch.')} on {self.device}\n"
             f"  base     {size(self.base_shapes)}, {'not quantised' if self.quantize == 'none' else self.quantize}\n"
             f"  adapter  {size(self.lora_shapes)}, float32, rank {self.lora.rank} "
             f"{'DoRA' if self.lora.dora else 'LoRA'} on {len(self.targets)} modules"
+            + "".join(f", {count:,} rows of {table}" for table, count in rows.items())
         )
 
 
 def with_lora(model: Model, config: LoraConfig) -> Model:
     """The same model with other adapter settings. It runs over the same base."""
     return dataclasses.replace(model, lora=config)
-
-
-def matching(target: str, names: list[str] | tuple[str, ...]) -> list[str]:
-    """The names that end in `target`, at a dot: PEFT's rule."""
-    return [name for name in names if f".{name}".endswith(f".{target}")]

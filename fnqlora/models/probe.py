@@ -15,7 +15,6 @@ from torch import Tensor
 from fnqlora.errors import UserError
 from fnqlora.models import attend, backbone, families, seam, skeleton, stock
 from fnqlora.models.base import PlainBase
-from fnqlora.models.layers import Linear
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model
 from fnqlora.ops import formats
@@ -32,8 +31,8 @@ def choose_attention(config: Any) -> str:
     """Our packed attention if that gives transformers' logits, else one of its own, an example a row."""
     if reason := families.unsupported(config):
         raise stock.refusal(config, reason)
-    if family := families.of(config):
-        return attend.NAME if family.packed else "sdpa"
+    if families.of(config):
+        return attend.NAME
 
     reason = ""
     for narrow in True, False:
@@ -83,7 +82,7 @@ def _compare(config: Any) -> str:
     for attention in attend.NAME, "sdpa", "eager":
         try:
             ours = skeleton.build(config, attention, torch.float32, _CPU)
-            model = Model("miniature", ours, LoraConfig(rank=2), "nf4", _CPU, torch.float32)
+            model = Model("miniature", ours, LoraConfig(rank=2, alpha=2), "nf4", _CPU, torch.float32)
             found = _logits(_values(model, weights, theirs, generator), examples)
         except Exception as error:  # transformers' code, around modules that it was not written for
             failure = f"it does not run with quantised layers ({error!r:.200})"
@@ -97,15 +96,14 @@ def _compare(config: Any) -> str:
 
 def _values(model: Model, weights: dict[str, Tensor], theirs: Any, generator: torch.Generator) -> seam.Values:
     """A base and an adapter for `model`. `theirs` is given the weights that they amount to."""
-    base, lora = {name: weights[name] for name in model.skeleton.shapes}, {}
+    ours = model.skeleton
+    base, lora = {name: ours.from_stock(name, weights[ours.stock_leaf(name)]) for name in ours.shapes}, {}
     for name in model.targets:
-        leaf, module = f"{name}.weight", model.skeleton.adaptable[name]
-        a = 0.1 * torch.randn(model.lora.rank, module.in_features, generator=generator)
-        b = 0.05 * torch.randn(module.out_features, model.lora.rank, generator=generator)
-        flip = isinstance(module, Linear) and module.transposed
-        base[leaf] = formats.FORMATS[model.quantize].encode(base[leaf].T if flip else base[leaf], model.dtype)
-        lora[name], merged = {"lora_A": a, "lora_B": b}, formats.dequantize(base[leaf]) + b @ a
-        theirs.get_parameter(leaf).copy_(merged.T if flip else merged)
+        leaf, module = f"{name}.weight", ours.adaptable[name]
+        a, b = (0.07 * torch.randn(shape, generator=generator) for shape in module.adapter_shapes(2).values())
+        base[leaf] = formats.FORMATS[model.quantize].encode(base[leaf], model.dtype)
+        lora[name], merged = {"lora_A": a, "lora_B": b}, formats.dequantize(base[leaf]) + (b @ a).flatten(0, -2)
+        theirs.get_parameter(ours.stock_leaf(leaf)).copy_(module.to_stock(merged))
     return seam.Values(model, PlainBase(base), lora, {})
 
 

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from fnqlora.models import compiled, families, layers
+from fnqlora.models import compiled, families, layers, vocabulary
 from fnqlora.models.base import Base
+from fnqlora.models.experts import Router
 from fnqlora.models.model import Model
 from fnqlora.models.skeleton import Site
 from fnqlora.ops import formats
 
-Operands = Mapping[str, Mapping[str, Tensor]]  # by module, then by slot: lora_A, lora_B or lora_magnitude
+Operands = Mapping[str, Mapping[str, Tensor]]  # by module, then by slot: such as lora_A
 
 
 class Values(NamedTuple):
@@ -31,14 +32,35 @@ class Values(NamedTuple):
 def bind(values: Values, site: Site, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The site's tensors by their paths inside it. For the compiler, a weight becomes its plain parts."""
     tensors = {site.slots[name]: weights[leaf] for name, leaf in site.leaves.items()}
-    for name in site.adaptable:
-        prefix = site.slots[name] and f"{site.slots[name]}."
+    for name, module in site.adaptable.items():
+        prefix, operands = site.slots[name] and f"{site.slots[name]}.", values.lora.get(name, {})
+        weight = tensors[f"{prefix}weight"]
+        if isinstance(module, Router):
+            if operands:
+                tensors[f"{prefix}weight"] = (weight + operands["lora_B"] @ operands["lora_A"]).to(weight.dtype)
+            continue
         if values.model.compile:
-            tensors |= {prefix + slot: part for slot, part in formats.to_slots(tensors[f"{prefix}weight"]).items()}
-        for slot, operand in values.lora.get(name, {}).items():
+            tensors |= {prefix + slot: part for slot, part in formats.to_slots(weight).items()}
+        for slot, operand in operands.items():
             tensors[prefix + slot] = operand
         if name in values.seeds:
             tensors[f"{prefix}seeds"] = values.seeds[name]
+    return _as_table(values.model, site.name, tensors) if site.name in values.model.skeleton.tables else tensors
+
+
+def _as_table(model: Model, name: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The embedding's or the head's tensors, for the model's vocabulary. Without an adapter, new rows are means."""
+    stored, entries = model.skeleton.head_shape[0], model.vocab_size
+    if "trained_bias" in tensors:
+        tensors["bias"] = tensors.pop("trained_bias")
+    if "rows" in tensors:
+        tensors["row_tokens"] = model.row_tokens[name]
+    elif entries > stored:
+        tensors["rows"] = vocabulary.starting_rows(tensors["weight"], range(stored, entries)).to(model.device)
+        tensors["row_tokens"] = model.row_tokens[name][stored - entries :]
+        tensors |= {"bias": vocabulary.starting_rows(tensors["bias"], range(entries))} if "bias" in tensors else {}
+    if entries < stored:
+        tensors |= {slot: tensors[slot][:entries] for slot in ("weight", "bias") if slot in tensors}
     return tensors
 
 
@@ -63,7 +85,7 @@ def run_block(
     def inner(tensors: dict[str, Tensor], hidden: Tensor) -> tuple[Any, dict[str, Any]]:
         copies = {name: dict(mapping) for name, mapping in before.items()}
         module = site.seam.inner
-        if model.compile and training and hidden.shape[1] <= layers.MLP_SLICE:
+        if model.compile and training and hidden.shape[1] <= layers.MLP_SLICE and not site.recurrent:
             module = compiled.Compiled(module)
         return _call(model, site, module, tensors, (hidden, *args), kwargs | copies), copies
 
@@ -87,7 +109,7 @@ def _call(model: Model, site: Site, module: nn.Module, tensors: dict[str, Tensor
     if module is not site.seam.inner:
         tensors = {f"inner.{path}": tensor for path, tensor in tensors.items()}
     with model.skeleton.lock:
-        layers.configure(dict.fromkeys(site.adaptable.values(), model.lora))
+        layers.configure({module: model.configs[name] for name, module in site.adaptable.items()})
         return functional_call(module, tensors, args, kwargs, tie_weights=False)
 
 

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fnqlora.models import attend, families, fused, stock
+from fnqlora import compat
+from fnqlora.models import attend, delta_net, experts, families, fused, stock
+from fnqlora.models.experts import ExpertLinear
 from fnqlora.models.layers import Adaptable, Embedding, Linear, Lock, RopeByExample, Seam, SlicedMLP
 
 
@@ -20,6 +23,7 @@ class Site:
     slots: dict[str, str]  # the name of a leaf or an adaptable module -> its path inside the seam
     leaves: dict[str, str]  # the name of a weight -> the base leaf that holds it; a tied head's differs
     adaptable: dict[str, Adaptable]
+    recurrent: bool = False  # whether it has a `GatedDeltaNet` of ours
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +34,7 @@ class Skeleton:
     blocks: tuple[Site, ...]
     outer: tuple[Site, ...]  # the embeddings and linear layers around the blocks
     head: Site
+    embedding: str  # the name of the outer site that looks tokens up
     loose: dict[str, str]  # leaves of no site, such as the final norm's -> their paths inside the backbone
     shapes: dict[str, Tensor]  # every leaf of the base, dense, on the meta device
     attention: str  # the name of its implementation
@@ -57,41 +62,69 @@ class Skeleton:
         return [n for site in self.blocks for n, m in site.adaptable.items() if isinstance(m, Linear)]
 
     @functools.cached_property
-    def transposed(self) -> set[str]:
-        """The leaves that checkpoints store as (in, out)."""
-        return {f"{name}.weight" for name, m in self.adaptable.items() if isinstance(m, Linear) and m.transposed}
+    def experts(self) -> dict[str, ExpertLinear]:
+        return {name: module for name, module in self.adaptable.items() if isinstance(module, ExpertLinear)}
+
+    @property
+    def recurrent(self) -> bool:
+        return any(site.recurrent for site in self.blocks)
+
+    def stock_leaf(self, leaf: str) -> str:
+        """A leaf's name in transformers' model, where a stack of experts is a parameter and no module."""
+        return module if (module := leaf.removesuffix(".weight")) in self.experts else leaf
+
+    def from_stock(self, leaf: str, tensor: Tensor) -> Tensor:
+        """A dense leaf from transformers' tensor."""
+        module = self.adaptable.get(leaf.removesuffix(".weight"))
+        return tensor if module is None else module.from_stock(tensor)
+
+    def to_stock(self, leaf: str, tensor: Tensor) -> Tensor:
+        module = self.adaptable.get(leaf.removesuffix(".weight"))
+        return tensor if module is None else module.to_stock(tensor)
 
     @functools.cached_property
     def stock_names(self) -> stock.Names:
         return stock.names(self.config)
 
+    def stock_module(self, module: str) -> str:
+        """A module's name in the class that the checkpoint was saved from."""
+        if module == self.head.name:
+            return self.stock_names.head
+        return self.stock_names.backbone + module.removeprefix(self.backbone_name)
+
+    @property
+    def tables(self) -> tuple[str, str]:
+        """The embedding and the head."""
+        return self.embedding, self.head.name
+
+    def table_leaf(self, table: str) -> str:
+        """The base's leaf that holds a table's weight."""
+        return self.head.leaves.get(f"{table}.weight", f"{table}.weight")
+
     @property
     def head_shape(self) -> torch.Size:
-        """The vocabulary and the width."""
-        return self.shapes[self.head.leaves[f"{self.head.name}.weight"]].shape
+        """The base's vocabulary and the width."""
+        return self.shapes[self.table_leaf(self.head.name)].shape
 
     @property
     def tied(self) -> str | None:
         """The embedding whose weight the head shares, if any."""
-        owner = self.head.leaves[f"{self.head.name}.weight"].removesuffix(".weight")
+        owner = self.table_leaf(self.head.name).removesuffix(".weight")
         return None if owner == self.head.name else owner
 
 
 def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device) -> Skeleton:
-    model = stock.build(config, attention, dtype)
+    model = stock.build(config, attention, dtype, experts.NAME)
     family, lock = families.of(config), Lock()
     names = {module: name for name, module in model.named_modules()}
     backbone, head = stock.backbone_of(model), model.get_output_embeddings()
+    embedding = names.get(model.get_input_embeddings(), "")
     stacks = [m for m in backbone.children() if isinstance(m, nn.ModuleList) and len(m)]
     if not stacks or not isinstance(head, nn.Linear) or backbone is model:
         raise stock.refusal(config, "it is not an embedding, a stack of blocks and a linear head")
 
     position_limit = families.position_limit(config, backbone)
-    weights = backbone.state_dict(prefix=f"{names[backbone]}.", keep_vars=True)
-    weights |= head.state_dict(prefix=f"{names[head]}.", keep_vars=True)
-    first = {id(tensor): name for name, tensor in reversed(weights.items())}
-    owners = {name: first[id(tensor)] for name, tensor in weights.items()}
-    shapes = {name: weights[name].detach().to("meta") for name in dict.fromkeys(owners.values())}
+    owners, shapes = _leaves({names[backbone]: backbone, names[head]: head})
     for name, buffer in backbone.named_buffers(remove_duplicate=False):
         parent, _, attribute = name.rpartition(".")
         setattr(backbone.get_submodule(parent), attribute, buffer.to(device))
@@ -99,13 +132,17 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
     def site(module: nn.Module) -> Site:
         name = names[module]
         inside = {names[m]: m for m in module.modules()}
-        swapped = {n: swap for n, m in inside.items() if (swap := _stand_in(m)) is not None}
+        of_mixture = experts.stand_ins(module, name)
+        swapped = {n: swap for n, m in inside.items() if n not in of_mixture and (swap := _stand_in(m)) is not None}
         for n, swap in swapped.items():
             model.set_submodule(n, swap)
-            if isinstance(swap, Linear) and swap.transposed:
-                shapes[f"{n}.weight"] = shapes[f"{n}.weight"].T
+        adaptable = swapped | of_mixture
+        for n, own in adaptable.items():
+            if isinstance(own, Linear) and f"{n}.weight" in shapes:
+                shapes[f"{n}.weight"] = own.from_stock(shapes[f"{n}.weight"])
         leaves = {leaf: owner for leaf, owner in owners.items() if leaf.startswith(f"{name}.")}
-        slots = {n: n[len(name) + 1 :] for n in (*leaves, *swapped)}
+        slots = {n: n[len(name) + 1 :] for n in (*leaves, *adaptable)}
+        recurrent = attention == attend.NAME and delta_net.swap_in(module)
         plain_mlp = families.is_tokenwise_mlp(getattr(module, "mlp", None))
         if family:
             fused.swap_in(module, family, packed=attention == attend.NAME)
@@ -114,7 +151,7 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
             slots = {n: f"mlp.inner.{p[4:]}" if p.startswith("mlp.") else p for n, p in slots.items()}
         seam = Seam(swapped.get(name, module))
         model.set_submodule(name, seam)
-        return Site(name, seam, slots, leaves, swapped)
+        return Site(name, seam, slots, leaves, adaptable, recurrent)
 
     stack = max(stacks, key=lambda m: sum(p.numel() for p in m.parameters()))
     in_blocks = set(stack.modules())
@@ -123,6 +160,15 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
     if family:
         fused.swap_in(backbone, family, packed=False)  # the final norm
     placed = {leaf for s in (*blocks, *outer, head_site) for leaf in s.leaves}
+    ours = {
+        f"{n}."
+        for s in (*blocks, *outer, head_site)
+        for n, m in s.adaptable.items()
+        if not isinstance(m, experts.Router)
+    }
+    for pattern in compat.kept_in_float32(model):
+        wide = (leaf for leaf in shapes if re.search(pattern, leaf) and f"{leaf.rpartition('.')[0]}." not in ours)
+        shapes |= {leaf: shapes[leaf].float() for leaf in wide if shapes[leaf].is_floating_point()}
     varying = [m for m in backbone.children() if families.rope_follows_length(m)]
     for rope in varying:
         model.set_submodule(names[rope], RopeByExample(rope))
@@ -136,6 +182,7 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
         blocks=blocks,
         outer=outer,
         head=head_site,
+        embedding=embedding,
         loose={leaf: leaf[len(names[backbone]) + 1 :] for leaf in shapes if leaf not in placed},
         shapes=shapes,
         attention=attention,
@@ -145,6 +192,18 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
         logit_softcap=families.logit_softcap(config),
         lock=lock,
     )
+
+
+def _leaves(modules: dict[str, nn.Module]) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """For each weight of the named modules, the leaf that holds it. Then each leaf, on the meta device."""
+    weights: dict[str, Tensor] = {}
+    for name, module in modules.items():
+        stacks = {path for path, m in module.named_modules(prefix=name) if families.is_experts(m)}
+        for path, x in module.state_dict(prefix=f"{name}.", keep_vars=True).items():
+            weights[f"{path}.weight" if x.ndim == 3 and path.rpartition(".")[0] in stacks else path] = x
+    first = {id(tensor): name for name, tensor in reversed(weights.items())}
+    owners = {name: first[id(tensor)] for name, tensor in weights.items()}
+    return owners, {name: weights[name].detach().to("meta") for name in dict.fromkeys(owners.values())}
 
 
 def _stand_in(module: Any) -> Adaptable | None:

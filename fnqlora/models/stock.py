@@ -21,9 +21,9 @@ class Names(NamedTuple):
     every: tuple[str, ...]  # a vision tower's included
 
 
-def build(config: Any, attention: str, dtype: torch.dtype) -> Any:
+def build(config: Any, attention: str, dtype: torch.dtype, experts: str = "eager") -> Any:
     """Parameters are on the meta device. Buffers, such as RoPE's frequencies, are in no checkpoint, and are real."""
-    model = _on_meta(_auto_class(config), config, attention, dtype)
+    model = _on_meta(_auto_class(config), config, attention, dtype, experts)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
@@ -41,6 +41,11 @@ def names(config: Any) -> Names:
     return Names(of_module[backbone_of(model)], of_module[model.get_output_embeddings()], tuple(of_module.values()))
 
 
+def outline(config: Any) -> Any:
+    """The model for its names and shapes alone, with even its buffers on the meta device."""
+    return _on_meta(_auto_class(config), config, "eager", torch.float32)
+
+
 def backbone_of(model: Any) -> Any:
     """The text model, without its head."""
     return model.base_model if model.get_decoder() is model else model.get_decoder()
@@ -49,14 +54,14 @@ def backbone_of(model: Any) -> Any:
 def refusal(config: Any, reason: str) -> UserError:
     return UserError(
         f"The architecture {config.model_type!r} cannot be trained: {reason}. "
-        "Pass a dense causal language model, such as a Llama, Qwen, Gemma, Mistral, Phi or Granite."
+        "Pass a causal language model, such as a Llama, Qwen, Gemma, Mistral, Phi, Granite or gpt-oss."
     )
 
 
-def _on_meta(auto: Any, config: Any, attention: str, dtype: torch.dtype) -> Any:
+def _on_meta(auto: Any, config: Any, attention: str, dtype: torch.dtype, experts: str = "eager") -> Any:
     with torch.device("meta"), _DefaultDtype(dtype), _OwnRandomness():
-        options = {"attn_implementation": attention, "dtype": None, "trust_remote_code": False}
-        return auto.from_config(copy.deepcopy(config), **options)
+        options = {"attn_implementation": attention, "experts_implementation": experts, "dtype": None}
+        return auto.from_config(copy.deepcopy(config), trust_remote_code=False, **options)
 
 
 def _auto_class(config: Any) -> Any:

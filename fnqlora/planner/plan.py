@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from fnqlora.core import tree
+from fnqlora.core import flat, tree
 from fnqlora.data.steps import Division
 from fnqlora.models.layers import MLP_SLICE
 from fnqlora.models.model import Model
 from fnqlora.ops import logprobs
+from fnqlora.ops.grouped import at_once
 from fnqlora.planner import activations, machine
 from fnqlora.planner.workload import Work, Workload
 from fnqlora.sharding.base import units_of
@@ -37,6 +38,7 @@ class Plan:
     share_prefixes: bool
     workload: Workload
     budget: float | None  # what it has to fit in, if that is known
+    may_donate: bool = True  # whether the optimizer can update in place
 
     def replace(self, **changes: Any) -> "Plan":
         """With other values of its own fields, or of its model's."""
@@ -52,17 +54,40 @@ class Plan:
     def work(self) -> Work:
         return self.workload(self.grid.world_size, self.micro_tokens)
 
+    @property
+    def donates(self) -> bool:
+        """Whether steps overwrite their state. That takes longer, so it is for an update that would be the peak."""
+        large = sum(x.numel() for x in self.model.lora_shapes.values()) > flat.JOINED_AT_ONCE
+        possible = large and self.may_donate and not self.grid.shards_adapters
+        return possible and self._update(donated=False) > sum(self._backward().values())
+
     def memory(self) -> dict[str, int]:
         """The bytes at the peak, by kind."""
-        model, ranks = self.model, self.grid.world_size if self.grid.shards_adapters else 1
+        adapter = tree.nbytes(self.model.lora_shapes) // (self.grid.world_size if self.grid.shards_adapters else 1)
+        memory = {"base": self._base()[0], "adapters": adapter, "optimizer": 2 * adapter}
+        update = {"gradients": self._update(self.donates), "activations": 0, "gathered": 0}
+        peak = max(self._backward(), update, key=lambda m: sum(m.values()))
+        return memory | peak | {"runtime": RUNTIME[self.device]}
+
+    def _update(self, donated: bool) -> int:
+        """A pure step holds its gradients, the new state and a joined copy beside the old. Activations are gone."""
+        adapter = tree.nbytes(self.model.lora_shapes)
+        if self.grid.shards_adapters:
+            return adapter + 6 * adapter // self.grid.world_size
+        if not donated:
+            return 10 * adapter
+        largest = max(flat.PART, *flat.layout(self.model, tuple(self.model.lora_shapes)).sizes.values())
+        return adapter + max(9 * 4 * largest, adapter * (self.grid.world_size > 1))  # a part, or the all-reduce's copy
+
+    def _backward(self) -> dict[str, int]:
+        """Beside the gradient, small leaves have joined and cast copies. Experts cast theirs block by block."""
+        model, blocks = self.model, len(self.model.skeleton.blocks)
         adapter = tree.nbytes(model.lora_shapes)
-        base, gathered = self._base()
-        memory = {"base": base, "adapters": adapter // ranks, "optimizer": 2 * adapter // ranks}
-        # A pure step holds its gradients, the new state and a joined copy beside the old. Activations are gone by then.
-        update = {"gradients": adapter + (9 if ranks == 1 else 6) * adapter // ranks, "activations": 0, "gathered": 0}
-        backward = {"gradients": (4 if ranks == 1 else 5) * adapter, "activations": self._activations()}
-        backward["gathered"] = gathered
-        return memory | max(backward, update, key=lambda m: sum(m.values())) | {"runtime": RUNTIME[self.device]}
+        stacks = sum(x.nbytes for x in model.lora_shapes.values() if x.ndim == 3)
+        copies = 3 * (adapter - stacks) + stacks * (model.dtype.itemsize * (blocks - model.remat) // 4 + 2) // blocks
+        copies += 2 * stacks if model.dtype == torch.float16 else 0  # which is unscaled all at once
+        copies += adapter if self.grid.shards_adapters else 0
+        return {"gradients": adapter + copies, "activations": self._activations(), "gathered": self._base()[1]}
 
     @property
     def peak_bytes(self) -> int:
@@ -101,20 +126,31 @@ class Plan:
         passing = max(copies * max(units.values()), (1 + copies) * block)
         return stored, rest + (passing if self.grid.spec.reshard_after_forward else sum(units.values()) + block)
 
+    def _decoded(self) -> int:
+        """The most weights that are dense at once on a GPU: two projections, DoRA's in float32, or some experts."""
+        skeleton, sizes = self.model.skeleton, [0]
+        for name in skeleton.block_linears:
+            module = skeleton.adaptable[name]
+            count = 2
+            if stack := skeleton.experts.get(name):
+                shape = stack.experts, stack.out_features, stack.in_features
+                count = at_once.decoded_at_once(shape, self.model.device, self.model.dtype)
+            sizes.append(count * module.out_features * module.in_features)
+        return max(sizes)
+
     def _activations(self) -> int:
         model, rows, item = self.model, self.work.rows, self.model.dtype.itemsize
-        vocabulary, width = model.skeleton.head_shape
+        vocabulary, width = model.vocab_size, model.skeleton.head_shape[1]
         sliced = self.saved.mlp * (rows > MLP_SLICE)
         blocks = [rows * (size - sliced) for size in self.saved.blocks]
         on_host = self.device == "cuda" and "activations" in model.offload
         inputs = 0 if on_host else model.remat * rows * width * item
         # One block's gradients in flight, and its activations if they are recomputed.
         working = (max(blocks) + MLP_SLICE * sliced) * (1.5 if model.remat else 0.5)
-        largest = max(model.skeleton.shapes[f"{name}.weight"].numel() for name in model.skeleton.block_linears)
-        dense = 2 * largest * item if self.device == "cuda" else 0  # two projections at once, or DoRA's in float32
+        dense = self._decoded() * item if self.device == "cuda" else 0
         working += 3 * rows * width * item if model.lora.dropout else 0  # a copy for each of q, k and v
         tile_rows, tile_columns = logprobs.tile_shape(torch.device(self.device), rows)
-        per_logit = 20 if model.skeleton.head.name in model.targets else 10
+        per_logit = 20 if model.skeleton.head.name in (*model.targets, *model.trained_rows) else 10
         logits = per_logit * min(rows, tile_rows) * min(vocabulary, tile_columns)
         kept = sum(blocks[model.remat :]) + inputs
         peak = kept + max(working + dense, rows * self.saved.outside + logits)

@@ -30,8 +30,8 @@ class Saver:
             return
         self.saved.add(step)
         self._time = time.monotonic()
-        leaves = checkpoint.snapshot(state)
         self.poll(wait=True)
+        leaves = checkpoint.snapshot(state)
         if self._run.ranks.first:
             self._pending = self._thread.submit(self._write, step, leaves, dict(held_out_losses))
 

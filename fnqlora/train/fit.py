@@ -11,7 +11,7 @@ from typing import Any
 from tensordict import TensorDict
 
 from fnqlora.console import Console
-from fnqlora.core import keys, optim
+from fnqlora.core import keys, optim, tree
 from fnqlora.core.checks import checked_base
 from fnqlora.core.lora import init_lora
 from fnqlora.core.losses import LossFn
@@ -24,6 +24,7 @@ from fnqlora.runs import metrics
 from fnqlora.runs.record import Record
 from fnqlora.runs.run import Run
 from fnqlora.runs.saver import Saver
+from fnqlora.sharding import move
 from fnqlora.sharding.base import place_adapter
 from fnqlora.sharding.spec import Placement
 from fnqlora.train import inputs, notices, objectives, optimizers, outputs, planning, process, resuming, untrained
@@ -110,7 +111,8 @@ def fit(
 
     with run.claim(resume):
         grid = getattr(base, "grid", Placement().resolve(1))
-        plan = planning.make_plan(model, grid, dataset, objective.constrain(config), ranks)
+        may_donate = isinstance(optimizer, OptimConfig) or optim.in_parts(optimizer) is not None
+        plan = planning.make_plan(model, grid, dataset, objective.constrain(config), ranks, may_donate=may_donate)
         steps = config.total_steps(len(dataset))
         record = Record(
             settings=request.settings,
@@ -130,19 +132,20 @@ def fit(
         notices.announce(run, plan, config, record.steps)
         notices.doubt(run, plan, config, optimizer, record.steps, bool(held_out))
 
-        def first_state() -> TrainState:
+        def first_state(on_host: bool = False) -> TrainState:
             for_adapter, for_dropout = keys.split(keys.key(seed))
-            new = (
-                init_lora(for_adapter, model, base) if start is None else place_adapter(start, plan.grid, model.device)
-            )
-            return init_state(new, transformation, for_dropout)
+            if start is None:
+                new = init_lora(for_adapter, model, base)
+            else:  # a copy, since steps may overwrite it
+                new = place_adapter(tree.copy(start), plan.grid, model.device)
+            return init_state(move.gather(new) if on_host else new, transformation, for_dropout)
 
         recovery = Recovery(run, plan, config)
         with recovery.advising():
             base = base.read(run.console) if unread else base
             if warning := untrained.warning(model, base, dataset):
                 run.console.warn(warning)
-            state = resuming.restore(run, resumed, first_state()) if resumed else first_state()
+            state = resuming.restore(run, resumed, first_state) if resumed else first_state()
             outputs.begin(run, record, resumed, dataset, held_out)
             saver = Saver(run, record.fixed, checkpoint_every, checkpoint_keep)
             with process.deferring_signals(run.console.quiet) as signals:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fnqlora.core.batch import Batch, with_extras
 from fnqlora.core.optim import GradientTransformation
 from fnqlora.core.step import TrainState, train_step
+from fnqlora.core.update import StateLost
 from fnqlora.data import Dataset
 from fnqlora.data.steps import Division, step_items
 from fnqlora.errors import UserError
@@ -37,7 +38,7 @@ def loop(
     run: Run,
     state: TrainState,
     *,
-    first_state: Callable[[], TrainState],
+    first_state: Callable[..., TrainState],
     base: Any,
     dataset: Dataset,
     held_out: Dataset | None,
@@ -64,7 +65,7 @@ def loop(
 
     def take_step(plan: Plan) -> tuple[TrainState, dict[str, Tensor]]:
         batches = packed(step, plan.division(ranks.rank))
-        return train_step(plan.model, optimizer, base, state, batches, loss_fn=objective.loss_fn)
+        return train_step(plan.model, optimizer, base, state, batches, loss_fn=objective.loss_fn, donate=plan.donates)
 
     def evaluate(held_out: Dataset) -> None:
         def score(plan: Plan) -> dict[str, float]:
@@ -77,7 +78,7 @@ def loop(
         best = best_step(losses)
         console.say(f"Held-out loss at step {step}: {scores['loss']:.4f}" + " (the best so far)" * (best == step > 0))
         if best == 0 < step and 0 not in saver.saved:  # The start is saved only once it proves hard to beat.
-            saver.save(first_state(), losses)
+            saver.save(first_state(on_host=True), losses)
 
     def finished() -> bool:
         return step == total or _out_of_patience(losses, config.patience)
@@ -131,11 +132,11 @@ def loop(
 
 @contextlib.contextmanager
 def _on_a_crash(callback: Callable[[], None]) -> Iterator[None]:
-    """A run that diverged has nothing worth keeping."""
+    """A run that diverged, or whose state is half written, has nothing worth keeping."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, Diverged):
+        if not isinstance(error, Diverged | StateLost):
             callback()
         raise
 

@@ -12,7 +12,7 @@ from fnqlora.core import tree
 from fnqlora.core.checks import checked_lora
 from fnqlora.data import DataConfig, Dataset
 from fnqlora.io import checkpoint, files, load
-from fnqlora.io.adapter import write_adapter
+from fnqlora.io.adapter_writer import write_adapter
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model
 from fnqlora.runs import report

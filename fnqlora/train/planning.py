@@ -15,7 +15,7 @@ from fnqlora.train.config import FitConfig
 
 def make_plan(
     model: Model, grid: Grid, data: Dataset | np.ndarray, config: FitConfig, ranks: Ranks = ALONE,
-    device: torch.device | None = None,
+    device: torch.device | None = None, may_donate: bool = True,
 ) -> plan.Plan:  # fmt: skip
     """The same on every rank. `data` may be just the examples' lengths, and `device` one that is not here."""
     device, share = device or model.device, _shares_prefixes(model, config)
@@ -26,7 +26,15 @@ def make_plan(
     else:
         work = workload.of_lengths(data, config.batch_size)
     first = plan.Plan(
-        model, grid, device.type, activations.trace(model, device), config.micro_tokens or 0, share, work, budget
+        model,
+        grid,
+        device.type,
+        activations.trace(model, device),
+        config.micro_tokens or 0,
+        share,
+        work,
+        budget,
+        may_donate,
     )
     first = first.replace(remat=0 if config.remat == "auto" else count_remat(config.remat, len(model.skeleton.blocks)))
     best = plan.choose(first, micro_tokens=config.micro_tokens is None, remat=config.remat == "auto")

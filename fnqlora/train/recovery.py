@@ -1,4 +1,4 @@
-"""Doing a step again when it runs out of memory or fails to compile. A step is pure, so nothing has to be undone.
+"""Doing a step again when it runs out of memory or fails to compile. Until it succeeds, a step changes nothing.
 
 On several ranks the one that failed tells the others at their next check-in, and all change course alike.
 """

@@ -1,9 +1,11 @@
 """Deciding whether a folder's run can be continued, and from which step. Nothing here writes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from tensordict import TensorDict
+from torch import Tensor
 
 from fnqlora import checksums, settings
 from fnqlora.core import tree
@@ -71,11 +73,17 @@ def starting_point(run: Run, new: Record) -> tuple[Record | None, int]:
     return saved, step
 
 
-def restore(run: Run, step: int, like: TrainState) -> TrainState:
+def restore(run: Run, step: int, first_state: Callable[[], TrainState]) -> TrainState:
+    like = tree.map(_hollow, first_state())
     stored = checkpoint.read(run.checkpoints, step)
     if stored.keys() != tree.named(like).keys():
         raise UserError(f"{run.path} was trained with another kind of `optimizer`. Pass that, or a new `out`.")
     return checkpoint.place(stored, like)
+
+
+def _hollow(x: Any) -> Any:
+    """Of a leaf's shape and place, without its memory, so that the device never holds two states."""
+    return x.new_empty(()).expand(x.shape) if type(x) is Tensor else x
 
 
 def _compare(run: Run, old: dict[str, Any], new: dict[str, Any], changed_settings: dict[str, tuple[Any, Any]]) -> None:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fnqlora.core.checks import checked_base
 from fnqlora.data import Dataset
-from fnqlora.models.layers import Embedding
 from fnqlora.models.model import Model
 
 _ITEMS, _PEERS = 200, 1024  # how many are looked at
@@ -21,11 +20,13 @@ def warning(model: Model, base: Any, dataset: Dataset) -> str | None:
     examples = [example for item in dataset.select(range(min(_ITEMS, len(dataset)))) for example in item]
     read = np.concatenate([example.input_ids for example in examples])
     written = np.concatenate([example.input_ids[example.mask] for example in examples])
-    embedding = next(site for site in model.skeleton.outer if isinstance(site.seam.inner, Embedding))
+    embedding = next(site for site in model.skeleton.outer if site.name == model.skeleton.embedding)
 
     found, base = {}, checked_base(model, base)
     for site, used in (embedding, read), (model.skeleton.head, written):
         leaf, tokens = site.leaves[f"{site.name}.weight"], np.intersect1d(used, list(added)).astype(int).tolist()
+        trained = model.trained_rows[site.name].tokens if site.name in model.trained_rows else ()
+        tokens = [token for token in tokens if token not in trained]
         if tokens and site.name not in model.targets and len(base.leaves[leaf]) > max(tokens):
             found[site.name.rpartition(".")[2]] = base.use(site.name, _untrained(leaf, tokens), in_backward=False)
     if not (names := dict.fromkeys(repr(added[token].content) for tokens in found.values() for token in tokens)):

@@ -79,7 +79,7 @@ def test_generate_and_exact_match_after_learning_by_heart(tiny, cli, tmp_path):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (["--model", "smolm2"], "Did you mean smollm2-135m"),
+        (["--model", "smolm2-135m"], "Did you mean smollm2-135m"),
         (["--data.path", "missing.jsonl"], "missing.jsonl"),
         (["--lora.targets", "proj"], "q_proj, k_proj"),
         (["--lora.rank", 0], "--lora.rank is 0"),

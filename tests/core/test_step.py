@@ -260,7 +260,7 @@ def test_choosing_on_the_device_in_runs(good, monkeypatch):
         is_cpu = False
         __torch_function__ = torch._C._disabled_torch_function_impl
 
-    monkeypatch.setattr(flat, "_JOINED_AT_ONCE", 10)
+    monkeypatch.setattr(flat, "JOINED_AT_ONCE", 10)
     old = [torch.ones(2, 3), torch.tensor(4), torch.ones(3), torch.ones(0, 3), torch.ones(2, 2), torch.ones(11), 7]
     new = [x + 1 for x in old]
     chosen = list(new)

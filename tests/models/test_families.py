@@ -28,8 +28,8 @@ def compare_with_peft(folder, tmp_path):
     order = sorted(zip(SEQUENCES, MASKS, strict=True), key=lambda pair: len(pair[0]))
     (loss := helpers.stock_loss(peft, *zip(*order, strict=True))).backward()
     ours = f"{model.skeleton.backbone_name}.layers"
-    leaves = {name.replace("model.language_model.layers", ours): p for name, p in helpers.peft_leaves(peft).items()}
-    expected = loss, {name: p.grad for name, p in leaves.items()}
+    grads = helpers.peft_gradients(peft)
+    expected = loss, {name.replace("model.language_model.layers", ours): grad for name, grad in grads.items()}
     assert_close(gradients(model, base, lora, BATCH), expected, 1e-4)
     assert_close(gradients(dataclasses.replace(model, remat=9), base, lora, BATCH), expected, 1e-4)
     peft.save_pretrained(tmp_path / "theirs")
@@ -41,7 +41,7 @@ def compare_with_peft(folder, tmp_path):
 def test_logits_gradients_and_generation_equal_transformers_and_peft(name, tmp_path):
     folder = families.save(name, tmp_path / "model")
     model, base, lora = compare_with_peft(folder, tmp_path)
-    assert model.skeleton.packed == (name not in ("qwen3.5", "bloom"))
+    assert model.skeleton.packed == (name != "bloom")
 
     prompts = [SEQUENCES[2], SEQUENCES[2][:6] + SEQUENCES[1], SEQUENCES[3]]
     ours = fq.generate(model, base, lora, prompts, max_new_tokens=8, stop=[])
@@ -51,7 +51,7 @@ def test_logits_gradients_and_generation_equal_transformers_and_peft(name, tmp_p
         assert tokens == peft.generate(input_ids=torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3.5-moe"])
 def test_the_text_model_inside_a_multimodal_checkpoint(name, tmp_path):
     config = families.multimodal(name)
     torch.manual_seed(0)
@@ -61,7 +61,7 @@ def test_the_text_model_inside_a_multimodal_checkpoint(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n == "gemma4" else pytest.mark.slow) for n in families.FAMILIES]
+    "name", [pytest.param(n, marks=() if n in ("gemma4", "gpt-oss") else pytest.mark.slow) for n in families.FAMILIES]
 )
 def test_a_compiled_step_equals_an_eager_one(name, tmp_path):
     model, base = fq.load(families.save(name, tmp_path), fq.LoraConfig(rank=2), device="cpu", remat=1)
@@ -114,9 +114,7 @@ def test_bfloat16_keeps_positions_apart_and_stays_close(tmp_path):
     assert_close(ours[1], expected[1], 6e-2)
 
 
-@pytest.mark.parametrize(
-    ("kind", "reason"), [("mixtral", "mixture-of-experts"), ("t5", "not a causal"), ("bert", "cannot be trained")]
-)
+@pytest.mark.parametrize(("kind", "reason"), [("t5", "not a causal"), ("bert", "cannot be trained")])
 def test_other_architectures_are_refused_with_the_reason(kind, reason, tmp_path):
     transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
     with pytest.raises(fq.UserError, match=reason):
@@ -125,6 +123,8 @@ def test_other_architectures_are_refused_with_the_reason(kind, reason, tmp_path)
 
 def test_the_check_at_load_finds_leaking_state_and_an_unknown_head(monkeypatch):
     monkeypatch.setattr(probe.families, "FAMILIES", {})
+    assert probe.choose_attention(families.config_of("qwen3.5")) == "fnqlora"
+    monkeypatch.setattr(probe.families, "is_gated_delta_net", lambda module: False)
     assert probe.choose_attention(families.config_of("qwen3.5")) == "sdpa"
     forward = transformers.Olmo2ForCausalLM.forward
 

@@ -1,0 +1,94 @@
+"""Writing an adapter in PEFT's format."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora.core.checks import checked_lora
+from fnqlora.io import adapter_experts, adapter_keys, adapter_tables, files
+from fnqlora.io.adapter import CONFIG, WEIGHTS
+from fnqlora.io.tokenizer import stop_tokens
+from fnqlora.models.experts import Router
+from fnqlora.models.layers import Linear
+from fnqlora.models.lora_config import shortest
+from fnqlora.models.model import Model
+
+
+def save_adapter(path: str | os.PathLike[str], model: Model, lora: TensorDict, tokenizer: Any = None) -> None:
+    """Write a folder that PEFT loads, with the tokenizer and its chat template if one is passed.
+
+    If the model was loaded with a placement, every rank calls this, and the first writes.
+    """
+    write_adapter(Path(path), model, lora, tokenizer, {})
+
+
+def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, notes: dict[str, Any]) -> None:
+    leaves = checked_lora(model, lora)
+    if not model.ranks.first:
+        return
+    chat = tokenizer is not None and notes.get("chat", bool(tokenizer.chat_template))
+    notes = {"quantize": model.quantize, "stop": stop_tokens(model, tokenizer, chat)} | notes
+    notes |= {"vocab_size": model.vocab_size} if model.vocab_size != model.skeleton.head_shape[0] else {}
+    of_tables, tensors = adapter_tables.to_peft(model, leaves)
+    tensors = {
+        adapter_keys.PREFIX + key: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for key, x in (tensors | _matrices(model, leaves)).items()
+    }
+    with files.staging(path.parent, path) as folder:
+        (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+        (folder / CONFIG).write_text(json.dumps(_config(model) | of_tables, indent=2) + "\n")
+        (folder / files.NOTES).write_text(json.dumps(notes, indent=2) + "\n")
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        files.publish_into(folder, path)
+
+
+def _matrices(model: Model, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, leaf in leaves.items():
+        module, _, slot = name.rpartition(".")
+        if module in model.skeleton.experts:
+            tensors |= adapter_experts.to_peft(model, module, leaves[f"{module}.lora_A"], leaves[f"{module}.lora_B"])
+        elif slot.startswith("lora_"):
+            tensors[adapter_keys.to_key(model, name)] = leaf
+    return tensors
+
+
+def _config(model: Model) -> dict[str, Any]:
+    skeleton, lora = model.skeleton, model.lora
+    names, parameters = {name: skeleton.stock_module(name) for name in model.targets}, []
+    for name in model.targets:  # PEFT adapts what is no linear layer as a parameter.
+        router = isinstance(module := skeleton.adaptable[name], Router) and not module.is_linear
+        if router or name in skeleton.experts:
+            names[name] += ".weight" if router else ""
+            parameters.append(names[name])
+    modules = [name for name in names.values() if name not in parameters]
+    own = {re.escape(stock): model.configs[name] for name, stock in names.items()}
+    optional = {
+        "target_parameters": parameters,
+        "rank_pattern": {name: config.rank for name, config in own.items() if config.rank != lora.rank},
+        "alpha_pattern": {n: c.effective_alpha for n, c in own.items() if c.effective_alpha != lora.effective_alpha},
+    }
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.name,
+        "revision": model.revision,
+        "r": lora.rank,
+        "lora_alpha": lora.effective_alpha,
+        "lora_dropout": 0.0 if parameters else lora.dropout,  # PEFT has none for parameters, and refuses to load it.
+        # In a mixture, PEFT would take a short name such as down_proj for the experts' too.
+        "target_modules": modules if skeleton.experts else shortest(modules, skeleton.stock_names.every),
+        "use_dora": lora.dora,
+        "use_rslora": lora.rslora,
+        "fan_in_fan_out": any(type(m) is Linear and m.transposed for m in skeleton.adaptable.values()),
+        "bias": "none",
+        "inference_mode": True,
+    } | {name: value for name, value in optional.items() if value}

@@ -1,0 +1,109 @@
+"""A stand-in for Gated DeltaNet, the linear attention of Qwen3.5, that keeps packed examples apart."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from fnqlora.models import attend, families, layers
+from fnqlora.ops import delta_rule
+from fnqlora.ops.attention import Layout
+
+
+class State(NamedTuple):
+    """In generation, by sequence."""
+
+    last_rows: Tensor  # ascending
+    windows: Tensor  # the convolution's last inputs
+    states: Tensor
+
+
+def swap_in(block: nn.Module) -> bool:
+    """Whether the block had such a layer. Its linear layers are ours already."""
+    found = [(name, module) for name, module in block.named_children() if families.is_gated_delta_net(module)]
+    for name, module in found:
+        setattr(block, name, GatedDeltaNet(module))
+    return bool(found)
+
+
+class GatedDeltaNet(nn.Module):
+    """Projections, a short causal convolution, the delta rule, a gated norm and a projection.
+
+    The seam adds the `packed_` arguments.
+    """
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        for name, value in (*stock.named_children(), *stock.named_parameters(recurse=False)):
+            setattr(self, name, value)
+        self.key_heads, self.heads = stock.num_k_heads, stock.num_v_heads
+        self.key_dim, self.value_dim = stock.head_k_dim, stock.head_v_dim
+        self.activation = ACT2FN[stock.activation]
+
+    def forward(
+        self: Any, hidden_states: Tensor, *, packed_layout: Layout, packed_cache: attend.KVCache | None = None, **_: Any
+    ) -> Tensor:
+        qkv, z, b, a = self._project(hidden_states[0])
+        decay = -self.A_log.float().exp() * nn.functional.softplus(a.float() + self.dt_bias)
+        before = None if packed_cache is None else packed_cache.get(self)
+        if before is None:
+            mixed, after = self._scan(qkv, decay, b.sigmoid(), packed_layout)
+        else:
+            mixed, after = self._step(qkv, decay, b.sigmoid(), packed_layout, before)
+        if packed_cache is not None:
+            packed_cache[self] = State(packed_layout.rows[packed_layout.bounds[1, 1:] - 1], *after)
+        gated = self.norm(mixed.reshape(-1, self.value_dim), z.reshape(-1, self.value_dim))
+        return self.out_proj(gated.view(1, len(qkv), -1))
+
+    def _project(self: Any, x: Tensor) -> tuple[Tensor, ...]:
+        """q, k and v side by side; the norm's gate; and what beta and the decay are made from."""
+        if hasattr(self, "in_proj_qkv"):
+            modules = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
+            return layers.project(x, modules).split([module.out_features for module in modules], 1)
+        # Qwen3-Next's two projections go by key head.
+        qkvz, ba = (module(x).unflatten(1, (self.key_heads, -1)) for module in (self.in_proj_qkvz, self.in_proj_ba))
+        values = self.heads // self.key_heads * self.value_dim
+        parts = *qkvz.split([self.key_dim, self.key_dim, values, values], 2), *ba.chunk(2, 2)
+        q, k, v, z, b, a = (part.flatten(1) for part in parts)
+        return torch.cat([q, k, v], 1), z, b, a
+
+    def _scan(self: Any, qkv: Tensor, decay: Tensor, beta: Tensor, layout: Layout) -> tuple[Tensor, Any]:
+        """A shared prefix is scanned again for each example, as only its projections can be shared."""
+        own, every = layout.host_bounds.long().unique_consecutive(dim=1)  # without a padded batch's empty examples
+        shared = len(layout.rows) != len(qkv)
+        if shared:
+            qkv, decay, beta = (x.index_select(0, layout.rows) for x in (qkv, decay, beta))
+
+        # Zeros go before each example, so that the convolution does not reach the one before.
+        taps = self.conv1d.weight[:, 0].T.contiguous()
+        gaps = (len(taps) - 1) * torch.arange(1, len(every))
+        places = (torch.arange(len(qkv)) + gaps.repeat_interleave(every.diff())).to(qkv.device, non_blocking=True)
+        spaced = qkv.new_zeros(len(qkv) + int(gaps[-1]), qkv.shape[1]).index_copy(0, places, qkv)
+        length = len(spaced) - len(taps) + 1
+        convolved = spaced[:length] * taps[0]
+        for lag in range(1, len(taps)):
+            convolved = convolved.addcmul(spaced[lag : lag + length], taps[lag])
+        convolved = convolved.index_select(0, places - (len(taps) - 1))
+
+        mixed, states = delta_rule.scan(self._inputs(convolved, decay, beta), every.tolist())
+        windows = (every[1:] + gaps)[:, None] + torch.arange(-len(taps), 0)
+        if shared:
+            rows = torch.arange(int(own[-1])) + (every - own)[1:].repeat_interleave(own.diff())
+            mixed = mixed.index_select(0, rows.to(qkv.device, non_blocking=True))
+        return mixed, (spaced.detach()[windows.to(qkv.device, non_blocking=True)], states)
+
+    def _step(self: Any, qkv: Tensor, decay: Tensor, beta: Tensor, layout: Layout, before: State) -> tuple[Tensor, Any]:
+        """One more token for each sequence that goes on."""
+        going_on = torch.searchsorted(before.last_rows, layout.rows[layout.bounds[1, 1:] - 2])
+        windows = torch.cat([before.windows[going_on, 1:], qkv[:, None]], 1)
+        convolved = (windows * self.conv1d.weight[:, 0].T).sum(1)
+        mixed, states = delta_rule.step(self._inputs(convolved, decay, beta), before.states[going_on])
+        return mixed, (windows, states)
+
+    def _inputs(self: Any, convolved: Tensor, decay: Tensor, beta: Tensor) -> delta_rule.Inputs:
+        convolved = convolved if self.conv1d.bias is None else convolved + self.conv1d.bias
+        keys = self.key_heads * self.key_dim
+        q, k, v = self.activation(convolved).split([keys, keys, self.heads * self.value_dim], 1)
+        q, k = (x.unflatten(1, (self.key_heads, -1)).repeat_interleave(self.heads // self.key_heads, 1) for x in (q, k))
+        return delta_rule.Inputs(q, k, v.unflatten(1, (self.heads, -1)), decay, beta)
