@@ -90,8 +90,21 @@ OTHERS = {
     "olmo2": ("olmo2", {}),
     "bloom": ("bloom", {}),
     "qwen3-next": ("qwen3_next", LINEAR | EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "gemma3n": (
+        "gemma3n_text",
+        GEMMA
+        | {"num_hidden_layers": 4, "layer_types": ALTERNATING * 2, "num_kv_shared_layers": 2, "laurel_rank": 4}
+        | {
+            "vocab_size_per_layer_input": 259,
+            "hidden_size_per_layer_input": 8,
+            "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0],
+        },
+    ),
     "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
 }
+if "qwen4_text" in transformers.CONFIG_MAPPING:
+    INDEXED = {"layer_types": ["linear_attention", "indexed_attention"], "indexer_budget": 8, "indexer_head_dim": 32}
+    OTHERS["qwen4"] = "qwen4_text", LINEAR | INDEXED | {"hc_lowrank": 8}
 
 
 def config_of(name, **changes):

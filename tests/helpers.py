@@ -92,7 +92,7 @@ def peft_leaves(model):
 
 def peft_gradients(model):
     """Under our names, and in our shapes."""
-    grads = {name: p.grad for name, p in peft_leaves(model).items()}
+    grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in peft_leaves(model).items()}
     for name, module in model.base_model.model.named_modules():
         if getattr(module, "num_experts", 1) > 1 and hasattr(module, "parameter_name"):
             a, b, count = grads.pop(f"{name}.lora_A"), grads.pop(f"{name}.lora_B"), module.num_experts

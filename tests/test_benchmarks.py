@@ -5,7 +5,7 @@ import pytest
 import fnqlora as fq
 from benchmarks import launches
 from fnqlora.io import hub
-from tests import helpers
+from tests import families, helpers
 
 
 def test_the_gpu_benchmark_runs_at_toy_size(tmp_path):
@@ -24,3 +24,21 @@ def test_launches_of_a_step_of_llama2_7b(dropout, most):
     counts = launches.count(config, fq.LoraConfig(dropout=dropout), fq.pack([[5] * 200] * 8))
     assert counts["decode"] == 2 * 7 * 32 - 3 and counts["_flash_attention_forward"] == 32  # nothing goes uncounted
     assert counts.total() <= most, counts
+
+
+def test_the_launches_of_a_mixture_do_not_grow_with_its_experts():
+    def count(experts):
+        config = families.config_of("mixtral", num_local_experts=experts)
+        return launches.count(config, fq.LoraConfig(), fq.pack([[5] * 200]))
+
+    assert count(4) == count(64) and count(4)["grouped_product"]
+
+
+def test_the_survey_of_architectures_counts_each_verdict(tmp_path):
+    only = "--only", "olmoe", "bloom", "bert"
+    helpers.finish(helpers.start("benchmarks/architectures.py", *only, "--json", tmp_path / "out"))
+    assert [row["verdict"] for row in json.loads((tmp_path / "out").read_text()).values()] == [
+        "packed",
+        "padded",
+        "refused",
+    ]

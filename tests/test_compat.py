@@ -2,14 +2,19 @@
 
 import ast
 import copy
+import inspect
+import re
 
 import pytest
 import torch
 from tensordict import TensorDict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from transformers.integrations import moe
 
 from fnqlora import compat
+from fnqlora.models import stock
+from tests import families
 from tests.helpers import ROOT
 
 A, B = torch.tensor([1.0, 4.0]), torch.tensor([2.0, 8.0])
@@ -149,6 +154,29 @@ def test_the_compiler_s_settings_and_errors():
     with pytest.raises(RuntimeError) as caught:
         torch.compile(lambda x: x + 1, backend=failing)(A)
     assert len(graphs) == 1 and compat.is_compiler_error(caught.value) and not compat.is_compiler_error(RuntimeError())
+
+
+def test_tensors_are_copied_as_a_list():
+    targets = [torch.zeros(2), torch.zeros(2)]
+    compat.foreach_copy_(targets, [A, B])
+    assert torch.equal(torch.stack(targets), torch.stack([A, B]))
+
+
+def test_what_experts_do_between_and_after_their_projections():
+    plain, own = (
+        stock.outline(families.config_of(name)).model.layers[0].mlp.experts for name in ("mixtral", "gpt-oss")
+    )
+    assert compat.has_plain_gate(plain) and not compat.has_plain_gate(own)
+    assert compat.gate_experts(plain, A) == torch.nn.functional.silu(A[0]) * A[1]
+    hook = re.search(r"self\.(\w+post_expert_norm)\(proj_out, ", inspect.getsource(moe))
+    if hasattr(plain, "has_post_expert_norm"):  # which the oldest transformers lacks
+        setattr(plain, hook[1], torch.mul)
+        assert torch.equal(compat.normalize_experts(plain, A, B), A * B)
+
+
+def test_transformers_names_what_it_keeps_in_float32():
+    assert "e_score_correction_bias" in compat.kept_in_float32(stock.outline(families.config_of("deepseek-v3")))
+    assert compat.kept_in_float32(stock.outline(families.config_of("llama2"))) == []
 
 
 def test_each_name_is_tested_here():

@@ -29,7 +29,10 @@ def test_the_codec_equals_the_cpus(shape):
 @pytest.mark.parametrize("name", families.FAMILIES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 3e-2), ("bfloat16", 2 * ROUNDING)])
 def test_gradients_equal_the_cpus(name, dtype, tolerance, tmp_path):
-    folder, config = families.save(name, tmp_path), fq.LoraConfig(dropout=0.1)
+    # Rounding may change a token's experts, so in 16 bits it takes them all.
+    every = {"num_experts_per_tok": 12, "topk_group": 3, "top_k_experts": 4} if dtype != "float32" else {}
+    every = {setting: value for setting, value in every.items() if setting in families.FAMILIES[name][1]}
+    folder, config = families.save(name, tmp_path, **every), fq.LoraConfig(dropout=0.1)
     on_cpu, on_gpu = fq.load(folder, config, device="cpu"), fq.load(folder, config, device="cuda", dtype=dtype)
     lora = trained_lora(*on_cpu)
     ours = gradients(*on_gpu, lora.to("cuda"), BATCH, fq.key(0))
@@ -63,8 +66,11 @@ def test_divisions_shared_prefixes_and_transforms_agree(tiny):
     assert_close(torch.func.grad(lambda p: fq.loss(model, base, p, fq.pack(sequences)))(lora), expected, ROUNDING)
 
 
-def test_a_step_does_not_wait_for_the_device(tiny):
-    model, base = fq.load(tiny, fq.LoraConfig(dropout=0.1))
+@pytest.mark.parametrize("name", ["llama2", "mixtral"])
+def test_a_step_does_not_wait_for_the_device(name, tmp_path):
+    if name == "mixtral" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("older GPUs wait once for each projection of the experts")
+    model, base = fq.load(families.save(name, tmp_path, hidden_size=64), fq.LoraConfig(dropout=0.1))
     optimizer = fq.optim.chain(fq.optim.clip_by_global_norm(1.0), fq.optim.adamw(1e-3))
     state = fq.init_state(trained_lora(model, base), optimizer, fq.key(0))
     state, first = fq.train_step(model, optimizer, base, state, [BATCH])

@@ -1,5 +1,6 @@
 """Generation with a cache of keys and values."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from fnqlora.errors import UserError, warn
 from fnqlora.models import attend, backbone, families, seam
 from fnqlora.models.base import Base
 from fnqlora.models.model import Model
+from fnqlora.models.skeleton import build
 from fnqlora.ops.attention import Layout
 
 Growing = dict[int, list[int]]  # the unfinished sequences, by the index of their prompt
@@ -47,6 +49,8 @@ def generate(
     stop, limit = model.stop_tokens if stop is None else stop, model.skeleton.position_limit or math.inf
     check_tokens(model, pack(prompts).tokens)
     check_length(model, max(map(len, prompts)), "Shorten the prompt.")
+    if model.skeleton.selects_keys:
+        model = dataclasses.replace(model, skeleton=build(model.skeleton.config, "sdpa", model.dtype, model.device))
     values = seam.Values(
         model, checked_base(model, base), operands.prepare(model, checked_lora(model, lora)).operands, {}
     )

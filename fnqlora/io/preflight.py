@@ -12,8 +12,8 @@ def choose_paths(model: Model, warn: Callable[[str], None] = warnings.warn) -> N
     """Each of the model's ranks calls this, and a path that fails on any of them is off on all."""
     sizes, skeleton = _attention_sizes(model), model.skeleton
     special = [at_once.NAME] * bool(skeleton.experts) + [delta_rule.NAME] * skeleton.recurrent
-    if slow := _missing_kernels(model):
-        warn(slow)
+    for message in filter(None, (_missing_kernels(model), _unreached_experts(model))):
+        warn(message)
     while True:  # Turning a path off may bring another into use.
         own = dict(verify.failures(sizes, special, model.device, model.dtype))
         failures = {path: why for found in model.ranks.everyone(own) for path, why in found.items()}
@@ -35,6 +35,15 @@ def _missing_kernels(model: Model) -> str | None:
     if not delta_rule.suits_fla(model.device, model.dtype):
         return f"The fast fla kernels need a GPU and 16 bits, {slow}."
     return None if delta_rule.has_fla() else f"The fast fla kernels are missing, {slow}. Run: pip install fla-core"
+
+
+def _unreached_experts(model: Model) -> str | None:
+    if not model.skeleton.has_foreign_experts:
+        return None
+    return (
+        f"The experts of {model.name} do not have transformers' experts interface. "
+        "They stay unquantised and frozen, and only the other layers are adapted."
+    )
 
 
 def _attention_sizes(model: Model) -> list[verify.Size]:

@@ -29,6 +29,8 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """From (1, heads, rows, dim) to (1, rows, heads, dim). The seam adds the `packed_` arguments."""
+    if attention_mask is not None and "cu_seq_lens_q" in others:
+        return _under_a_mask(query, key, value, attention_mask, packed_layout, scaling), None
     unread = [name for name, x in others.items() if isinstance(x, Tensor) and name not in _POSITIONS]
     if attention_mask is not None or unread:  # The probe then tries transformers' own attention.
         raise NotImplementedError(f"Packed attention takes no {unread[0] if unread else 'mask'}.")
@@ -40,6 +42,16 @@ def attend(
         v = nn.functional.pad(v, (0, q.shape[2] - width))
     mixed = attention(q, k, v, packed_layout, scale, sliding_window or 0, float(softcap or 0), s_aux)
     return mixed[None, :, :, :width], None
+
+
+def _under_a_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layout: Layout, scale: float | None) -> Tensor:
+    """For keys that an indexer chose. Each example takes its own square of the mask."""
+    lengths, options = layout.host_bounds[0].unique_consecutive().diff().tolist(), {"scale": scale, "enable_gqa": True}
+    squares = (rows.split(lengths, 3)[i] for i, rows in enumerate(mask.split(lengths, 2)))
+    examples = zip(*(x.split(lengths, 2) for x in (q, k, v)), squares, strict=True)
+    return torch.cat([nn.functional.scaled_dot_product_attention(*own, **options) for own in examples], 2).transpose(
+        1, 2
+    )
 
 
 def with_cached(module: nn.Module, k: Tensor, v: Tensor, cache: KVCache | None) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,8 @@ def hidden_states(values: seam.Values, tokens: Tensor, positions: Tensor, layout
     """The final hidden state of each row, for examples laid end to end."""
     if values.model.skeleton.packed:
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        if values.model.skeleton.selects_keys:
+            inputs["cu_seq_lens_q"] = layout.host_bounds[0].unique_consecutive().to(tokens.device, non_blocking=True)
         return run(values, {"packed_layout": layout}, use_cache=False, **inputs)[0].squeeze(0)
 
     # The examples side by side, each padded at its end, where a causal model cannot see it.

@@ -43,7 +43,7 @@ FAMILIES = {  # by the model_type of the text model
 # Where checkpoints put the text model and its head, a multimodal one's especially.
 BACKBONE_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.", "")
 HEAD_PREFIXES = ("language_model.lm_head.", "embed_out.")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # the names that they have beside the experts
 
 
@@ -65,7 +65,12 @@ def unsupported(config: Any) -> str | None:
 def is_mixture(config: Any) -> bool:
     text = config.get_text_config()
     sections = text, getattr(text, "ffn_config", None)
-    return any(getattr(own, name, None) not in (None, 0, 1) for own in sections for name in _EXPERT_COUNTS)
+    return any(getattr(own, name, None) not in (None, 0, 1) for own in sections for name in EXPERT_COUNTS)
+
+
+def selects_keys(config: Any) -> bool:
+    """Whether an indexer chooses each query's keys, and keeps to the examples' bounds if it is told them."""
+    return config.get_text_config().model_type in ("qwen4_text", "qwen4_moe_text")
 
 
 def logit_scale(config: Any) -> float:
@@ -85,6 +90,11 @@ def shared_between_blocks(kwargs: Mapping[str, Any]) -> dict[str, MutableMapping
 
 def is_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"
+
+
+def is_read_directly(name: str) -> bool:
+    """Small linear layers whose weight transformers may use without calling them. They stay as they are."""
+    return name.rpartition(".")[2] in ("dt_proj", "prediction_coefs", "correction_coefs")
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
@@ -117,6 +127,10 @@ def activation_name(mlp: Any) -> str | None:
 def is_experts(module: nn.Module) -> bool:
     """Whether it has transformers' experts interface."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
+def names_experts(leaf: str) -> bool:
+    return bool(re.search(r"\.(experts|input_linear)\.", leaf))
 
 
 def routers(module: nn.Module) -> dict[str, nn.Module]:

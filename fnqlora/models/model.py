@@ -144,7 +144,7 @@ class Model:
     @property
     def can_share_prefixes(self) -> bool:
         """Whether a token's activations depend on nothing but the tokens up to it, dropout aside."""
-        return self.skeleton.packed and not self.skeleton.rope_by_example
+        return self.skeleton.packed and not (self.skeleton.rope_by_example or self.skeleton.selects_keys)
 
     @property
     def unties(self) -> bool:

@@ -5,15 +5,13 @@ forward pass is compared with transformers' own. That shows an unknown head, sta
 packed examples, attention that we do not reproduce, and a weight that is read past its adapter.
 """
 
-import contextlib
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fnqlora.errors import UserError
-from fnqlora.models import attend, backbone, families, seam, skeleton, stock
+from fnqlora.models import attend, backbone, families, miniature, seam, skeleton, stock
 from fnqlora.models.base import PlainBase
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model
@@ -21,10 +19,7 @@ from fnqlora.ops import formats
 from fnqlora.ops.attention import Layout
 
 _CPU = torch.device("cpu")
-_VOCABULARY, _LENGTHS = 96, (11, 7)
-_ALWAYS = {"vocab_size": _VOCABULARY, "vocab_size_per_layer_input": _VOCABULARY, "pad_token_id": 0}
-_ALWAYS |= dict.fromkeys(("sliding_window", "attention_chunk_size", "window_size"), 4)
-_ALWAYS |= dict.fromkeys(("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner"), 64)
+_LENGTHS = 11, 7
 
 
 def choose_attention(config: Any) -> str:
@@ -37,7 +32,7 @@ def choose_attention(config: Any) -> str:
     reason = ""
     for narrow in True, False:
         try:
-            small = _miniature(config, narrow)
+            small = miniature.of(config, narrow)
             with torch.no_grad():
                 return _compare(small)
         except UserError:
@@ -45,25 +40,6 @@ def choose_attention(config: Any) -> str:
         except Exception as error:  # transformers' code, on a config that we changed blindly
             reason = f"it could not be checked against transformers' forward pass ({error!r:.200})"
     raise stock.refusal(config, reason)
-
-
-def _miniature(config: Any, narrow: bool) -> Any:
-    """With `narrow`, all the layers and two heads. Without, a few layers at their true width."""
-    text = copy.deepcopy(config.get_text_config())
-    changes = dict(_ALWAYS)
-    if narrow:
-        heads = text.num_attention_heads
-        changes |= {"hidden_size": 2 * (text.hidden_size // heads), "num_attention_heads": 2}
-        changes["num_key_value_heads"] = 2 if getattr(text, "num_key_value_heads", None) == heads else 1
-    else:
-        kinds = list(getattr(text, "layer_types", None) or [None, None])
-        changes["num_hidden_layers"] = count = max(2, 1 + max(map(kinds.index, kinds)))
-        changes["layer_types"] = kinds[:count]  # type: ignore[assignment]
-    for name, value in changes.items():
-        if getattr(text, name, None):
-            with contextlib.suppress(AttributeError):  # derived from the others
-                setattr(text, name, value)
-    return text
 
 
 def _compare(config: Any) -> str:
@@ -75,23 +51,32 @@ def _compare(config: Any) -> str:
         torch.utils.swap_tensors(p, torch.nn.Parameter(values.to(p.dtype), requires_grad=False))
     theirs.get_output_embeddings().weight.mul_(8)  # large logits, so that a soft cap shows
     weights = {name: x.clone() for name, x in theirs.state_dict().items()}
-    examples = [torch.randint(1, _VOCABULARY, (n,), generator=generator) for n in _LENGTHS]
-    theirs(examples[0][None], use_cache=False)  # a miniature that cannot run is no verdict on the architecture
+    # Rounding can send a token to another expert. That is rare, whereas a true fault shows on any tokens.
+    draws = [
+        [torch.randint(1, miniature.VOCABULARY, (n,), generator=generator) for n in _LENGTHS]
+        for _ in range(3 if families.is_mixture(config) else 1)
+    ]
+    theirs(draws[0][0][None], use_cache=False)  # a miniature that cannot run is no verdict on the architecture
 
     failure = "its logits differ from transformers' own"
     for attention in attend.NAME, "sdpa", "eager":
         try:
             ours = skeleton.build(config, attention, torch.float32, _CPU)
             model = Model("miniature", ours, LoraConfig(rank=2, alpha=2), "nf4", _CPU, torch.float32)
-            found = _logits(_values(model, weights, theirs, generator), examples)
+            values = _values(model, weights, theirs, generator)
+            if any(_agree(values, theirs, examples) for examples in draws):
+                return attention
+            failure = "its head or its layers give other logits here than in transformers"
+        except UserError:
+            raise
         except Exception as error:  # transformers' code, around modules that it was not written for
             failure = f"it does not run with quantised layers ({error!r:.200})"
-            continue
-        expected = torch.cat([theirs(example[None], use_cache=False).logits[0] for example in examples])
-        if (found - expected).norm() <= 1e-3 * expected.norm():
-            return attention
-        failure = "its head or its layers give other logits here than in transformers"
     raise stock.refusal(config, failure)
+
+
+def _agree(values: seam.Values, theirs: Any, examples: list[Tensor]) -> bool:
+    expected = torch.cat([theirs(example[None], use_cache=False).logits[0] for example in examples])
+    return bool((_logits(values, examples) - expected).norm() <= 1e-3 * expected.norm())
 
 
 def _values(model: Model, weights: dict[str, Tensor], theirs: Any, generator: torch.Generator) -> seam.Values:

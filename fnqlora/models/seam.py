@@ -77,6 +77,7 @@ def run_block(
 ) -> Any:
     model = values.model
     site, training = model.skeleton.blocks[index], torch.is_grad_enabled()
+    compilable = not (site.recurrent or model.skeleton.selects_keys)  # These loop over the examples.
     kwargs |= extra
     # The block gets copies of these as they are now, so that a recomputation neither sees nor overwrites later ones.
     shared = families.shared_between_blocks(kwargs)
@@ -85,7 +86,7 @@ def run_block(
     def inner(tensors: dict[str, Tensor], hidden: Tensor) -> tuple[Any, dict[str, Any]]:
         copies = {name: dict(mapping) for name, mapping in before.items()}
         module = site.seam.inner
-        if model.compile and training and hidden.shape[1] <= layers.MLP_SLICE and not site.recurrent:
+        if model.compile and training and hidden.shape[1] <= layers.MLP_SLICE and compilable:
             module = compiled.Compiled(module)
         return _call(model, site, module, tensors, (hidden, *args), kwargs | copies), copies
 

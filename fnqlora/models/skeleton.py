@@ -50,6 +50,11 @@ class Skeleton:
         return self.attention == attend.NAME
 
     @property
+    def selects_keys(self) -> bool:
+        """Packed, but with transformers' indexer, which knows neither shared prefixes nor our cache."""
+        return self.packed and families.selects_keys(self.config)
+
+    @property
     def sites(self) -> tuple[Site, ...]:
         return (*self.outer, *self.blocks, self.head)
 
@@ -64,6 +69,19 @@ class Skeleton:
     @functools.cached_property
     def experts(self) -> dict[str, ExpertLinear]:
         return {name: module for name, module in self.adaptable.items() if isinstance(module, ExpertLinear)}
+
+    @property
+    def has_foreign_experts(self) -> bool:
+        """Whether it is a mixture whose experts are neither stacks of ours nor linear layers."""
+        if self.experts or not families.is_mixture(self.config):
+            return False
+        own = (
+            leaf
+            for site in self.blocks
+            for leaf in site.leaves.values()
+            if leaf.removesuffix(".weight") not in site.adaptable
+        )
+        return any(self.shapes[leaf].ndim > 1 and families.names_experts(leaf) for leaf in own)
 
     @property
     def recurrent(self) -> bool:
@@ -131,7 +149,7 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
 
     def site(module: nn.Module) -> Site:
         name = names[module]
-        inside = {names[m]: m for m in module.modules()}
+        inside = {names[m]: m for m in module.modules() if not families.is_read_directly(names[m])}
         of_mixture = experts.stand_ins(module, name)
         swapped = {n: swap for n, m in inside.items() if n not in of_mixture and (swap := _stand_in(m)) is not None}
         for n, swap in swapped.items():

@@ -1,6 +1,7 @@
 """transformers' own model of a config, built without weights and without a trace on the process."""
 
 import copy
+import re
 import threading
 from typing import Any, NamedTuple
 
@@ -38,6 +39,8 @@ def names(config: Any) -> Names:
     auto = transformers.AutoModelForImageTextToText if sees else _auto_class(config)
     model = _on_meta(auto, config, "eager", torch.float32)
     of_module = {module: name for name, module in model.named_modules()}
+    if sees and model.config.get_text_config() is model.config:  # only the text model could be built
+        of_module = {m: re.sub(r"^model\b", "model.language_model", name) for m, name in of_module.items()}
     return Names(of_module[backbone_of(model)], of_module[model.get_output_embeddings()], tuple(of_module.values()))
 
 
@@ -48,7 +51,8 @@ def outline(config: Any) -> Any:
 
 def backbone_of(model: Any) -> Any:
     """The text model, without its head."""
-    return model.base_model if model.get_decoder() is model else model.get_decoder()
+    candidates = model.get_decoder(), model.base_model, getattr(model, "model", model)
+    return next((candidate for candidate in candidates if candidate is not model), model)
 
 
 def refusal(config: Any, reason: str) -> UserError:
@@ -61,7 +65,11 @@ def refusal(config: Any, reason: str) -> UserError:
 def _on_meta(auto: Any, config: Any, attention: str, dtype: torch.dtype, experts: str = "eager") -> Any:
     with torch.device("meta"), _DefaultDtype(dtype), _OwnRandomness():
         options = {"attn_implementation": attention, "experts_implementation": experts, "dtype": None}
-        return auto.from_config(copy.deepcopy(config), trust_remote_code=False, **options)
+        try:
+            return auto.from_config(copy.deepcopy(config), trust_remote_code=False, **options)
+        except ImportError:  # A vision tower may need another library, such as timm. It is never run here.
+            text = copy.deepcopy(config.get_text_config())
+            return transformers.AutoModelForCausalLM.from_config(text, trust_remote_code=False, **options)
 
 
 def _auto_class(config: Any) -> Any:

@@ -98,3 +98,9 @@ def test_traced_activations_equal_those_really_saved(name, tmp_path):
 
     traced = activations.trace(model)
     assert sum(traced.blocks) + traced.outside == pytest.approx((saved(128) - saved(64)) / 64, rel=0.2)
+
+
+def test_qwen3_30b_a3b_fits_a_24_gib_gpu(plan):
+    found = plan("--model", "qwen3-30b-a3b", "--data.max-length", 2048, "--memory-gb", 24)
+    assert found["fits"] and found["trainable_parameters"] > 300e6 and found["largest_micro_batch"] == 2048
+    assert found["memory_bytes"]["base"] == pytest.approx(0.5 * found["parameters"], rel=0.1)

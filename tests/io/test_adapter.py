@@ -28,6 +28,9 @@ def made_by_peft(tiny, folder, safe=True, **settings):
         {"target_modules": r".*1\.mlp\.(up|down)_proj", "safe": False},
         {"target_modules": ["k_proj"], "layers_to_transform": [0]},
         {"target_modules": ["o_proj", "lm_head", "embed_tokens"]},
+        {"target_modules": "all-linear", "rank_pattern": {"q_proj": 2, r"1\.mlp\.up_proj": 7, "^model.*k_proj": 1}},
+        {"target_modules": "all-linear", "alpha_pattern": {"v_proj": 20}, "use_dora": True},
+        {"target_modules": ["q_proj", "k_proj", "lm_head"], "rank_pattern": {"k_proj|lm_head": 8}, "use_rslora": True},
     ],
 )
 def test_any_peft_lora_folder_loads(tiny, tmp_path, settings):
@@ -35,15 +38,18 @@ def test_any_peft_lora_folder_loads(tiny, tmp_path, settings):
     model, base = fq.load(tiny, quantize="none", device="cpu")
     model, lora = fq.load_adapter(tmp_path, model)
     helpers.assert_close(fq.apply(model, base, lora, fq.pack(SEQUENCES)), helpers.stock_logits(theirs, SEQUENCES))
+    masks = [[1] * len(sequence) for sequence in SEQUENCES]
+    helpers.stock_loss(theirs, SEQUENCES, masks).backward()
+    helpers.assert_close(helpers.gradients(model, base, lora, fq.pack(SEQUENCES))[1], helpers.peft_gradients(theirs))
+    again = helpers.in_peft(tiny, model, base, lora, tmp_path)
+    helpers.assert_close(helpers.stock_logits(again, SEQUENCES), helpers.stock_logits(theirs, SEQUENCES))
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("rank_pattern", {"q_proj": 2}),
-        ("alpha_pattern", {"q_proj": 2}),
+        ("lora_bias", True),
         ("bias", "all"),
-        ("modules_to_save", ["lm_head"]),
         ("init_lora_weights", "pissa"),
         ("peft_type", "IA3"),
         ("a_future_setting", True),
@@ -94,18 +100,16 @@ def test_a_multimodal_checkpoint_s_own_class_takes_the_adapter_and_every_spellin
 
 
 def test_a_refusal_gives_the_real_cause(tiny, tmp_path):
-    def refusal(stock, folder, targets):
-        peft.get_peft_model(stock, peft.LoraConfig(target_modules=targets)).save_pretrained(tmp_path / "adapter")
+    def refusal(stock, folder, targets, **more):
+        peft.get_peft_model(stock, peft.LoraConfig(target_modules=targets, **more)).save_pretrained(
+            tmp_path / "adapter"
+        )
         with pytest.raises(fq.UserError) as caught:
             fq.load_adapter(tmp_path / "adapter", fq.load(folder, device="cpu")[0])
         return str(caught.value)
 
-    changed, resized = helpers.stock(tiny), helpers.stock(tiny)
-    changed.get_input_embeddings().weight.data[7] += 1
-    resized.resize_token_embeddings(300, mean_resizing=False)
     for message, cause in (
-        (refusal(changed, tiny, ["embed_tokens"]), "embed_tokens.weight that differs from the base's"),
-        (refusal(resized, tiny, ["lm_head"]), "vocabulary may have been resized"),
+        (refusal(helpers.stock(tiny), tiny, ["q_proj"], modules_to_save=["norm"]), "a whole weight that was trained"),
         (refusal(seeing("gemma3", tmp_path / "model"), tmp_path / "model", ["q_proj"]), "such as a vision tower"),
     ):
         assert cause in message and "made for" not in message

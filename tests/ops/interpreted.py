@@ -11,6 +11,7 @@ import fnqlora as fq
 from fnqlora.ops import fast, verify
 from fnqlora.ops.attention import capped
 from fnqlora.ops.formats import nf4
+from fnqlora.ops.grouped import at_once
 from tests import families, helpers
 
 CPU = torch.device("cpu")
@@ -38,6 +39,8 @@ def as_on_a_gpu():
         mock.patch.object(fast, "launch", launch),
         mock.patch.object(fast, "usable", lambda kernel, device, dtype: fast.allowed(kernel, device)),
         mock.patch.object(capped, "supports", lambda *_: True),
+        mock.patch.object(at_once, "runs_on", lambda *_: True),
+        mock.patch.object(at_once, "_DECODED", 6000),  # so that the experts are decoded in several runs
     ):
         yield
 
@@ -53,11 +56,12 @@ def kernels():
     cases = [(path, verify.Size((3,), width, 70, dim)) for path in TRITON[:4] for width, dim in ((50, 24), (1100, 64))]
     for window, softcap, prefix in (0, 0.0, 0), (20, 1.5, 0), (0, 1.5, 67), (20, 0.0, 67):
         cases.append(("Triton attention", verify.Size((70, 1, 19), 1, 4, 24, window, softcap, prefix)))
+    cases += [(at_once.NAME, verify.Size((70, 1, 19), width)) for width in (50, 136)]
     with as_on_a_gpu():
         for dtype in torch.float32, torch.float16:
             for path, size in cases:
                 assert (verdict := verify.compare(path, size, CPU, dtype)).failure is None, (path, size, dtype, verdict)
-    assert len(launched) == 11, launched
+    assert len(launched) == 13, launched
 
 
 def model(folder):
@@ -72,5 +76,19 @@ def model(folder):
     assert len(launched) == 10, launched
 
 
+def mixture(folder):
+    """On CUDA's path, with torch's own grouped matmul too, which has a loop in place of its kernel here."""
+    model, base = fq.load(families.save("gpt-oss", folder), fq.LoraConfig(rank=2, dropout=0.6), device="cpu")
+    arguments = model, base, helpers.trained_lora(model, base), fq.pack(*helpers.examples((9, 3))), fq.key(0)
+    expected = helpers.gradients(*arguments)
+    for by_torch in False, True:
+        launched.clear()
+        suits = mock.patch.object(at_once, "_suits_torch", return_value=by_torch)
+        with as_on_a_gpu(), suits, fast.only(at_once.NAME, "Triton attention", device=CPU):
+            helpers.assert_close(helpers.gradients(*arguments), expected, 1e-4)
+        assert {"grouped_product", "grouped_outer"} < launched
+
+
 kernels()
-model(sys.argv[1])
+model(f"{sys.argv[1]}/dense")
+mixture(f"{sys.argv[1]}/mixture")

@@ -12,7 +12,7 @@ from tests import helpers
 
 triton = pytest.importorskip("triton")
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.uint8: "u8", torch.int8: "i8"}
-TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", float: "fp32"}
+TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", bool: "i1", float: "fp32"}
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 
 
@@ -74,3 +74,22 @@ def test_the_kernels_compile_and_fit(architecture, dtype, head_dim, monkeypatch)
         compiled = build(name, grid, args, architecture)
         assert f"sm_{architecture}" in compiled.asm["ptx"] and compiled.asm["cubin"]
         assert compiled.metadata.shared <= 1024 * SHARED_KIB[architecture], name
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [(89, "bfloat16"), pytest.param(80, "float32", marks=pytest.mark.slow)]
+)
+def test_the_grouped_kernels_compile_and_fit(architecture, dtype, monkeypatch):
+    config = hub.load_config(hub.canonical("qwen3-30b-a3b"), shapes_suffice=True)
+    config.num_hidden_layers, calls = 1, {}
+    model = describe("", config, fq.LoraConfig(), "nf4", torch.device("meta"), dtype)
+    base = fq.tree.nest(model.base_shapes)
+    monkeypatch.setattr(
+        fast,
+        "launch",
+        lambda name, grid, *args: calls.update({(name, *args[-5:]): (grid, args)}) if "grouped" in name else None,
+    )
+    helpers.gradients(model, base, fq.init_lora(fq.key(0), model, base), fq.pack([[5] * 300]))
+    assert {name for name, *_ in calls} == {"grouped_product", "grouped_outer"}
+    for (name, *_), (grid, args) in calls.items():
+        assert build(name, grid, args, architecture).metadata.shared <= 1024 * SHARED_KIB[architecture], name

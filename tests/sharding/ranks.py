@@ -91,6 +91,10 @@ def layouts():
         return
     compare(tied, fq.Placement(units="lm_head", adapters="shard"), everything, remat=True)
     compare(untied, fq.Placement(units="*", cpu_offload=True), remat=1)
+    rows = fq.LoraConfig(
+        rank=1, dropout=0.2, trainable_tokens=(int(BATCH.tokens[8]), 260), targets=("all-linear", "router")
+    )
+    compare(saved("granite-moe"), fq.Placement(units="*", adapters="shard", cpu_offload=True), rows)
     if size == 2:
         float16(saved("mistral"))
         compare(tied, fq.Placement(shard=1))
