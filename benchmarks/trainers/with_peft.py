@@ -1,12 +1,11 @@
 """transformers with PEFT and bitsandbytes, in a bare loop, from the weights and the adapter of `--random-weights`."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
+import bare_loop
 import bitsandbytes as bnb
-import gate
 import peft
 import torch
 import transformers
@@ -47,26 +46,6 @@ model = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).train
 for name, leaf in fq.tree.named(first).items():
     model.get_parameter(f"base_model.model.{name}.default.weight").data.copy_(leaf)
 del first
-adapter = [p for p in model.parameters() if p.requires_grad]
-optimizer = torch.optim.AdamW(adapter, 3e-4, weight_decay=0, fused=True)
 if args.device != "cpu":
     torch.cuda.reset_peak_memory_stats()  # the dense weights that it was built from
-
-loss = float("nan")
-for step in json.loads(args.examples.read_text()):
-    gate.wait(loss)
-    loss = 0
-    step.sort(key=lambda example: len(example[0]))  # the least padding
-    targets = sum(sum(mask) for _, mask in step)
-    for start in range(0, len(step), args.micro_batch):
-        ids, mask = (
-            torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, x)), batch_first=True).to(args.device)
-            for x in zip(*step[start : start + args.micro_batch], strict=True)
-        )
-        # Padding is at the end, so no attention mask is needed, and the fused causal kernel runs.
-        part = model(ids, labels=ids.masked_fill(~mask, -100), num_items_in_batch=targets, use_cache=False).loss
-        part.backward()
-        loss += part.detach()
-    torch.nn.utils.clip_grad_norm_(adapter, 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
+bare_loop.train(model, args.examples, args.micro_batch, args.device)

@@ -34,9 +34,12 @@ def only_avx2() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
+@functools.cache
 def has_tiles() -> bool:
-    """Whether our own products are used. With wider vectors or a matrix unit, torch's should be the faster."""
-    return only_avx2() and available()
+    """Whether our own products are used. torch's should be faster with AVX-512, but on AMD's CPUs they are not."""
+    if not (torch.backends.cpu.get_cpu_capability().startswith("AVX") and available()):
+        return False
+    return only_avx2() or bool(library().made_by_amd())
 
 
 def library() -> ctypes.CDLL:

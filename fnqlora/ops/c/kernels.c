@@ -28,4 +28,6 @@ static inline float exponential(float x) {
 
 #include "attention.h"
 #include "matmul.h"
+
+int made_by_amd(void) { return __builtin_cpu_is("amd"); }
 #endif

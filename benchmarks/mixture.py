@@ -1,0 +1,50 @@
+"""Granite 3.1 1B-A400M, a mixture of 32 experts, beside transformers + PEFT + bitsandbytes on the CPU.
+
+Both adapt attention and the experts at rank 8, recompute every block, and take the same 8 examples a step.
+
+python benchmarks/mixture.py GSM8K_TEST.jsonl
+"""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import harness
+import tyro
+
+import fnqlora as fq
+from fnqlora.io import hub
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def main(
+    data: Path, /, dtype: str = "float32", experts: str = "grouped_mm",
+    micro_batch: int = 8, steps: int = 4, json: Path | None = None,
+):  # fmt: skip
+    """
+    Args:
+        data: question/answer JSON Lines. Its first rows are used.
+        dtype: for both. bfloat16 is of use only on a CPU with instructions for it.
+        experts: the peer's implementation of them, such as grouped_mm or eager.
+        micro_batch: the peer's. It forms every adapted expert in each pass, but pads.
+        steps: the first is a warm-up.
+        json: also write the results here.
+    """
+    model = hub.folder(MODEL, weights=True)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        rows, examples = scratch / "rows.jsonl", scratch / "examples.json"
+        with data.open() as stream:
+            rows.write_text("".join(itertools.islice(stream, 8 * (steps + 1))))
+        tokens = harness.in_step_order(fq.data.load(rows, fq.load_tokenizer(model)), 8, steps, examples)
+        flags = "--model", model, "--data.path", rows, "--device", "cpu", "--dtype", dtype, "--remat", "all"
+        trainers = {"fnqlora": harness.ours(*flags, steps=steps, scratch=scratch)}
+        peer = model, examples, "--micro-batch", micro_batch, "--dtype", dtype, "--experts", experts
+        trainers[f"PEFT, {experts}, batch {micro_batch}"] = harness.Trainer("with_peft_experts", *peer)
+        results = harness.race(trainers, tokens)
+    harness.report({label: row | {"first loss": trainers[label].losses[0]} for label, row in results.items()}, json)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
