@@ -14,7 +14,7 @@ from fnqlora.ops import fast
 from fnqlora.ops.formats import FORMATS, Frozen, dense
 
 NAME = "grouped matmul"
-_DECODED = 2**27  # weights at once, for our kernel
+_DECODED = 2**26  # weights at once, for our kernel
 _DECODED_FOR_TORCH = 2**30  # It takes the whole stack or none, as only the device knows where a part's rows begin.
 
 
