@@ -91,10 +91,11 @@ def generation_stops(path: Path) -> list[int]:
 
 
 def load_config(name: str, revision: str | None = None, *, shapes_suffice: bool = False) -> Any:
-    """transformers' config. With `shapes_suffice`, a preset that was never downloaded uses our own."""
+    """transformers' config. With `shapes_suffice`, a preset that was never downloaded, or is quantised, uses ours."""
     built_in = {preset.hub_id: preset.config for preset in PRESETS.values()}
     path = local_folder(name, revision) if shapes_suffice else None
-    if shapes_suffice and path is None and name in built_in:
+    known = shapes_suffice and name in built_in
+    if known and (path is None or "quantization_config" in read_json(path / "config.json")):
         return transformers.AutoConfig.for_model(**copy.deepcopy(built_in[name]))
     path = path or folder(name, revision)
     if not (path / "config.json").exists():
