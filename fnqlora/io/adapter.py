@@ -128,11 +128,11 @@ def _settings(model: Model, config: dict[str, Any], origins: dict[str, adapter_e
 
 
 def _targets(model: Model, names: list[str]) -> tuple[str, ...]:
-    skeleton, keyword, covered = model.skeleton, [], set()
+    skeleton = model.skeleton
     dense = {name for name in skeleton.block_linears if name not in skeleton.experts}
-    if dense <= set(names):
-        whole = skeleton.experts.keys() <= set(names)
-        keyword, covered = ([ALL_LINEAR], set(skeleton.block_linears)) if whole else ([DENSE_LINEAR], dense)
+    keywords = {ALL_LINEAR: set(skeleton.block_linears), DENSE_LINEAR: dense}
+    keyword = [word for word, covered in keywords.items() if covered <= set(names)][:1]
+    covered = keywords[keyword[0]] if keyword else set()
     rest = [name for name in names if name not in covered]
     targets = (*keyword, *shortest(rest, list(skeleton.adaptable)))
     exact = set(with_lora(model, LoraConfig(targets=targets)).targets) == set(names)  # gate_proj may name experts too

@@ -60,8 +60,9 @@ def to_peft(model: Model, adapter: Mapping[str, Tensor]) -> tuple[dict[str, Any]
             name += ".base_layer" if table in model.targets else ""
             tensors[f"{name}.weight"] = with_rows(model, adapter, table, "weight", stored)
         else:
-            indices |= {name: list(tokens)} if owner == table else {}
-            tensors |= {f"{name}.token_adapter.trainable_tokens_delta": rows} if owner == table else {}
+            if owner == table:  # PEFT ties the head's rows itself.
+                indices[name] = list(tokens)
+                tensors[f"{name}.token_adapter.trainable_tokens_delta"] = rows
             name += ".token_adapter.base_layer"
         tensors |= {f"{name}.bias": adapter[f"{table}.trained_bias"]} if f"{table}.trained_bias" in adapter else {}
     tied = bool(whole) and len({rows.owner for rows in model.trained_rows.values()}) < len(model.trained_rows)
@@ -123,7 +124,8 @@ def settings_and_rows(
 
 def leaves(model: Model, pieces: dict[Piece, Tensor], rows: dict[str, Any]) -> dict[str, Tensor]:
     """For a model with the settings of `settings_and_rows`. A new token whose row was not saved starts at the mean."""
-    skeleton, found = model.skeleton, {}
+    skeleton = model.skeleton
+    found: dict[str, Tensor] = {}
     for table, (owner, tokens) in model.trained_rows.items():
         own = rows[table]
         if isinstance(own, dict):

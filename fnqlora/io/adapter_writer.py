@@ -51,7 +51,7 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
 
 
 def _matrices(model: Model, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, leaf in leaves.items():
         module, _, slot = name.rpartition(".")
         if module in model.skeleton.experts:

@@ -1,6 +1,5 @@
 """A Hugging Face folder with the adapter folded in, written one tensor at a time."""
 
-import functools
 import json
 import math
 import shutil
@@ -13,13 +12,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core.checks import checked_lora
-from fnqlora.core.lora import merge_
-from fnqlora.io import adapter_tables, files, hub
-from fnqlora.io.conversions import Group
-from fnqlora.io.weights import FLOATS, Source, Stored, Weights, to_leaf
-from fnqlora.models.layers import Embedding
+from fnqlora.io import files, hub, merged_weights
+from fnqlora.io.weights import FLOATS, Stored, Weights
 from fnqlora.models.model import Model
-from fnqlora.ops import formats
 
 SHARD_BYTES = 5 * 10**9
 _GENERATION = "generation_config.json"
@@ -40,28 +35,8 @@ def save_merged(
 
     `stop` are the base's end tokens, and the one that ends a turn in the template that was trained with.
     """
-    skeleton, adapter = model.skeleton, checked_lora(model, lora)
-    sources = weights.sources(skeleton)
-    groups, leaves = list(weights.groups), {source: leaf for leaf, source in sources.items()}
-    # A tied head is written only if it has come to differ. The embedding always is, even if only the head was stored.
-    tables = {table: sources[skeleton.table_leaf(table)] for table in skeleton.tables}
-    table_keys = {}
-    for table in skeleton.tables:
-        stored = weights.find(skeleton, f"{table}.weight")
-        groups = [group for group in groups if not stored or group is not stored.group]
-        if table == skeleton.embedding or model.unties or not skeleton.tied:
-            table_keys[stored.key if stored else f"{table}.weight"] = table
-    of_the_base = {source.group for source in leaves}
-    bias = sources.get(f"{skeleton.head.name}.bias")
-    group_of = {key: group for group in groups for key in group.keys}
-    entries = {key: weights.stored[tables[table].key] for key, table in table_keys.items()}
-    entries |= {key: weights.stored[key] for key in group_of}
-    resized = model.vocab_size != skeleton.head_shape[0]
-    for key in [*table_keys, *([bias.key] if bias else [])] if resized else ():
-        entries[key] = _as(
-            entries[key]._replace(shape=(model.vocab_size, *entries[key].shape[1:])), FLOATS[entries[key].dtype]
-        )
-
+    skeleton, resized = model.skeleton, model.vocab_size != model.skeleton.head_shape[0]
+    entries, merged = merged_weights.plan(model, weights, checked_lora(model, lora), dequantized)
     config = files.read_json(weights.folder / "config.json")
     for section in (config, config.get("text_config", {})):
         if model.unties or not skeleton.tied:
@@ -71,19 +46,6 @@ def save_merged(
         if dtype is not None:
             section.pop("torch_dtype", None)
             section["dtype"] = str(dtype).removeprefix("torch.")
-
-    @functools.lru_cache(maxsize=1)  # A group's keys come one after another.
-    def merged_group(group: Group) -> dict[str, Tensor]:
-        tensors = group.convert(weights.read)
-        for name, tensor in tensors.items():
-            if leaf := leaves.get(Source(group, name)):
-                tensors[name] = _merged(model, adapter, leaf, tensor, dequantized)
-        return group.revert(tensors)
-
-    def merged(key: str) -> Tensor:
-        if table := table_keys.get(key):
-            return _merged(model, adapter, f"{table}.weight", weights.load(tables[table]), dequantized)
-        return merged_group(group_of[key])[key] if group_of[key] in of_the_base else weights.read(key)
 
     with files.staging(path.parent, path) as folder:
         _write_shards(folder, {key: _as(entry, dtype) for key, entry in entries.items()}, merged)
@@ -101,25 +63,6 @@ def save_merged(
         files.publish(folder, path)
 
 
-def _merged(model: Model, adapter: dict[str, Tensor], leaf: str, tensor: Tensor, dequantized: bool) -> Tensor:
-    """One of transformers' tensors with all that the adapter does to it."""
-    skeleton, (module, _, attribute) = model.skeleton, leaf.rpartition(".")
-    if module in skeleton.tables:
-        tensor = adapter_tables.with_rows(model, adapter, module, attribute, tensor)
-    requantize = dequantized and leaf in model.base_shapes and formats.is_quantized(model.base_shapes[leaf])
-    if attribute != "weight" or not (requantize or module in model.targets):
-        return tensor
-    weight = skeleton.from_stock(leaf, tensor)
-    looks_up = isinstance(skeleton.adaptable[module], Embedding)
-    weight = formats.dequantize(
-        to_leaf(model, leaf, weight, weight.device) if requantize else weight.T if looks_up else weight
-    )
-    if module in model.targets:
-        a, b = adapter[f"{module}.lora_A"], adapter[f"{module}.lora_B"]
-        merge_(weight, a, b, model.configs[module].scale, adapter.get(f"{module}.lora_magnitude"))
-    return weight.T if looks_up else skeleton.to_stock(leaf, weight)
-
-
 def _generation_config(folder: Path) -> dict[str, Any]:
     return files.read_json(folder / _GENERATION) if (folder / _GENERATION).exists() else {}
 
@@ -132,8 +75,9 @@ def _without_remote_code(value: Any) -> Any:
 
 
 def _as(entry: Stored, dtype: torch.dtype | None) -> Stored:
-    if dtype is None or entry.dtype not in FLOATS:
+    if entry.dtype not in FLOATS:
         return entry
+    dtype = dtype or FLOATS[entry.dtype]
     code = next(code for code, known in FLOATS.items() if known == dtype)
     return entry._replace(dtype=code, start=0, stop=math.prod(entry.shape) * dtype.itemsize)
 

@@ -1,5 +1,6 @@
 """The attention function that the skeleton is registered with."""
 
+import functools
 from typing import Any
 
 import torch
@@ -46,12 +47,11 @@ def attend(
 
 def _under_a_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layout: Layout, scale: float | None) -> Tensor:
     """For keys that an indexer chose. Each example takes its own square of the mask."""
-    lengths, options = layout.host_bounds[0].unique_consecutive().diff().tolist(), {"scale": scale, "enable_gqa": True}
+    lengths = layout.host_bounds[0].unique_consecutive().diff().tolist()
     squares = (rows.split(lengths, 3)[i] for i, rows in enumerate(mask.split(lengths, 2)))
     examples = zip(*(x.split(lengths, 2) for x in (q, k, v)), squares, strict=True)
-    return torch.cat([nn.functional.scaled_dot_product_attention(*own, **options) for own in examples], 2).transpose(
-        1, 2
-    )
+    masked = functools.partial(nn.functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    return torch.cat([masked(q, k, v, square) for q, k, v, square in examples], 2).transpose(1, 2)
 
 
 def with_cached(module: nn.Module, k: Tensor, v: Tensor, cache: KVCache | None) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ backward. The head is read once for each tile's worth of tokens, however large t
 import bisect
 import functools
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,9 @@ def target_logprobs(model: Model, head: Slots, hidden: Tensor, seeds: Tensor | N
 def _tiles(model: Model, head: Slots, edges: list[int]) -> list[Slots]:
     """The runs of entries between the edges. Where the vocabulary has grown, a run's `weight` is short or empty."""
     sizes = [stop - start for start, stop in pairwise(edges)]
-    by_entry = {slot: head[slot].split(sizes) for slot in ("bias", "lora_B", "lora_magnitude") if slot in head}
+    by_entry: dict[str, Any] = {
+        slot: head[slot].split(sizes) for slot in ("bias", "lora_B", "lora_magnitude") if slot in head
+    }
     by_entry["weight"] = head["weight"].tensor_split(edges[1:-1])
     if "rows" in head:
         tokens = model.trained_rows[model.skeleton.head.name].tokens[-len(head["rows"]) :]

@@ -177,16 +177,9 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
     blocks, outer, head_site = tuple(map(site, list(stack))), tuple(map(site, around)), site(head)
     if family:
         fused.swap_in(backbone, family, packed=False)  # the final norm
-    placed = {leaf for s in (*blocks, *outer, head_site) for leaf in s.leaves}
-    ours = {
-        f"{n}."
-        for s in (*blocks, *outer, head_site)
-        for n, m in s.adaptable.items()
-        if not isinstance(m, experts.Router)
-    }
-    for pattern in compat.kept_in_float32(model):
-        wide = (leaf for leaf in shapes if re.search(pattern, leaf) and f"{leaf.rpartition('.')[0]}." not in ours)
-        shapes |= {leaf: shapes[leaf].float() for leaf in wide if shapes[leaf].is_floating_point()}
+    sites = (*blocks, *outer, head_site)
+    placed = {leaf for s in sites for leaf in s.leaves}
+    shapes |= {leaf: shapes[leaf].float() for leaf in _in_float32(model, sites, shapes)}
     varying = [m for m in backbone.children() if families.rope_follows_length(m)]
     for rope in varying:
         model.set_submodule(names[rope], RopeByExample(rope))
@@ -222,6 +215,14 @@ def _leaves(modules: dict[str, nn.Module]) -> tuple[dict[str, str], dict[str, Te
     first = {id(tensor): name for name, tensor in reversed(weights.items())}
     owners = {name: first[id(tensor)] for name, tensor in weights.items()}
     return owners, {name: weights[name].detach().to("meta") for name in dict.fromkeys(owners.values())}
+
+
+def _in_float32(model: Any, sites: tuple[Site, ...], shapes: dict[str, Tensor]) -> list[str]:
+    """The leaves that transformers keeps so in any dtype, such as some routers', but for those of our own layers."""
+    ours = {name for site in sites for name, module in site.adaptable.items() if not isinstance(module, experts.Router)}
+    others = (leaf for leaf, x in shapes.items() if x.is_floating_point() and leaf.rpartition(".")[0] not in ours)
+    patterns = compat.kept_in_float32(model)
+    return [leaf for leaf in others if any(re.search(pattern, leaf) for pattern in patterns)]
 
 
 def _stand_in(module: Any) -> Adaptable | None:

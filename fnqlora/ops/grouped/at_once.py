@@ -72,7 +72,8 @@ def _frozen_product(x: Tensor, bounds: Tensor, stack: Frozen, out: Tensor, trans
     for first, weights in _dense_runs(stack, shape, x):
         weights = weights.mT if transpose else weights
         if _suits_torch(shape, x.device, x.dtype):
-            out.set_(torch.nn.functional.grouped_mm(x, weights, offs=bounds[1:]))  # It has no `out`.
+            product = torch.nn.functional.grouped_mm(x, weights, offs=bounds[1:])  # which takes no `out`
+            out.set_(product)  # type: ignore[call-overload]
         else:
             _product(x, weights, bounds[first : first + len(weights) + 1], out)
 

@@ -1,0 +1,70 @@
+"""A checkpoint's tensors with an adapter folded in, under their stored names, and made one at a time."""
+
+import functools
+from collections.abc import Callable
+
+from torch import Tensor
+
+from fnqlora.core.lora import merge_
+from fnqlora.io import adapter_tables
+from fnqlora.io.conversions import Group
+from fnqlora.io.weights import Source, Stored, Weights, to_leaf
+from fnqlora.models.layers import Embedding
+from fnqlora.models.model import Model
+from fnqlora.ops import formats
+
+
+def plan(
+    model: Model, weights: Weights, adapter: dict[str, Tensor], dequantized: bool
+) -> tuple[dict[str, Stored], Callable[[str], Tensor]]:
+    """Each key's dtype and shape, and the function that makes its tensor. Ask for the keys in this order."""
+    skeleton, sources = model.skeleton, weights.sources(model.skeleton)
+    leaves = {source: leaf for leaf, source in sources.items()}
+    of_the_base = {source.group for source in leaves}
+
+    # A tied head is written only if it has come to differ. The embedding always is, even if only the head was stored.
+    stored = {table: weights.find(skeleton, f"{table}.weight") for table in skeleton.tables}
+    written = skeleton.tables if model.unties or not skeleton.tied else skeleton.tables[:1]
+    tables = {source.key if (source := stored[table]) else f"{table}.weight": table for table in written}
+    table_keys = {source.key for source in stored.values() if source}
+    groups = {key: group for group in weights.groups for key in group.keys if key not in table_keys}
+
+    entries = {key: weights.stored[sources[skeleton.table_leaf(table)].key] for key, table in tables.items()}
+    entries |= {key: weights.stored[key] for key in groups}
+    if model.vocab_size != skeleton.head_shape[0]:
+        bias = sources.get(f"{skeleton.head.name}.bias")
+        for key in [*tables, bias.key] if bias else tables:
+            entries[key] = entries[key]._replace(shape=(model.vocab_size, *entries[key].shape[1:]))
+
+    @functools.lru_cache(maxsize=1)  # A group's keys come one after another.
+    def merged_group(group: Group) -> dict[str, Tensor]:
+        tensors = group.convert(weights.read)
+        for name, tensor in tensors.items():
+            if leaf := leaves.get(Source(group, name)):
+                tensors[name] = _merged(model, adapter, leaf, tensor, dequantized)
+        return group.revert(tensors)
+
+    def make(key: str) -> Tensor:
+        if table := tables.get(key):
+            tensor = weights.load(sources[skeleton.table_leaf(table)])
+            return _merged(model, adapter, f"{table}.weight", tensor, dequantized)
+        return merged_group(groups[key])[key] if groups[key] in of_the_base else weights.read(key)
+
+    return entries, make
+
+
+def _merged(model: Model, adapter: dict[str, Tensor], leaf: str, tensor: Tensor, dequantized: bool) -> Tensor:
+    """One of transformers' tensors with all that the adapter does to it."""
+    skeleton, (module, _, attribute) = model.skeleton, leaf.rpartition(".")
+    if module in skeleton.tables:
+        tensor = adapter_tables.with_rows(model, adapter, module, attribute, tensor)
+    requantize = dequantized and leaf in model.base_shapes and formats.is_quantized(model.base_shapes[leaf])
+    if attribute != "weight" or not (requantize or module in model.targets):
+        return tensor
+    looks_up = isinstance(skeleton.adaptable[module], Embedding)
+    weight = tensor.T if looks_up else skeleton.from_stock(leaf, tensor)
+    weight = formats.dequantize(to_leaf(model, leaf, weight, weight.device) if requantize else weight)
+    if module in model.targets:
+        a, b = adapter[f"{module}.lora_A"], adapter[f"{module}.lora_B"]
+        merge_(weight, a, b, model.configs[module].scale, adapter.get(f"{module}.lora_magnitude"))
+    return weight.T if looks_up else skeleton.to_stock(leaf, weight)
