@@ -99,7 +99,8 @@ def model_tokenizer(flags: TrainFlags) -> Any:
         own = tokenizer.load_tokenizer(name, revision=flags.revision)
     if flags.lora.init_from and (folder := adapter_folder(Path(flags.lora.init_from))).is_dir():
         tokenizer.adopt_tokens(own, folder)
-    own.add_tokens(list(flags.add_tokens), special_tokens=True)
+    known = own.get_added_vocab()  # Adding one of these again would reset how it is matched and decoded.
+    own.add_tokens([token for token in flags.add_tokens if token not in known], special_tokens=True)
     return own
 
 

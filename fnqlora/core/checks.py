@@ -25,7 +25,7 @@ def check_tokens(model: Model, tokens: Tensor) -> None:
     if tokens.is_cpu and (largest := int(tokens.max())) >= vocabulary:
         raise UserError(
             f"Token {largest} is outside the vocabulary of {model.name}, which has {vocabulary} entries. "
-            "Tokenise with the model's own tokenizer."
+            "Tokenise with the model's own tokenizer. In Python, name any tokens that you added in trainable_tokens."
         )
 
 
@@ -77,6 +77,8 @@ def check_leaves(what: str, found: Mapping[str, Tensor], expected: Mapping[str, 
         if not isinstance(leaf, Tensor):
             raise UserError(f"The {what} leaf {name} is a {type(leaf).__name__}, not a tensor. {cure}")
         if leaf.shape != want.shape or (leaf.dtype != want.dtype and not formats.is_quantized(leaf)):
+            if leaf.shape == (0,):
+                raise UserError(f"This {what} was donated to a step. To keep one, donate a state made of fq.tree.copy.")
             raise UserError(
                 f"The {what} leaf {name} is {tuple(leaf.shape)} {leaf.dtype}, "
                 f"where {tuple(want.shape)} {want.dtype} is expected. {cure}"

@@ -83,7 +83,7 @@ def train_step(
     adapter and the optimizer's state stay as they were. In float16, a gradient that overflows is first worked
     out again at a lower scale, which the metric `loss_scale` gives. Only that waits for the device.
 
-    With `donate`, as in JAX, the step may write the new state over `state`, which must not be used again. The numbers
+    With `donate`, as in JAX, the step may write the new state over `state`, whose leaves are then empty. The numbers
     are the same, in far less memory. It has no effect with an optimizer of your own, or on a sharded adapter.
     """
     ranks, batches = ranks_of(base), _listed(batches)

@@ -80,4 +80,13 @@ def _in_place(
                 compat.foreach_copy_([old[place] for place in values], list(values.values()))
     except Exception as error:
         raise StateLost("The step failed while it overwrote its state. Go on from a checkpoint.") from error
-    return *outline.unflatten(node if i in trees else new[i] for i, node in enumerate(nodes)), good  # type: ignore[return-value]
+    for i, old in trees.items():
+        new[i] = spec.unflatten(map(_take_over, old))
+    return *outline.unflatten(new), good  # type: ignore[return-value]
+
+
+def _take_over(donated: Tensor) -> Tensor:
+    """A new tensor with its memory. It is left empty, so that whatever still uses it fails, and is not misled."""
+    heir = donated.detach()
+    donated.data = donated.new_empty(0)
+    return heir

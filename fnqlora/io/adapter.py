@@ -15,7 +15,8 @@ from fnqlora.core import tree
 from fnqlora.core.checks import check_leaves
 from fnqlora.errors import UserError
 from fnqlora.io import adapter_experts, adapter_keys, adapter_tables, files
-from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, shortest
+from fnqlora.models.layers import Embedding
+from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, matching, shortest
 from fnqlora.models.model import Model, with_lora
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -114,7 +115,12 @@ def _settings(model: Model, config: dict[str, Any], origins: dict[str, adapter_e
 
     wanted = {}
     for module, (names, parts) in origins.items():
-        found = {rank_and_alpha(settings.of_module(name, f"{name}.weight"), parts) for name in names}
+        found = {rank_and_alpha(settings.of_module(_as_targeted(config, name)), parts) for name in names}
+        own = model.skeleton.adaptable[module]
+        if _as_targeted(config, names[0]) != names[0] and (
+            isinstance(own, Embedding) or getattr(own, "transposed", False)
+        ):
+            raise UserError(f"its target_parameters name the weight of {module}, which is not stored as (out, in)")
         if len(found) > 1:
             raise UserError(f"the experts of {module} differ in rank or alpha")
         wanted[module] = found.pop()
@@ -125,6 +131,12 @@ def _settings(model: Model, config: dict[str, Any], origins: dict[str, adapter_e
     ranks = {re.escape(module): own for module, (own, _) in wanted.items() if own != rank}
     alphas = {re.escape(module): own for module, (_, own) in wanted.items() if own != alpha}
     return dataclasses.replace(settings, rank_pattern=ranks, alpha_pattern=alphas)
+
+
+def _as_targeted(config: dict[str, Any], module: str) -> str:
+    """The name that PEFT's patterns see: the weight's, if that was targeted as a parameter."""
+    weight = f"{module}.weight"
+    return weight if any(matching(each, [weight]) for each in config.get("target_parameters") or ()) else module
 
 
 def _targets(model: Model, names: list[str]) -> tuple[str, ...]:

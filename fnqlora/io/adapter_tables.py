@@ -33,12 +33,10 @@ class Piece(NamedTuple):
 
 def with_rows(model: Model, adapter: Mapping[str, Tensor], table: str, attribute: str, stored: Tensor) -> Tensor:
     """The base's weight or bias of a table, at the model's size and with the trained rows in place."""
-    if attribute == "bias":
-        return (
-            adapter[f"{table}.trained_bias"].cpu() if f"{table}.trained_bias" in adapter else stored[: model.vocab_size]
-        )
-    if table not in model.trained_rows:
-        return stored[: model.vocab_size]
+    if attribute == "bias" and f"{table}.trained_bias" in adapter:
+        return adapter[f"{table}.trained_bias"].cpu()
+    if attribute != "weight" or table not in model.trained_rows:  # Some embeddings are longer than their head.
+        return stored[: model.vocab_size] if model.vocab_size < model.skeleton.head_shape[0] else stored
     owner, tokens = model.trained_rows[table]
     result = torch.empty(model.vocab_size, stored.shape[1])
     result[: len(stored)] = stored[: len(result)]

@@ -102,6 +102,7 @@ def _write_shards(folder: Path, entries: dict[str, Stored], make: Callable[[str]
             stream.write(len(text).to_bytes(8, "little") + text)
             for key in header:
                 tensor = make(key)
+                assert tensor.shape == entries[key].shape, key
                 tensor = tensor.to(FLOATS.get(entries[key].dtype, tensor.dtype)).contiguous()
                 stream.write(tensor.view(-1).view(torch.uint8).numpy().data)
                 weight_map[key] = name

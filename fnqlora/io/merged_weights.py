@@ -23,8 +23,8 @@ def plan(
     of_the_base = {source.group for source in leaves}
 
     # A tied head is written only if it has come to differ. The embedding always is, even if only the head was stored.
-    stored = {table: weights.find(skeleton, f"{table}.weight") for table in skeleton.tables}
-    written = skeleton.tables if model.unties or not skeleton.tied else skeleton.tables[:1]
+    stored = {table: weights.find(skeleton, f"{table}.weight") for table in skeleton.tables if skeleton.tied}
+    written = list(stored) if model.unties else list(stored)[:1]
     tables = {source.key if (source := stored[table]) else f"{table}.weight": table for table in written}
     table_keys = {source.key for source in stored.values() if source}
     groups = {key: group for group in weights.groups for key in group.keys if key not in table_keys}
@@ -32,8 +32,8 @@ def plan(
     entries = {key: weights.stored[sources[skeleton.table_leaf(table)].key] for key, table in tables.items()}
     entries |= {key: weights.stored[key] for key in groups}
     if model.vocab_size != skeleton.head_shape[0]:
-        bias = sources.get(f"{skeleton.head.name}.bias")
-        for key in [*tables, bias.key] if bias else tables:
+        by_token = *(f"{table}.weight" for table in skeleton.tables), f"{skeleton.head.name}.bias"
+        for key in entries.keys() & {*tables, *(sources[leaf].key for leaf in by_token if leaf in sources)}:
             entries[key] = entries[key]._replace(shape=(model.vocab_size, *entries[key].shape[1:]))
 
     @functools.lru_cache(maxsize=1)  # A group's keys come one after another.

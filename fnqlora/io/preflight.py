@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 
+from fnqlora.models import families
 from fnqlora.models.model import Model
 from fnqlora.ops import delta_rule, fast, verify
 from fnqlora.ops.grouped import at_once
@@ -12,7 +13,7 @@ def choose_paths(model: Model, warn: Callable[[str], None] = warnings.warn) -> N
     """Each of the model's ranks calls this, and a path that fails on any of them is off on all."""
     sizes, skeleton = _attention_sizes(model), model.skeleton
     special = [at_once.NAME] * bool(skeleton.experts) + [delta_rule.NAME] * skeleton.recurrent
-    for message in filter(None, (_missing_kernels(model), _unreached_experts(model))):
+    for message in filter(None, (_missing_kernels(model), _unreached_experts(model), _beyond_peft(model))):
         warn(message)
     while True:  # Turning a path off may bring another into use.
         own = dict(verify.failures(sizes, special, model.device, model.dtype))
@@ -44,6 +45,14 @@ def _unreached_experts(model: Model) -> str | None:
         f"The experts of {model.name} do not have transformers' experts interface. "
         "They stay unquantised and frozen, and only the other layers are adapted."
     )
+
+
+def _beyond_peft(model: Model) -> str | None:
+    refused = {name for name in model.targets if families.is_refused_by_peft(model.skeleton.config, name)}
+    if not refused:
+        return None
+    others = tuple(dict.fromkeys(name.rpartition(".")[2] for name in model.targets if name not in refused))
+    return f"PEFT will not load an adapter of this model's out_proj. Export it merged, or pass `targets={others!r}`."
 
 
 def _attention_sizes(model: Model) -> list[verify.Size]:

@@ -44,14 +44,14 @@ class ExpertLinear(Linear):
 
 
 class Router(Adaptable):
-    """Describes a router, which stays transformers' own module with a dense weight.
+    """Describes a router, or another small layer, that stays transformers' own module with a dense weight.
 
     No keyword of `targets` selects it. Where an adapter names it, the seam adds B A to that small weight.
     """
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock.weight.shape[1], stock.weight.shape[0])
-        self.is_linear = isinstance(stock, nn.Linear)
+        self.is_linear = type(stock) is nn.Linear
 
 
 def stand_ins(block: nn.Module, prefix: str) -> dict[str, Adaptable]:

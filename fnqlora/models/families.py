@@ -80,7 +80,8 @@ def logit_scale(config: Any) -> float:
 
 
 def logit_softcap(config: Any) -> float:
-    return float(getattr(config.get_text_config(), "final_logit_softcapping", None) or 0)
+    text = config.get_text_config()
+    return float(getattr(text, "final_logit_softcapping", None) or getattr(text, "logits_soft_cap", None) or 0)
 
 
 def shared_between_blocks(kwargs: Mapping[str, Any]) -> dict[str, MutableMapping[Any, Any]]:
@@ -95,6 +96,16 @@ def is_linear(module: nn.Module) -> bool:
 def is_read_directly(name: str) -> bool:
     """Small linear layers whose weight transformers may use without calling them. They stay as they are."""
     return name.rpartition(".")[2] in ("dt_proj", "prediction_coefs", "correction_coefs")
+
+
+def takes_the_models_dtype(leaf: str) -> bool:
+    """MiniMax works these buffers out from integers, so transformers has them in the dtype that it loads in."""
+    return leaf.rpartition(".")[2] in ("slope_rate", "query_decay", "key_decay", "diagonal_decay")
+
+
+def is_refused_by_peft(config: Any, module: str) -> bool:
+    mamba = config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+    return mamba and module.endswith(".out_proj")
 
 
 def is_transposed_linear(module: nn.Module) -> bool:

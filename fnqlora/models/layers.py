@@ -83,7 +83,12 @@ class Linear(Adaptable):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.seeds is not None and self.seeds.shape[0] * self.in_features != inputs.numel():
             raise UserError("This architecture has a layer that sees only some tokens. Pass `dropout=0`.")
-        return project(inputs.reshape(-1, self.in_features), [self]).view(*inputs.shape[:-1], self.out_features)
+        x = inputs.reshape(-1, self.in_features)
+        if self.lora_A is None or self.lora_A.dtype == x.dtype:
+            y = project(x, [self])
+        else:  # Some families run a small layer in float32.
+            y = project(x.to(self.lora_A.dtype), [self]).to(x.dtype)
+        return y.view(*inputs.shape[:-1], self.out_features)
 
 
 def project(x: Tensor, modules: Sequence[Linear]) -> Tensor:

@@ -11,7 +11,8 @@ from fnqlora.models import families
 VOCABULARY = 96
 # The most that a setting may be, for the names that families have given it.
 _LIMITS = {
-    VOCABULARY: ("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size"),
+    VOCABULARY: ("vocab_size", "vocab_size_per_layer_input"),
+    VOCABULARY - 6: ("unpadded_vocab_size",),
     4: ("sliding_window", "attention_chunk_size", "window_size", "index_topk", "indexer_budget"),
     8: ("chunk_size", "mamba_chunk_size", "mamba_d_state", "ssm_state_size", "state_size", *families.EXPERT_COUNTS),
     64: ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "q_lora_rank", "kv_lora_rank", "hc_lowrank"),

@@ -149,12 +149,13 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
 
     def site(module: nn.Module) -> Site:
         name = names[module]
-        inside = {names[m]: m for m in module.modules() if not families.is_read_directly(names[m])}
-        of_mixture = experts.stand_ins(module, name)
-        swapped = {n: swap for n, m in inside.items() if n not in of_mixture and (swap := _stand_in(m)) is not None}
+        inside = {names[m]: m for m in module.modules()}
+        in_place = experts.stand_ins(module, name)
+        in_place |= {n: experts.Router(m) for n, m in inside.items() if families.is_read_directly(n)}
+        swapped = {n: swap for n, m in inside.items() if n not in in_place and (swap := _stand_in(m)) is not None}
         for n, swap in swapped.items():
             model.set_submodule(n, swap)
-        adaptable = swapped | of_mixture
+        adaptable = swapped | in_place
         for n, own in adaptable.items():
             if isinstance(own, Linear) and f"{n}.weight" in shapes:
                 shapes[f"{n}.weight"] = own.from_stock(shapes[f"{n}.weight"])
@@ -179,6 +180,7 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
         fused.swap_in(backbone, family, packed=False)  # the final norm
     sites = (*blocks, *outer, head_site)
     placed = {leaf for s in sites for leaf in s.leaves}
+    shapes |= {leaf: x.to(dtype) for leaf, x in shapes.items() if families.takes_the_models_dtype(leaf)}
     shapes |= {leaf: shapes[leaf].float() for leaf in _in_float32(model, sites, shapes)}
     varying = [m for m in backbone.children() if families.rope_follows_length(m)]
     for rope in varying:

@@ -74,6 +74,8 @@ def _check(
     stored = skeleton.head_shape[0]
     if not rows and entries == stored:
         return
+    if skeleton.embedding not in skeleton.adaptable:
+        raise UserError("This model's vocabulary cannot be changed: its embedding does more than look rows up.")
     weights = [f"{table}.weight" for table in skeleton.tables]
     others = [n for n, x in skeleton.shapes.items() if x.ndim == 2 and len(x) == stored and n not in weights]
     if len(skeleton.shapes[weights[0]]) != stored or (entries > stored and others):

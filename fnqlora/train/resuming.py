@@ -22,7 +22,7 @@ from fnqlora.train.objectives import Objective
 
 _ARGUMENTS = {"data": "dataset", "lora.init_from": "lora", "loss": "loss_fn", "optim": "optimizer"}  # by stored name
 _CHECKSUMS = ("model", "data", "lora.init_from")
-_ITS_SETTINGS = {"model": ("model", "revision")}
+_ITS_SETTINGS = {"model": ("model", "revision"), "data": ("data", "add_tokens")}
 
 
 def fixed_values(

@@ -20,10 +20,10 @@ def warning(model: Model, base: Any, dataset: Dataset) -> str | None:
     examples = [example for item in dataset.select(range(min(_ITEMS, len(dataset)))) for example in item]
     read = np.concatenate([example.input_ids for example in examples])
     written = np.concatenate([example.input_ids[example.mask] for example in examples])
-    embedding = next(site for site in model.skeleton.outer if site.name == model.skeleton.embedding)
+    uses = {model.skeleton.embedding: read, model.skeleton.head.name: written}
 
     found, base = {}, checked_base(model, base)
-    for site, used in (embedding, read), (model.skeleton.head, written):
+    for site, used in ((site, uses[site.name]) for site in model.skeleton.sites if site.name in uses):
         leaf, tokens = site.leaves[f"{site.name}.weight"], np.intersect1d(used, list(added)).astype(int).tolist()
         trained = model.trained_rows[site.name].tokens if site.name in model.trained_rows else ()
         tokens = [token for token in tokens if token not in trained]

@@ -30,12 +30,22 @@ def test_a_donated_state_gives_the_same_bits_in_its_own_memory(mixture, pieces, 
     model, base, lora = mixture
     optimizer = fq.optim.chain(*pieces)
     pure, donated = (fq.init_state(fq.tree.copy(lora), optimizer, fq.key(0)) for _ in range(2))
-    first = donated
+    first = addresses(donated)
     for _ in range(3):
         pure, expected = fq.train_step(model, optimizer, base, pure, BATCHES)
         donated, metrics = fq.train_step(model, optimizer, base, donated, BATCHES, donate=True)
         assert fq.tree.equal((donated, metrics), (pure, expected))
-    assert (addresses(donated) == addresses(first)) == in_place
+    assert (addresses(donated) == first) == in_place
+
+
+def test_a_donated_adapter_cannot_go_on_as_a_reference(mixture):
+    model, base, lora = mixture
+    pair, loss_fn = [fq.pack([[5, 6, 7], [5, 8, 9]], groups=[0, 0])], fq.dpo_loss(0.1, lora)
+    state, _ = fq.train_step(
+        model, ADAM, base, fq.init_state(lora, ADAM, fq.key(0)), pair, loss_fn=loss_fn, donate=True
+    )
+    with pytest.raises(fq.UserError, match="donated"):
+        fq.train_step(model, ADAM, base, state, pair, loss_fn=loss_fn, donate=True)
 
 
 def test_an_update_that_is_not_finite_in_one_part_changes_no_part(mixture):

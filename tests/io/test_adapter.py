@@ -115,3 +115,10 @@ def test_a_refusal_gives_the_real_cause(tiny, tmp_path):
         assert cause in message and "made for" not in message
     other = families.save("llama2", tmp_path / "other")
     assert f"Its base had other sizes. It was made for {other}" in refusal(helpers.stock(other), tiny, ["q_proj"])
+
+
+def test_a_transposed_weight_that_was_targeted_as_a_parameter_is_refused(tmp_path):
+    folder = families.save("gpt2", tmp_path / "model")
+    made_by_peft(folder, tmp_path, target_modules=[], target_parameters=["attn.c_proj.weight"])
+    with pytest.raises(fq.UserError, match="target_parameters"):
+        fq.load_adapter(tmp_path, fq.load(folder, device="cpu")[0])

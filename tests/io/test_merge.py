@@ -74,3 +74,18 @@ def test_a_merged_folder_is_whole_and_says_what_it_was_merged_into(tiny, flags, 
         assert json.loads((folder / "fnqlora.json").read_text())["merged_into"] == base
         assert (folder / "tokenizer.model").read_bytes() == b"pieces"
         assert not [file for file in folder.glob("*.json") if "auto_map" in file.read_text()]
+
+
+def test_an_embedding_that_is_longer_than_the_head_stays_whole(flags, cli, tmp_path):
+    text = families.SMALL | {"cross_attention_layers": [1], "num_hidden_layers": 3}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_global_layers": 1}
+    vision |= {"attention_heads": 2, "image_size": 28, "intermediate_layers_indices": [0], "vision_output_dim": 32}
+    torch.manual_seed(0)
+    config = transformers.MllamaConfig(text_config=text, vision_config=vision, image_token_index=259)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder := tmp_path / "model")
+    fq.testing.tiny_tokenizer().save_pretrained(folder)
+    cli("train", *flags, "--model", folder, "--optim.lr", 0.02, "--out", tmp_path / "run")
+    cli("export", tmp_path / "run", "--format", "merged", "--to", tmp_path / "merged")
+    model, base = fq.load(folder, quantize="none", device="cpu")
+    expected = fq.apply(model, base, fq.load_adapter(tmp_path / "run", model)[1], fq.pack(SEQUENCES))
+    helpers.assert_close(helpers.stock_logits(helpers.stock(tmp_path / "merged"), SEQUENCES), expected)

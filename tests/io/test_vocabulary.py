@@ -152,3 +152,26 @@ def test_added_tokens_are_learned_resumed_and_exported(tied, cli, tmp_path):
     assert helpers.metrics(tmp_path / "on")[0]["loss"] == pytest.approx(helpers.metrics(run)[-1]["loss"], rel=0.2)
     assert "does not train" in cli("train", *flags, "--lora.init-from", run, "--add-tokens", "<more>", fails=True)
     assert "cannot be resumed" in cli("train", "--resume", "--out", run, "--add-tokens", "<ask>", fails=True)
+
+
+def test_a_token_that_was_added_before_keeps_its_settings(flags, cli, tmp_path):
+    folder, tokenizer = families.save("llama2", tmp_path / "model", vocab_size=264), fq.testing.tiny_tokenizer()
+    tokenizer.add_tokens([transformers.AddedToken("<think>", special=False, rstrip=True)])
+    tokenizer.save_pretrained(folder)
+    cli(
+        "train",
+        *flags,
+        "--model",
+        folder,
+        "--add-tokens",
+        "<think>",
+        "<new>",
+        "--max-steps",
+        1,
+        "--out",
+        tmp_path / "run",
+    )
+    added = fq.load_tokenizer(tmp_path / "run" / "adapter").added_tokens_decoder
+    assert added[259] == tokenizer.added_tokens_decoder[259] and added[260].special
+    model, _ = fq.load_adapter(tmp_path / "run", fq.load(folder, device="cpu")[0])
+    assert (model.vocab_size, model.lora.trainable_tokens) == (264, (259, 260))

@@ -107,6 +107,15 @@ def test_peft_takes_any_choice_of_targets(name, targets, tmp_path):
     [
         ("qwen3-moe", {"target_modules": "all-linear"}),
         ("qwen3-moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"], "use_rslora": True}),
+        (
+            "qwen3-moe",
+            {"target_modules": ["q_proj", "gate"], "alpha_pattern": {"gate": 9}, "rank_pattern": {"gate": 1}},
+        ),
+        (
+            "gpt-oss",
+            {"target_modules": [], "target_parameters": ["k_proj.weight"], "alpha_pattern": {"k_proj.weight": 9}},
+        ),
+        ("gemma3n", {"target_modules": "all-linear"}),
         ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),
         ("gpt-oss", {"target_modules": "all-linear", "target_parameters": ["1.mlp.experts.down_proj"]}),
         ("granite-moe", {"target_modules": [], "target_parameters": ["gate_up_proj"], "rank_pattern": {"1.*proj": 5}}),
@@ -189,3 +198,19 @@ def test_offloaded_experts_give_the_same_bits(tmp_path):
     folder, model, base, lora = loaded("gpt-oss", tmp_path)
     offloaded = fq.load(folder, model.lora, device="cpu", remat=1, placement=fq.Placement(cpu_offload=True))
     assert fq.tree.equal(gradients(*offloaded, lora, BATCH), gradients(model, base, lora, BATCH))
+
+
+@pytest.mark.parametrize("kind", ["minimax", "deepseek_v32"])
+def test_families_that_mix_dtypes_train_in_bfloat16(kind, tmp_path):
+    settings = families.MIXTURES["deepseek-v3"][1] if kind == "deepseek_v32" else families.LOCAL_EXPERTS
+    folder = families.save_config(transformers.AutoConfig.for_model(kind, **families.SMALL | settings), tmp_path)
+    narrow, wide = (fq.load(folder, device="cpu", dtype=dtype) for dtype in ("bfloat16", "float32"))
+    lora = trained_lora(*wide)
+    assert_close(gradients(*narrow, lora, BATCH)[0], gradients(*wide, lora, BATCH)[0], 3e-2)
+
+
+@pytest.mark.parametrize(("kind", "warning"), [("jetmoe", "stay unquantised"), ("mamba", "PEFT will not load")])
+def test_what_a_family_cannot_have_is_said_at_load(kind, warning, tmp_path):
+    transformers.AutoConfig.for_model(kind, **families.SMALL | {"kv_channels": 8}).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=warning):
+        fq.load(tmp_path, device="cpu", random_weights=True)
