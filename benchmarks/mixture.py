@@ -20,7 +20,7 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 def main(
     data: Path, /, dtype: str = "float32", experts: str = "grouped_mm",
-    micro_batch: int = 8, steps: int = 4, json: Path | None = None,
+    micro_batch: int = 4, steps: int = 4, json: Path | None = None,
 ):  # fmt: skip
     """
     Args:
