@@ -5,14 +5,12 @@ python -m venv tune && tune/bin/pip install torch torchtune==0.6.1 torchao==0.10
 python benchmarks/cpu.py GSM8K_TEST.jsonl --torchtune tune/bin/python
 """
 
-import itertools
 import tempfile
 from pathlib import Path
 
 import harness
 import tyro
 
-import fnqlora as fq
 from fnqlora.io import hub
 
 OURS = {"fnqlora": [], "fnqlora --compile on": ["--compile", "on"]}
@@ -39,10 +37,7 @@ def main(
     model = hub.folder(hub.canonical("smollm2-135m"), weights=True)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        rows, examples = scratch / "rows.jsonl", scratch / "examples.json"
-        with data.open() as stream:
-            rows.write_text("".join(itertools.islice(stream, 8 * (steps + 1))))
-        tokens = harness.in_step_order(fq.data.load(rows, fq.load_tokenizer(model)), 8, steps, examples)
+        rows, examples, tokens = harness.first_steps(data, model, steps, scratch)
 
         trainers = {}
         for label, flags in (VARIANTS if variants else OURS).items():

@@ -3,6 +3,7 @@
 A machine's speed drifts. Steps that alternate see the same machine, so their ratio holds still.
 """
 
+import itertools
 import json
 import statistics
 import subprocess
@@ -85,6 +86,16 @@ def in_step_order(dataset: Any, batch_size: int, steps: int, path: Path) -> list
     chosen = [[dataset[i][0] for i in step_items(len(dataset), batch_size, 0, n)] for n in range(steps + 1)]
     path.write_text(json.dumps([[(e.input_ids.tolist(), e.mask.tolist()) for e in step] for step in chosen]))
     return [sum(len(e.input_ids) for e in step) for step in chosen[:steps]]
+
+
+def first_steps(data: Path, model: Path, steps: int, scratch: Path) -> tuple[Path, Path, list[int]]:
+    """Of a file's first rows, at 8 a step: those rows for fnqlora, their examples for the peers, and the tokens."""
+    import fnqlora as fq
+
+    rows, examples = scratch / "rows.jsonl", scratch / "examples.json"
+    with data.open() as stream:
+        rows.write_text("".join(itertools.islice(stream, 8 * (steps + 1))))
+    return rows, examples, in_step_order(fq.data.load(rows, fq.load_tokenizer(model)), 8, steps, examples)
 
 
 def write_random_tokens(path: Path, lengths: list[int], vocabulary: int, prefix: int = 0, targets: float = 1) -> Path:

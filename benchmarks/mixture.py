@@ -5,14 +5,12 @@ Both adapt attention and the experts at rank 8, recompute every block, and take 
 python benchmarks/mixture.py GSM8K_TEST.jsonl
 """
 
-import itertools
 import tempfile
 from pathlib import Path
 
 import harness
 import tyro
 
-import fnqlora as fq
 from fnqlora.io import hub
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -34,10 +32,7 @@ def main(
     model = hub.folder(MODEL, weights=True)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        rows, examples = scratch / "rows.jsonl", scratch / "examples.json"
-        with data.open() as stream:
-            rows.write_text("".join(itertools.islice(stream, 8 * (steps + 1))))
-        tokens = harness.in_step_order(fq.data.load(rows, fq.load_tokenizer(model)), 8, steps, examples)
+        rows, examples, tokens = harness.first_steps(data, model, steps, scratch)
         flags = "--model", model, "--data.path", rows, "--device", "cpu", "--dtype", dtype, "--remat", "all"
         trainers = {"fnqlora": harness.ours(*flags, steps=steps, scratch=scratch)}
         peer = model, examples, "--micro-batch", micro_batch, "--dtype", dtype, "--experts", experts
