@@ -91,6 +91,8 @@ def _prepare(
     transforms = compat.transforms()
     if "Jvp" in transforms:
         raise UserError("Forward-mode derivatives are not implemented. Use torch.func.grad or vjp.")
+    if "Vmap" in transforms and model.skeleton.selects_keys:
+        raise UserError(f"{model.name} has an indexer that cannot be vmapped. Loop instead.")
     if transforms and (model.remat or model.compile or not isinstance(base, PlainBase)):
         raise UserError(
             "torch.func cannot transform a model that uses remat, compile or a placement. "

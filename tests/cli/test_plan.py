@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fnqlora as fq
+from fnqlora.io import hub
 from fnqlora.planner import activations
 from tests import families, helpers
 
@@ -104,3 +105,10 @@ def test_qwen3_30b_a3b_fits_a_24_gib_gpu(plan):
     found = plan("--model", "qwen3-30b-a3b", "--data.max-length", 2048, "--memory-gb", 24)
     assert found["fits"] and found["trainable_parameters"] > 300e6 and found["largest_micro_batch"] == 2048
     assert found["memory_bytes"]["base"] == pytest.approx(0.5 * found["parameters"], rel=0.1)
+
+
+def test_a_preset_whose_files_are_quantised_is_still_planned(plan, tmp_path, monkeypatch):
+    expected = plan("--model", "gpt-oss-20b")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "mxfp4"}}))
+    monkeypatch.setattr(hub, "local_folder", lambda *_: tmp_path)
+    assert plan("--model", "gpt-oss-20b") == expected

@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -144,3 +145,15 @@ def test_the_real_smollm2_equals_transformers():
     sequences = fq.load_tokenizer("smollm2-135m")(["The capital of France is Paris.", "2 + 2 = 4"])["input_ids"]
     expected = helpers.stock_logits(helpers.stock(model.name), sequences)
     assert_close(fq.apply(model, base, None, fq.pack(sequences)), expected, 1e-4)
+
+
+def test_gemma_3n_needs_no_library_for_its_vision_tower(tmp_path):
+    text = families.save("gemma3n", tmp_path / "text")
+    transformers.Gemma3nConfig(text_config=families.config_of("gemma3n")).save_pretrained(tmp_path / "model")
+    stored = safetensors.torch.load_file(text / "model.safetensors")
+    renamed = {key.replace("model.", "model.language_model.", 1): x for key, x in stored.items()}
+    safetensors.torch.save_file(renamed, tmp_path / "model" / "model.safetensors")
+    model, base = fq.load(tmp_path / "model", quantize="none", device="cpu")
+    assert_close(fq.apply(model, base, None, BATCH), fresh_logits(text), 1e-4)
+    fq.save_adapter(tmp_path / "adapter", model, trained_lora(model, base))
+    assert all(key.startswith("base_model.model.model.language_model.") for key in helpers.adapter_file(tmp_path))
