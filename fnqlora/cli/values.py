@@ -148,6 +148,6 @@ def trained(flags: RunFlags) -> Trained:
 
 
 def _resolved(model: Model) -> dict[str, Any]:
-    whole = {table for table, rows in model.trained_rows.items() if isinstance(rows.tokens, range)}
+    whole = {table for table, rows in model.trained_rows.items() if rows.whole}
     resolved = {"alpha": model.lora.effective_alpha, "targets": model.targets, "modules_to_save": whole}
     return dataclasses.asdict(model.lora) | resolved

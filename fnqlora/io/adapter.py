@@ -16,7 +16,7 @@ from fnqlora.core.checks import check_leaves
 from fnqlora.errors import UserError
 from fnqlora.io import adapter_experts, adapter_keys, adapter_tables, files
 from fnqlora.models.layers import Embedding
-from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, matching, shortest
+from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, shortest
 from fnqlora.models.model import Model, with_lora
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -136,7 +136,7 @@ def _settings(model: Model, config: dict[str, Any], origins: dict[str, adapter_e
 def _as_targeted(config: dict[str, Any], module: str) -> str:
     """The name that PEFT's patterns see: the weight's, if that was targeted as a parameter."""
     weight = f"{module}.weight"
-    return weight if any(matching(each, [weight]) for each in config.get("target_parameters") or ()) else module
+    return weight if adapter_keys.is_target_parameter(config, weight) else module
 
 
 def _targets(model: Model, names: list[str]) -> tuple[str, ...]:

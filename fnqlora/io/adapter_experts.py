@@ -5,6 +5,7 @@ module once for each stack, so with two, the first one's keys have a further `ba
 expert had linear layers of its own, and adapters from then have a pair for each.
 """
 
+import collections
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from fnqlora.errors import UserError
 from fnqlora.io import adapter_keys, conversions
-from fnqlora.models.lora_config import matching
 from fnqlora.models.model import Model
 
 _KEY = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_([AB])\.weight")
@@ -50,9 +50,9 @@ def from_peft(
     if odd := [name for (name, _), pair in pairs.items() if len(pair) < 2]:
         raise UserError(f"it has only one of the two matrices of {odd[0]}")
 
-    older = {}
+    older, counts = {}, collections.Counter(name for name, _ in pairs)
     for (name, depth), pair in pairs.items():
-        wrapped = _wrapped(model, config, name, sum(other == name for other, _ in pairs))
+        wrapped = _wrapped(model, config, name, counts[name])
         if depth >= len(wrapped):
             older[f"{name}.weight"] = pair
             continue
@@ -75,10 +75,10 @@ def _stacks(model: Model, parent: str) -> list[str]:
 
 
 def _wrapped(model: Model, config: Mapping[str, Any], parent: str, count: int) -> list[str]:
-    """The `count` stacks of a module that are adapted, in the adapter's spelling. None if it has no stacks."""
+    """The `count` stacks of a module that are adapted, in the adapter's spelling. Empty if it has no stacks."""
     ours = adapter_keys.our_name(model, f"{parent}.down_proj") or ""
     names = [f"{parent}.{name.rpartition('.')[2]}" for name in _stacks(model, ours.rpartition(".")[0])]
-    named = [name for name in names if any(matching(each, [name]) for each in config.get("target_parameters") or ())]
+    named = [name for name in names if adapter_keys.is_target_parameter(config, name)]
     if count < len(names) and len(named) != count:
         raise UserError(f"its target_parameters do not say which weights of {parent} it adapts")
     return named if count < len(names) else names

@@ -1,12 +1,15 @@
 """PEFT's names for an adapter's tensors. They follow the modules of the checkpoint's own class, as vLLM expects."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from fnqlora.errors import UserError
 from fnqlora.models import families
 from fnqlora.models.layers import Embedding
+from fnqlora.models.lora_config import matching
 from fnqlora.models.model import Model
 
 PREFIX = "base_model.model."
@@ -38,6 +41,10 @@ def from_key(model: Model, key: str, tensor: Tensor) -> tuple[str, str]:
         sizes = ", ".join("rank" if n < 0 else str(n) for n in wanted)
         raise UserError(f"{found}, where {model.name} calls for ({sizes}). Its base had other sizes")
     return leaf, match[1]
+
+
+def is_target_parameter(config: Mapping[str, Any], name: str) -> bool:
+    return any(matching(target, [name]) for target in config.get("target_parameters") or ())
 
 
 def by_token(model: Model) -> dict[str, int]:

@@ -49,7 +49,7 @@ def to_peft(model: Model, adapter: Mapping[str, Tensor]) -> tuple[dict[str, Any]
     has_lora = not set(skeleton.tables).isdisjoint(model.targets)  # which PEFT cannot combine with token rows
     for table, (owner, tokens) in model.trained_rows.items():
         name, rows = skeleton.stock_module(table), adapter[f"{owner}.rows"]
-        if isinstance(tokens, range):
+        if model.trained_rows[table].whole:
             whole.append(name)
             tensors[f"{name}.weight"] = rows
         elif has_lora:

@@ -35,7 +35,7 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
         return
     chat = tokenizer is not None and notes.get("chat", bool(tokenizer.chat_template))
     notes = {"quantize": model.quantize, "stop": stop_tokens(model, tokenizer, chat)} | notes
-    notes |= {"vocab_size": model.vocab_size} if model.vocab_size != model.skeleton.head_shape[0] else {}
+    notes |= {"vocab_size": model.vocab_size} if model.resized else {}
     of_tables, tensors = adapter_tables.to_peft(model, leaves)
     tensors = {
         adapter_keys.PREFIX + key: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -52,12 +52,13 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
 
 def _matrices(model: Model, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
+    stacks = model.skeleton.experts
     for name, leaf in leaves.items():
         module, _, slot = name.rpartition(".")
-        if module in model.skeleton.experts:
-            tensors |= adapter_experts.to_peft(model, module, leaves[f"{module}.lora_A"], leaves[f"{module}.lora_B"])
-        elif slot.startswith("lora_"):
+        if module not in stacks and slot.startswith("lora_"):
             tensors[adapter_keys.to_key(model, name)] = leaf
+    for module in (name for name in model.targets if name in stacks):
+        tensors |= adapter_experts.to_peft(model, module, leaves[f"{module}.lora_A"], leaves[f"{module}.lora_B"])
     return tensors
 
 

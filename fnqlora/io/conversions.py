@@ -56,7 +56,6 @@ def groups(config: Any, keys: list[str]) -> list[Group]:
         renamed = loading.rename_source_key(key, renamings, [])[0]
         converter = next((each for each in converters if each.rename_source_key(renamed)[1]), None)
         name = converter.rename_source_key(renamed)[0] if converter else renamed
-        found.setdefault(f"{name} converted" if converter else key, Group(name, {}, converter, model)).keys[key] = (
-            renamed
-        )
+        group = found.setdefault(f"{name} converted" if converter else key, Group(name, {}, converter, model))
+        group.keys[key] = renamed
     return list(found.values())

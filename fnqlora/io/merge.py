@@ -35,13 +35,13 @@ def save_merged(
 
     `stop` are the base's end tokens, and the one that ends a turn in the template that was trained with.
     """
-    skeleton, resized = model.skeleton, model.vocab_size != model.skeleton.head_shape[0]
+    skeleton = model.skeleton
     entries, merged = merged_weights.plan(model, weights, checked_lora(model, lora), dequantized)
     config = files.read_json(weights.folder / "config.json")
     for section in (config, config.get("text_config", {})):
         if model.unties or not skeleton.tied:
             section["tie_word_embeddings"] = False
-        if resized and ("vocab_size" in section or section is config.get("text_config", config)):
+        if model.resized and ("vocab_size" in section or section is config.get("text_config", config)):
             section["vocab_size"] = model.vocab_size
         if dtype is not None:
             section.pop("torch_dtype", None)

@@ -31,7 +31,7 @@ def plan(
 
     entries = {key: weights.stored[sources[skeleton.table_leaf(table)].key] for key, table in tables.items()}
     entries |= {key: weights.stored[key] for key in groups}
-    if model.vocab_size != skeleton.head_shape[0]:
+    if model.resized:
         by_token = *(f"{table}.weight" for table in skeleton.tables), f"{skeleton.head.name}.bias"
         for key in entries.keys() & {*tables, *(sources[leaf].key for leaf in by_token if leaf in sources)}:
             entries[key] = entries[key]._replace(shape=(model.vocab_size, *entries[key].shape[1:]))

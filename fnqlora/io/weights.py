@@ -60,9 +60,10 @@ class Weights:
             self.stored |= _header(folder / file)
         self._listed = listed
         self.groups = conversions.groups(config, list(self.stored))
+        self._shapes = {group: self._result_shapes(group) for group in self.groups}
         self._sources: dict[str, Source] = {}
         for group in self.groups:
-            self._sources |= {name: Source(group, name) for name in self._shapes(group) or [group.name]}
+            self._sources |= {name: Source(group, name) for name in self._shapes[group] or [group.name]}
         for group in (group for group in self.groups if group.converter is None):  # also under its own name
             self._sources.setdefault(next(iter(group.keys)), Source(group, group.name))
 
@@ -79,7 +80,7 @@ class Weights:
                 file, dtype, *_ = self.stored[key]
                 if expected.is_floating_point() and dtype not in FLOATS:
                     raise UserError(f"{key} in {file} is {dtype}: it is already quantised. Pass the original model.")
-            shape, wanted = self._shapes(source.group).get(source.name), tuple(skeleton.to_stock(leaf, expected).shape)
+            shape, wanted = self._shapes[source.group].get(source.name), tuple(skeleton.to_stock(leaf, expected).shape)
             if shape != wanted:
                 found = "lacks a part" if shape is None else f"has the shape {shape}"
                 raise UserError(f"{self._describe(source)} {found}, but config.json says {wanted}. {_AGAIN}")
@@ -94,8 +95,8 @@ class Weights:
         candidates = [name, *(prefix + inside for prefix in prefixes)]
         return next((self._sources[key] for key in candidates if key in self._sources), None)
 
-    def _shapes(self, group: conversions.Group) -> dict[str, tuple[int, ...]]:
-        """Of a group's results. Empty if its tensors do not fit together."""
+    def _result_shapes(self, group: conversions.Group) -> dict[str, tuple[int, ...]]:
+        """Empty if the group's tensors do not fit together."""
         if group.converter is None:
             return {group.name: self.stored[next(iter(group.keys))].shape}
         try:

@@ -96,6 +96,10 @@ class Model:
         """How many tokens there are with the adapter, which may have resized the base's vocabulary."""
         return vocabulary.size(self.skeleton, self.lora)
 
+    @property
+    def resized(self) -> bool:
+        return self.vocab_size != self.skeleton.head_shape[0]
+
     @functools.cached_property
     def trained_rows(self) -> dict[str, vocabulary.Rows]:
         """For the embedding and the head, the rows that the adapter replaces."""
@@ -122,7 +126,7 @@ class Model:
         for name in self.targets:
             rank = self.configs[name].rank
             own = skeleton.adaptable[name].adapter_shapes(rank)
-            if self.vocab_size != skeleton.head_shape[0] and name in skeleton.tables:
+            if self.resized and name in skeleton.tables:
                 own |= {"lora_A": (rank, self.vocab_size)} if name == embedding else {"lora_B": (self.vocab_size, rank)}
             own |= {"lora_magnitude": own["lora_B"][:1]} if self.lora.dora else {}
             shapes |= {f"{name}.{slot}": shape for slot, shape in own.items()}

@@ -17,6 +17,11 @@ class Rows(NamedTuple):
     owner: str  # the table whose leaf `rows` holds them; for a head that stays tied, the embedding
     tokens: Sequence[int]  # ascending
 
+    @property
+    def whole(self) -> bool:
+        """Whether the table is among `modules_to_save`."""
+        return isinstance(self.tokens, range)
+
 
 def size(skeleton: Skeleton, config: LoraConfig) -> int:
     largest = max((token for tokens in _chosen(skeleton, config).values() for token in tokens), default=-1)
@@ -51,8 +56,13 @@ def starting_rows(table: Tensor, tokens: Sequence[int]) -> Tensor:
     rows = table[known].float()
     if len(known) == len(tokens):
         return rows
-    mean = torch.stack([part.float().sum(0) for part in table.split(4096)]).sum(0) / len(table)
+    mean = mean_row(table)
     return torch.cat([rows, mean.expand(len(tokens) - len(known), *mean.shape)])
+
+
+def mean_row(table: Tensor) -> Tensor:
+    """In float32, without a float32 copy of the table."""
+    return torch.stack([part.float().sum(0) for part in table.split(4096)]).sum(0) / len(table)
 
 
 def _chosen(skeleton: Skeleton, config: LoraConfig) -> dict[str, tuple[int, ...]]:
@@ -82,9 +92,9 @@ def _check(
         cause = f"{others[0]} also has a row for each token" if others else "its embedding and head differ in length"
         raise UserError(f"This model's vocabulary cannot be changed: {cause}. Use tokens that it already has.")
     for table in (table for table in skeleton.tables if table in targets):
-        if table in rows and isinstance(rows[table].tokens, range):
+        if table in rows and rows[table].whole:
             raise UserError(f"{table} is trained whole by `modules_to_save`, and is in `targets` too. Keep one.")
         if config.dora and (table in rows or entries != stored):
             raise UserError(f"`dora` cannot adapt {table} beside new or trained rows. Leave it out of `targets`.")
-        if skeleton.tied and len({own for own in rows.values() if isinstance(own.tokens, tuple)}) > 1:
+        if skeleton.tied and len({own for own in rows.values() if not own.whole}) > 1:
             raise UserError(f"With {table} in `targets`, tied tables need the same `trainable_tokens`. Pass one list.")

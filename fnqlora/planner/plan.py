@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ class Plan:
     def work(self) -> Work:
         return self.workload(self.grid.world_size, self.micro_tokens)
 
-    @property
+    @functools.cached_property  # Every step asks.
     def donates(self) -> bool:
         """Whether steps overwrite their state. That takes longer, so it is for an update that would be the peak."""
         large = sum(x.numel() for x in self.model.lora_shapes.values()) > flat.JOINED_AT_ONCE

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fnqlora.core.checks import checked_base
 from fnqlora.data import Dataset
+from fnqlora.models import vocabulary
 from fnqlora.models.model import Model
 
 _ITEMS, _PEERS = 200, 1024  # how many are looked at
@@ -45,7 +46,7 @@ def _untrained(leaf: str, tokens: list[int]) -> Any:
         ends = sorted({*range(min(_PEERS, len(table))), *range(max(0, len(table) - _PEERS), len(table)), *tokens})
         rows, peers = table[tokens].float(), table[ends].float()
         usual = table[:: max(1, len(table) // _PEERS)].float().norm(dim=1).median()
-        mean = torch.stack([part.float().sum(0) for part in table.split(_PEERS)]).sum(0) / len(table)
+        mean = vocabulary.mean_row(table)
         distances = torch.cdist(rows, torch.cat([peers, mean[None]]), compute_mode="donot_use_mm_for_euclid_dist")
         twins = (distances < 0.01 * usual).sum(1) > 1  # Each is among the peers itself.
         untrained = twins | (rows.norm(dim=1) < 0.05 * usual)
