@@ -36,7 +36,12 @@ in_autocast = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 
-pytree_leaves = _pytree.tree_leaves
+# For a tensor subclass without storage of its own.
+wrapper_tensor: Any = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+COPIES = tuple(getattr(torch.ops.aten, name).default for name in ("detach", "alias", "clone", "_to_copy"))
+
+pytree_leaves, pytree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 register_pytree = _pytree.register_pytree_node
 NF4Metadata = SubclassTensorArgs
 tensordict_items = operator.attrgetter("_tensordict")
@@ -56,6 +61,11 @@ def register_pytree_like(kind: type, like: type) -> None:
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook: call this when the backward pass in progress has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def writes(op: Any) -> bool:
+    """Whether an aten operation changes one of its arguments."""
+    return op._schema.is_mutable
 
 
 def is_view(x: Tensor) -> bool:

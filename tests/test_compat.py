@@ -179,6 +179,23 @@ def test_transformers_names_what_it_keeps_in_float32():
     assert compat.kept_in_float32(stock.outline(families.config_of("llama2"))) == []
 
 
+def test_a_subclass_without_storage_sees_each_operation():
+    class Spy(torch.Tensor):
+        __torch_function__ = compat.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return (
+                args[0] if compat.writes(op) else op(*compat.pytree_map_only(Spy, lambda _: A.clone(), args), **kwargs)
+            )
+
+    spy, seen = compat.wrapper_tensor(Spy, A.shape, dtype=A.dtype), []
+    assert torch.equal(spy.clone(), A) and spy.double().dtype == torch.float64 and set(seen) < set(compat.COPIES)
+    spy.zero_()
+    assert [compat.writes(op) for op in seen] == [False, False, True]
+
+
 def test_each_name_is_tested_here():
     defined = set()
     for node in ast.parse((ROOT / "fnqlora" / "compat.py").read_text()).body:

@@ -74,4 +74,4 @@ def test_the_manual_s_table_has_exactly_the_public_names():
 
 
 def test_the_command_line_offers_every_format():
-    assert set(typing.get_args(flags.Quantize)) == formats.FORMATS.keys()
+    assert set(typing.get_args(flags.Quantize)) == set(formats.CHOICES)

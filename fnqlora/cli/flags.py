@@ -88,7 +88,8 @@ class _Inputs:
     revision: str | None = None
     """A branch, a tag or a commit of a hub model. The commit is recorded, and the run keeps to it."""
     quantize: Quantize = "nf4"
-    """How the frozen base is stored. none is plain LoRA."""
+    """How the frozen base is stored. none is plain LoRA. A checkpoint that is quantised already stays as it is,
+    or with none is decoded."""
     random_weights: bool = False
     """Use the model's true shapes with random values and no download. For benchmarks and dry runs."""
     lora: LoraFlags = dataclasses.field(default_factory=LoraFlags)
@@ -275,12 +276,16 @@ class ExportFlags(RunFlags):
     """The adapter alone, or a whole model."""
     base: Literal["original", "dequantized"] = "original"
     """What to merge into: the stored weights, or their quantised values, which reproduces the trained model."""
+    original: str | None = None
+    """If the base is a quantised checkpoint, the unquantised model to merge into. fnqlora quantize records it."""
     dtype: Dtype = "auto"
     """Of the merged weights. The default is the base's own."""
 
     def __post_init__(self) -> None:
-        if self.format == "peft" and (self.base, self.dtype) != ("original", "auto"):
-            raise UserError("--base and --dtype apply to a merged model. Pass --format merged.")
+        if self.format == "peft" and (self.base, self.original, self.dtype) != ("original", None, "auto"):
+            raise UserError("--base, --original and --dtype apply to a merged model. Pass --format merged.")
+        if self.original and self.base == "dequantized":
+            raise UserError("--original and --base dequantized name different weights to merge into. Keep one.")
 
 
 COMMANDS: dict[str, type] = {  # Each has a module of its name, whose `main` takes these.

@@ -27,7 +27,7 @@ def summarise(flags: PlanFlags) -> dict[str, Any]:
     device = torch.device("cuda") if absent_gpu else load.choose_device(flags.device)
     stored, assumed = values.model_config(flags, shapes_suffice=True), absent_gpu and flags.dtype == "auto"
     dtype = load.choose_dtype("bfloat16" if assumed else flags.dtype, device, stored)
-    model, _ = values.adapter(flags, values.model(flags, stored, cpu, dtype))
+    model, _ = values.adapter(flags, load.as_stored(values.model(flags, stored, cpu, dtype)))
     objective = values.objective(flags)
     pairs, config = objective.pairs, objective.constrain(flags)
     data: Any = np.full(flags.batch_size, flags.data.max_length * (2 if pairs else 1))

@@ -26,6 +26,14 @@ class Group:
     converter: Any
     model: Any
 
+    @property
+    def only_joins(self) -> bool:
+        return all(type(op) in (loading.MergeModulelist, loading.Concatenate) for op in self.converter.operations)
+
+    @property
+    def only_transposes(self) -> bool:
+        return [type(op) for op in self.converter.operations] == [loading.Transpose]
+
     def convert(self, read: Read) -> dict[str, Tensor]:
         if self.converter is None:
             return {self.name: read(next(iter(self.keys)))}

@@ -16,13 +16,15 @@ from huggingface_hub import errors as hub_errors
 
 from fnqlora import checksums
 from fnqlora.errors import UserError
-from fnqlora.io.files import read_json
+from fnqlora.io.files import NOTES, read_json, read_notes
 from fnqlora.io.presets import PRESETS
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+BESIDE = "fnqlora"  # the subfolder for quantised weights that transformers cannot read
 TOKENIZER_FILES = ("tokenizer.model", "spiece.model", "*.tiktoken", "tekken.json", "merges.txt", "vocab.*")
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json", INDEX),
+    *(NOTES, f"{BESIDE}/{INDEX}"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*"),
     *TOKENIZER_FILES,
@@ -62,11 +64,25 @@ def folder(name: str, revision: str | None = None, *, weights: bool = False) -> 
     if os.path.isabs(name):
         return Path(name)
     path = _download(name, _SMALL_FILES, revision, small=True)
-    if weights:
-        wanted = set(weight_map(path).values()) if (path / INDEX).exists() else {SINGLE}
-        if not all((path / file).exists() for file in wanted):
-            _download(name, tuple(sorted(wanted)), path.name, small=False)
+    if weights and not has_weights(path):
+        _download(name, tuple(sorted(_weight_files(path))), path.name, small=False)
     return path
+
+
+def has_weights(path: Path) -> bool:
+    return all((path / file).exists() for file in _weight_files(path))
+
+
+def has_weights_beside(path: Path) -> bool:
+    return bool(read_notes(path).get("weights_beside"))
+
+
+def _weight_files(path: Path) -> set[str]:
+    def within(prefix: str) -> set[str]:
+        names = weight_map(path / prefix).values() if (path / prefix / INDEX).exists() else [SINGLE]
+        return {prefix + name for name in names}
+
+    return within("") | (within(f"{BESIDE}/") if has_weights_beside(path) else set())
 
 
 def local_folder(name: str, revision: str | None = None) -> Path | None:
@@ -91,11 +107,10 @@ def generation_stops(path: Path) -> list[int]:
 
 
 def load_config(name: str, revision: str | None = None, *, shapes_suffice: bool = False) -> Any:
-    """transformers' config. With `shapes_suffice`, a preset that was never downloaded, or is quantised, uses ours."""
+    """transformers' config. With `shapes_suffice`, a preset that was never downloaded uses ours."""
     built_in = {preset.hub_id: preset.config for preset in PRESETS.values()}
     path = local_folder(name, revision) if shapes_suffice else None
-    known = shapes_suffice and name in built_in
-    if known and (path is None or "quantization_config" in read_json(path / "config.json")):
+    if shapes_suffice and name in built_in and path is None:
         return transformers.AutoConfig.for_model(**copy.deepcopy(built_in[name]))
     path = path or folder(name, revision)
     if not (path / "config.json").exists():
@@ -107,9 +122,6 @@ def load_config(name: str, revision: str | None = None, *, shapes_suffice: bool 
     raw = read_json(path / "config.json")
     if "model_type" not in raw and (path / "adapter").is_dir():
         raise _adapter_error(name, path)
-    if quantized := raw.get("quantization_config") or raw.get("text_config", {}).get("quantization_config"):
-        method = quantized.get("quant_method", "bitsandbytes")
-        raise UserError(f"{name} is already quantised, with {method}. {_PASS_INSTEAD}")
     if raw.get("model_type") not in transformers.CONFIG_MAPPING:
         raise UserError(
             f"{path / 'config.json'} has the model_type {raw.get('model_type')!r}, which transformers "

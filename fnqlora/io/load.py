@@ -1,6 +1,7 @@
 """From a model's name to its description and its frozen base."""
 
 import dataclasses
+import operator
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,13 +13,13 @@ from torch import Tensor
 
 from fnqlora.console import Console
 from fnqlora.errors import UserError, warn
-from fnqlora.io import hub, preflight
+from fnqlora.io import hub, preflight, quantized
 from fnqlora.io.weights import Weights, random_leaf
 from fnqlora.models import families, probe
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model
-from fnqlora.models.skeleton import build
-from fnqlora.ops.formats import FORMATS
+from fnqlora.models.skeleton import Skeleton, build
+from fnqlora.ops import formats
 from fnqlora.ops.ranks import ALONE, Ranks
 from fnqlora.sharding import world
 from fnqlora.sharding.base import place
@@ -45,7 +46,8 @@ def load(
     """The description of a preset, a hub id or a folder, and its frozen base.
 
     Args:
-        quantize: "nf4" or "none", for the blocks' linear weights.
+        quantize: "nf4" or "none", for the blocks' linear weights. A checkpoint that is quantised already stays as it
+            is, or with "none" is decoded.
         device: the default is a GPU if there is one.
         dtype: for computing: float32, bfloat16 or float16. The default is bfloat16 on a GPU that has it, float16
             on an older one for the families that tolerate it, and otherwise float32.
@@ -98,11 +100,12 @@ class UnreadBase:
 def open_base(
     model: Model, grid: Grid, random_weights: bool, tell: Callable[[str], None] = warnings.warn
 ) -> tuple[Model, UnreadBase]:
-    preflight.choose_paths(model, tell)
+    weights = None
     if random_weights:
         model = dataclasses.replace(model, fingerprint=_RANDOM + model.name)
-        return model, UnreadBase(model, None, grid)
-    model, weights = open_weights(model)
+    else:
+        model, weights = open_weights(model)
+    preflight.choose_paths(model, tell)
     return model, UnreadBase(model, weights, grid)
 
 
@@ -133,8 +136,8 @@ def describe(
 ) -> Model:
     """The model, without reading a weight."""
     offload = (offload,) if isinstance(offload, str) else tuple(offload)
-    if quantize not in FORMATS:
-        raise UserError(f"`quantize` is {quantize!r}. Pass {' or '.join(FORMATS)}.")
+    if quantize not in formats.CHOICES:
+        raise UserError(f"`quantize` is {quantize!r}. Pass {' or '.join(formats.CHOICES)}.")
     if unknown := set(offload) - {"activations", "embedding"}:
         raise UserError(f"`offload` names {min(unknown)!r}. Pass 'activations', 'embedding' or both.")
     if not isinstance(compile, bool):
@@ -143,10 +146,21 @@ def describe(
     if kind := families.unknown_rope(config):
         version = transformers.__version__
         raise UserError(f"{name} has the RoPE type {kind!r}, which transformers {version} does not know. Upgrade that.")
+    if settings := quantized.settings_of(config):
+        quantized.method(name, settings)  # before the probe takes its time
     skeleton = build(config, probe.choose_attention(config), dtype, device)
+    options = count_remat(remat, len(skeleton.blocks)), compile, offload
     return Model(
-        name, skeleton, lora, quantize, device, dtype, count_remat(remat, len(skeleton.blocks)), compile, offload
+        name, skeleton, lora, quantize, device, dtype, *options, prequantized=quantized.expected(name, skeleton)
     )
+
+
+def as_stored(model: Model) -> Model:
+    """For a plan. If a quantised checkpoint's files are at hand, they say how it is stored better than its config."""
+    folder = None if model.prequantized is None else hub.local_folder(model.name, model.revision)
+    if folder is None or not hub.has_weights(folder):
+        return model
+    return dataclasses.replace(model, prequantized=Weights(folder, model.skeleton.config).prequantized(model.skeleton))
 
 
 def open_weights(model: Model) -> tuple[Model, Weights]:
@@ -160,7 +174,24 @@ def open_weights(model: Model) -> tuple[Model, Weights]:
             model, skeleton=build(skeleton.config, skeleton.attention, model.dtype, model.device)
         )
     stop = (*hub.generation_stops(weights.folder), *model.stop)
-    return dataclasses.replace(model, fingerprint=weights.fingerprint(), stop=stop), weights
+    prequantized = weights.prequantized(model.skeleton)
+    return dataclasses.replace(model, fingerprint=weights.fingerprint(), stop=stop, prequantized=prequantized), weights
+
+
+def open_instead(model: Model, name: str, revision: str | None) -> tuple[Model, Weights]:
+    """The same model and adapter settings over another checkpoint, which must have its shapes."""
+    other = dataclasses.replace(model, name=name, revision=hub.commit(name, revision))
+    config = hub.load_config(name, other.revision)
+    return open_weights(dataclasses.replace(other, skeleton=_same_skeleton(model, config, name)))
+
+
+def _same_skeleton(model: Model, config: Any, name: str) -> Skeleton:
+    if config.model_type == model.skeleton.config.model_type:
+        skeleton = build(config, model.skeleton.attention, model.dtype, model.device)
+        shapes = ({n: m.adapter_shapes(1) for n, m in own.adaptable.items()} for own in (skeleton, model.skeleton))
+        if operator.eq(*shapes):
+            return skeleton
+    raise UserError(f"{name} does not have the architecture and the shapes of {model.name}.")
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

@@ -8,7 +8,8 @@ from torch import Tensor
 from fnqlora.core.lora import merge_
 from fnqlora.io import adapter_tables
 from fnqlora.io.conversions import Group
-from fnqlora.io.weights import Source, Stored, Weights, to_leaf
+from fnqlora.io.tensor_files import Stored
+from fnqlora.io.weights import Source, Weights, to_leaf
 from fnqlora.models.layers import Embedding
 from fnqlora.models.model import Model
 from fnqlora.ops import formats
@@ -19,6 +20,7 @@ def plan(
 ) -> tuple[dict[str, Stored], Callable[[str], Tensor]]:
     """Each key's dtype and shape, and the function that makes its tensor. Ask for the keys in this order."""
     skeleton, sources = model.skeleton, weights.sources(model.skeleton)
+    dequantized = dequantized and model.prequantized is None  # Those weights are read as their quantised values.
     leaves = {source: leaf for leaf, source in sources.items()}
     of_the_base = {source.group for source in leaves}
 

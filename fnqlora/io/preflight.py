@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 
+from fnqlora.console import format_bytes
 from fnqlora.models import families
 from fnqlora.models.model import Model
 from fnqlora.ops import delta_rule, fast, verify
@@ -12,9 +13,11 @@ from fnqlora.ops.grouped import at_once
 def choose_paths(model: Model, warn: Callable[[str], None] = warnings.warn) -> None:
     """Each of the model's ranks calls this, and a path that fails on any of them is off on all."""
     sizes, skeleton = _attention_sizes(model), model.skeleton
-    special = [at_once.NAME] * bool(skeleton.experts) + [delta_rule.NAME] * skeleton.recurrent
-    for message in filter(None, (_missing_kernels(model), _unreached_experts(model), _beyond_peft(model))):
-        warn(message)
+    special = [name for name in fast.DECODERS if name in model.formats]
+    special += [at_once.NAME] * bool(skeleton.experts) + [delta_rule.NAME] * skeleton.recurrent
+    for doubt in _missing_kernels, _unreached_experts, _dense_experts, _beyond_peft:
+        if message := doubt(model):
+            warn(message)
     while True:  # Turning a path off may bring another into use.
         own = dict(verify.failures(sizes, special, model.device, model.dtype))
         failures = {path: why for found in model.ranks.everyone(own) for path, why in found.items()}
@@ -44,6 +47,19 @@ def _unreached_experts(model: Model) -> str | None:
     return (
         f"The experts of {model.name} do not have transformers' experts interface. "
         "They stay unquantised and frozen, and only the other layers are adapted."
+    )
+
+
+def _dense_experts(model: Model) -> str | None:
+    if model.prequantized is None or model.quantize == "none":
+        return None
+    stacks = [f"{name}.weight" for name in model.skeleton.experts]
+    if not stacks or not model.prequantized.keys().isdisjoint(stacks):
+        return None
+    size = format_bytes(sum(model.base_shapes[name].nbytes for name in stacks))
+    return (
+        f"{model.name} is quantised, but its experts are kept unquantised, and take {size}. "
+        "To have them in NF4, pass the original model."
     )
 
 

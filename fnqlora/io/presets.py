@@ -54,6 +54,7 @@ _PHI4 = _TIED | {
 }
 _GPT_OSS = {
     "head_dim": 64, "attention_bias": True, "sliding_window": 128, "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
     "eos_token_id": 200_002, "pad_token_id": 199_999, "rope_theta": 150_000.0,
     "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False,
                      "original_max_position_embeddings": 4096},

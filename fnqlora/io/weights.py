@@ -1,33 +1,23 @@
-"""A model's safetensors files, checked as a whole and read one tensor at a time."""
+"""A model's weights, checked as a whole and read one leaf at a time."""
 
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
 import torch
 from torch import Tensor
 
 from fnqlora import checksums
 from fnqlora.errors import UserError
-from fnqlora.io import conversions, files, hub
+from fnqlora.io import conversions, files, hub, quantized, tensor_files
+from fnqlora.io.quantized.stored import PASS_INSTEAD, Read
+from fnqlora.io.tensor_files import AGAIN, CODES, FLOATS, Stored
 from fnqlora.models import families
 from fnqlora.models.model import Model
 from fnqlora.models.skeleton import Skeleton
 from fnqlora.ops import formats
-
-FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_AGAIN = "Download or copy the model again."
-_SAMPLES, _SAMPLE_BYTES = 16, 2**16
-
-
-class Stored(NamedTuple):
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int  # in the file
-    stop: int
 
 
 class Source(NamedTuple):
@@ -43,22 +33,19 @@ class Source(NamedTuple):
 
 
 class Weights:
+    """A quantised checkpoint looks like the ordinary one that holds its values. Only `read_leaf` sees its codes."""
+
     def __init__(self, folder: Path, config: Any) -> None:
         self.folder = folder
-        self.stored: dict[str, Stored] = {}
-        listed = hub.weight_map(folder) if (folder / hub.INDEX).exists() else {}
-        if not listed and not (folder / hub.SINGLE).exists():
-            pickled = "Its weights may be pickles, which are not loaded: " if any(folder.glob("*.bin")) else ""
-            raise UserError(
-                f"{folder} has no {hub.SINGLE}. {pickled}Pass a model in safetensors format, which "
-                "transformers' save_pretrained writes."
-            )
-        for name, file in listed.items():
-            if not (folder / file).exists():
-                raise UserError(f"The shard {folder / file}, which holds {name}, is missing. {_AGAIN}")
-        for file in sorted(set(listed.values())) or [hub.SINGLE]:
-            self.stored |= _header(folder / file)
-        self._listed = listed
+        self._raw = tensor_files.contents(folder)
+        self._beside = tensor_files.contents(folder / hub.BESIDE) if hub.has_weights_beside(folder) else {}
+        self._leaves_beside = dict(quantized.bitsandbytes.find(self._beside))
+        self.quantized = quantized.find(str(folder), self._raw, config)
+        parts = {key for own in self.quantized.values() for key in own.keys}
+        dtype = CODES[config.dtype or config.get_text_config().dtype or torch.bfloat16] if self.quantized else ""
+        self.stored = {key: entry for key, entry in self._raw.items() if key not in parts} | {
+            key: self._raw[own.keys[0]]._replace(dtype=dtype, shape=own.shape) for key, own in self.quantized.items()
+        }
         self.groups = conversions.groups(config, list(self.stored))
         self._shapes = {group: self._result_shapes(group) for group in self.groups}
         self._sources: dict[str, Source] = {}
@@ -74,16 +61,17 @@ class Weights:
             names = [skeleton.stock_leaf(leaf), *(n for n, owner in skeleton.head.leaves.items() if owner == leaf)]
             source = next(filter(None, (self.find(skeleton, name) for name in names)), None)
             if source is None:
-                place = self.folder / self._listed.get(leaf, hub.INDEX if self._listed else hub.SINGLE)
-                raise UserError(f"{place} lacks the tensor {names[0]}, which config.json calls for. {_AGAIN}")
+                place = tensor_files.place_of(self.folder, leaf)
+                raise UserError(f"{place} lacks the tensor {names[0]}, which config.json calls for. {AGAIN}")
             for key in source.group.keys:
                 file, dtype, *_ = self.stored[key]
                 if expected.is_floating_point() and dtype not in FLOATS:
-                    raise UserError(f"{key} in {file} is {dtype}: it is already quantised. Pass the original model.")
+                    fault = "it is already quantised, in a way that config.json does not name or that is not supported"
+                    raise UserError(f"{key} in {file} is {dtype}: {fault}. {PASS_INSTEAD}")
             shape, wanted = self._shapes[source.group].get(source.name), tuple(skeleton.to_stock(leaf, expected).shape)
             if shape != wanted:
                 found = "lacks a part" if shape is None else f"has the shape {shape}"
-                raise UserError(f"{self._describe(source)} {found}, but config.json says {wanted}. {_AGAIN}")
+                raise UserError(f"{self._describe(source)} {found}, but config.json says {wanted}. {AGAIN}")
             sources[leaf] = source
         return sources
 
@@ -114,35 +102,45 @@ class Weights:
         return source.group.convert(self.read)[source.name]
 
     def read(self, key: str) -> Tensor:
-        """A tensor backed by a mapping of its own, so that its pages leave memory when it is dropped."""
-        file = self.stored[key].file
-        try:
-            with safetensors.safe_open(file, "pt") as opened:
-                return opened.get_tensor(key)
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{key} in {file} cannot be read: {error}. {_AGAIN}") from error
+        return self.quantized[key].decode() if key in self.quantized else self.stored[key].read()
 
     def sample(self, key: str) -> bytes:
-        """A digest of a tensor of up to 1 MiB, or of 1 MiB from evenly spaced places in a larger one."""
-        file, dtype, shape, start, stop = self.stored[key]
-        pieces = [f"{dtype}{shape}".encode()]
-        with file.open("rb") as stream:
-            for offset in range(start, stop, max(_SAMPLE_BYTES, (stop - start) // _SAMPLES)):
-                stream.seek(offset)
-                pieces.append(stream.read(min(_SAMPLE_BYTES, stop - offset)))
-        return bytes.fromhex(checksums.of_bytes(pieces))
+        return self.stored[key].sample()
 
     def fingerprint(self) -> str:
         """Identifies the config and the weights, wherever they lie and however they are split into files."""
         config = files.read_json(self.folder / "config.json")
         config = {k: v for k, v in config.items() if k not in ("transformers_version", "_name_or_path")}
-        samples = (key.encode() + self.sample(key) for key in sorted(self.stored))
+        samples = (key.encode() + own[key].sample() for own in (self._raw, self._beside) for key in sorted(own))
         return checksums.of_bytes([json.dumps(config, sort_keys=True).encode(), *samples])
 
+    def prequantized(self, skeleton: Skeleton) -> dict[str, Tensor] | None:
+        """The leaves that can keep their stored codes, on the meta device. None for an ordinary checkpoint."""
+        if not (self.quantized or self._leaves_beside):
+            return None
+        sources, leaves = self.sources(skeleton), {}
+        for name in (f"{module}.weight" for module in skeleton.block_linears):
+            make = self._unchanged(skeleton, name, sources[name])
+            if make and (leaf := make(Stored.abstract)) is not None:
+                if leaf.shape != skeleton.shapes[name].shape:
+                    raise UserError(f"{name} in {self.folder} does not have the shape that config.json says. {AGAIN}")
+                leaves[name] = leaf
+        return leaves
+
+    def _unchanged(self, skeleton: Skeleton, name: str, source: Source) -> Callable[[Read], Tensor | None] | None:
+        if name in self._leaves_beside:
+            return self._leaves_beside[name].leaves[False]
+        transposed = bool(skeleton.adaptable[name.removesuffix(".weight")].transposed)
+        return quantized.unchanged(self.quantized, source.group, transposed)
+
     def read_leaf(self, model: Model, name: str, source: Source, device: torch.device) -> Tensor:
-        leaf = to_leaf(model, name, model.skeleton.from_stock(name, self.load(source)), device)
+        kept = model.prequantized is not None and formats.is_quantized(model.base_shapes[name])
+        if kept and (make := self._unchanged(model.skeleton, name, source)) and (leaf := make(Stored.read)) is not None:
+            leaf = formats.map_parts(lambda part: part.to(device, copy=True), leaf)
+        else:
+            leaf = to_leaf(model, name, model.skeleton.from_stock(name, self.load(source)), device)
         if not formats.is_finite(leaf):
-            raise UserError(f"{self._describe(source)} holds values that are not finite. {_AGAIN}")
+            raise UserError(f"{self._describe(source)} holds values that are not finite. {AGAIN}")
         return leaf
 
 
@@ -160,23 +158,3 @@ def random_leaf(model: Model, name: str, device: torch.device) -> Tensor:
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     dense = torch.empty(shape.shape, dtype=shape.dtype, device=device).normal_(0, 0.02, generator=generator)
     return to_leaf(model, name, dense, device) if formats.is_quantized(model.base_shapes[name]) else dense
-
-
-def _header(file: Path) -> dict[str, Stored]:
-    """safetensors itself gives no offsets, and would not say which tensor a short file cuts."""
-    size = file.stat().st_size
-    try:
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            entries = json.loads(stream.read(length if length < size else 0))
-        entries.pop("__metadata__", None)
-        stored = {
-            name: Stored(file, e["dtype"], tuple(e["shape"]), *(8 + length + n for n in e["data_offsets"]))
-            for name, e in entries.items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{file} is truncated, or is no safetensors file. {_AGAIN}") from error
-    if cut := [name for name, entry in stored.items() if entry.stop > size]:
-        first = min(cut, key=lambda name: stored[name].start)
-        raise UserError(f"{file} is truncated: it ends after {size:,} bytes, inside {first}. {_AGAIN}")
-    return stored

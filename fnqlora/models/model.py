@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class Model:
     ranks: Ranks = ALONE  # those of the placement that it was loaded with
     revision: str | None = None  # the commit of a hub model
     stop: tuple[int, ...] = ()  # the tokens that its generation config, and a loaded adapter, end a text with
+    # If the checkpoint is quantised already, the leaves that stay in its formats, on the meta device.
+    prequantized: Mapping[str, Tensor] | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         _ = self.trained_rows
@@ -115,8 +118,15 @@ class Model:
     def base_shapes(self) -> dict[str, Tensor]:
         """The base's leaves on the meta device."""
         shapes, format = self.skeleton.shapes, formats.FORMATS[self.quantize]
+        if self.prequantized is not None and self.quantize != "none":
+            return shapes | dict(self.prequantized)
         linears = (f"{name}.weight" for name in self.skeleton.block_linears)
         return shapes | {name: format.abstract(shapes[name]) for name in linears}
+
+    @property
+    def formats(self) -> list[str]:
+        """Those of the base's quantised leaves."""
+        return list(dict.fromkeys(formats.of(x).NAME for x in self.base_shapes.values() if formats.is_quantized(x)))
 
     @functools.cached_property
     def lora_shapes(self) -> dict[str, Tensor]:
@@ -166,7 +176,7 @@ class Model:
         return (
             f"Model {self.name}: {self.config.model_type}, {len(self.skeleton.blocks)} blocks, "
             f"{str(self.dtype).removeprefix('torch.')} on {self.device}\n"
-            f"  base     {size(self.base_shapes)}, {'not quantised' if self.quantize == 'none' else self.quantize}\n"
+            f"  base     {size(self.base_shapes)}, {' and '.join(self.formats) or 'not quantised'}\n"
             f"  adapter  {size(self.lora_shapes)}, float32, rank {self.lora.rank} "
             f"{'DoRA' if self.lora.dora else 'LoRA'} on {len(self.targets)} modules"
             + "".join(f", {count:,} rows of {table}" for table, count in rows.items())

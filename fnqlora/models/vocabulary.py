@@ -87,7 +87,8 @@ def _check(
     if skeleton.embedding not in skeleton.adaptable:
         raise UserError("This model's vocabulary cannot be changed: its embedding does more than look rows up.")
     weights = [f"{table}.weight" for table in skeleton.tables]
-    others = [n for n, x in skeleton.shapes.items() if x.ndim == 2 and len(x) == stored and n not in weights]
+    known = {*weights, *(f"{name}.weight" for name in skeleton.block_linears)}
+    others = [n for n, x in skeleton.shapes.items() if x.ndim == 2 and len(x) == stored and n not in known]
     if len(skeleton.shapes[weights[0]]) != stored or (entries > stored and others):
         cause = f"{others[0]} also has a row for each token" if others else "its embedding and head differ in length"
         raise UserError(f"This model's vocabulary cannot be changed: {cause}. Use tokens that it already has.")

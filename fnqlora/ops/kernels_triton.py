@@ -9,26 +9,10 @@ import triton
 import triton.language as tl
 
 from fnqlora.ops.attention import kernels_triton as attention
+from fnqlora.ops.formats import kernels_triton as decoders
 from fnqlora.ops.grouped import kernels_triton as grouped
 
-_WEIGHTS_PER_PROGRAM, _COLUMNS_PER_PROGRAM = 4096, 1024
-
-
-@triton.jit(do_not_specialize=["first"])
-def decode(
-    codes, scalers, factors, mean, levels, out, first, blocks,
-    BLOCK: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row, live = first + place, place < blocks  # a row is one block
-    scaler = tl.load(scalers + row, mask=live, other=0).to(tl.float32)
-    factor = tl.load(factors + row // GROUP, mask=live, other=1.0).to(tl.float32)
-    scale = tl.div_rn(scaler, factor) + tl.load(mean).to(tl.float32)  # `/` would round differently
-
-    offsets = row[:, None] * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
-    byte = tl.load(codes + offsets, mask=live[:, None], other=0).to(tl.int32)
-    values = tl.interleave(tl.load(levels + (byte >> 4)), tl.load(levels + (byte & 15))) * scale[:, None]
-    tl.store(out + place[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], values, mask=live[:, None])
+_COLUMNS_PER_PROGRAM = 1024
 
 
 @triton.jit
@@ -125,15 +109,14 @@ def dropout_backward(grad, seeds, out, width, copies: tl.constexpr, threshold, g
 
 def configure(name: str, grid: Any, args: Sequence[Any]) -> tuple[Any, tuple[int, ...], dict[str, int]]:
     """The kernel of a call, its grid, and its tiling."""
+    if name.startswith("decode_"):
+        return decoders.configure(name, grid, args)
     if name.startswith("grouped_"):
         return getattr(grouped, name), grid, {"num_warps": 4, "num_stages": 3}
     if isinstance(grid, tuple):
         return getattr(attention, name), grid, {"num_warps": 4, "num_stages": 2}
     kernel, rows = globals()[name], grid
     given = dict(zip(kernel.arg_names, args, strict=False))
-    if kernel is decode:
-        count = _WEIGHTS_PER_PROGRAM // given["BLOCK"]
-        return kernel, (-(-rows // count),), {"ROWS": count}
     if kernel is rope:
         span = _power_of_two(given["dim"])
         count = max(1, 2 * _COLUMNS_PER_PROGRAM // span)

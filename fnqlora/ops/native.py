@@ -7,12 +7,31 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _SOURCE = Path(__file__).parent / "c" / "kernels.c"
+
+
+class Weight(NamedTuple):
+    """A matrix as `c/weight.h` takes it: float32 values, or 4-bit codes in blocks of 64 with their scales."""
+
+    data: Tensor
+    levels: Tensor | None = None
+    scalers: Tensor | None = None
+    table: Tensor | None = None
+    factors: Tensor | None = None
+    offsets: Tensor | None = None
+    group: int = 1
+
+
+def decode(weight: Weight, out: Tensor, first: int) -> None:
+    """Fill the flat `out` with whole blocks, from the block `first` on."""
+    wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    launch("decode", len(out) // 64, *weight, first, wide)
+    out.copy_(wide)
 
 
 def launch(name: str, *args: Tensor | int | float | None) -> None:

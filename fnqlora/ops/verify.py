@@ -15,6 +15,7 @@ from fnqlora.ops.grouped import at_once
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _CPU = torch.device("cpu")
+_IN_C = "nf4", "bitsandbytes"  # the formats that the C kernels decode
 
 
 class Size(NamedTuple):
@@ -46,7 +47,9 @@ def applies(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
         return on_cpu and not size.softcap
     if path == "matmul":
         return on_cpu and in_float32 and native.has_tiles() and size.width % 64 == 0
-    return path in formats.FORMATS or in_float32 or not on_cpu
+    if path in fast.DECODERS:
+        return not on_cpu or path in _IN_C
+    return in_float32 or not on_cpu
 
 
 @functools.cache
@@ -73,10 +76,11 @@ def failures(
 ) -> Iterator[tuple[str, str]]:
     """Of the paths that are on, and that inputs like these would take, those that fail, and why.
 
-    `special` are those of `fast.SPECIAL` that the model has a use for.
+    `special` are those of `fast.DECODERS` and `fast.SPECIAL` that the model has a use for.
     """
     first_choices = (next((p for p in fast.ATTENTION if _taken(p, size, device, dtype)), None) for size in sizes)
-    cases = [(path, Size()) for path in (*fast.KERNELS, *special) if _taken(path, Size(), device, dtype)]
+    always = (path for path in fast.KERNELS if path not in fast.DECODERS)
+    cases = [(path, Size()) for path in (*special, *always) if _taken(path, Size(), device, dtype)]
     cases += [(path, size) for path, size in zip(first_choices, sizes, strict=True) if path]
     for path, size in cases:
         if failure := compare(path, size, device, dtype).failure:
@@ -131,24 +135,24 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
 
         return scan, [*(draw(tokens, heads, dim) for _ in range(3)), *(draw(tokens, heads) for _ in range(2))]
 
-    def encoded(format: formats.Format, copies: int = 1) -> Tensor:
+    def encoded(format: str, copies: int = 1) -> Tensor:
         weight = draw(copies * width, width).cpu()
-        return formats.map_parts(lambda part: part.to(x.device), format.encode(weight, x.dtype))
+        return formats.map_parts(lambda part: part.to(x.device), formats.FORMATS[format].encode(weight, x.dtype))
 
     if path == at_once.NAME:  # an expert for each example, and one with no rows
         bounds = torch.tensor([0, *accumulate(size.lengths, initial=0)], dtype=torch.int32, device=x.device)
-        stacks = [formats.frozen(encoded(format, len(bounds) - 1)) for format in formats.FORMATS.values()]
+        stacks = [formats.frozen(encoded(format, len(bounds) - 1)) for format in formats.CHOICES]
 
         def experts(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
             return torch.cat([grouped.project(x, bounds, stack, width, a / 8, b) for stack in stacks])
 
         return experts, [x, draw(len(bounds) - 1, 8, width), draw(len(bounds) - 1, width, 8)]
 
-    if path in formats.FORMATS:  # its decoder
-        leaf = encoded(formats.FORMATS[path])
+    if path in fast.DECODERS:
+        leaf = encoded(path)
         return lambda: formats.dequantize(leaf, x.dtype), []
     if path == "matmul":
-        weights = [formats.frozen(encoded(format)) for format in formats.FORMATS.values()]
+        weights = [formats.frozen(encoded(format)) for format in (*_IN_C, "none")]
 
         def project(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
             return linear.project(x, [linear.Layer(each, width, a, b) for each in weights])

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fnqlora as fq
-from fnqlora.io import hub
 from fnqlora.planner import activations
 from tests import families, helpers
 
@@ -107,8 +106,6 @@ def test_qwen3_30b_a3b_fits_a_24_gib_gpu(plan):
     assert found["memory_bytes"]["base"] == pytest.approx(0.5 * found["parameters"], rel=0.1)
 
 
-def test_a_preset_whose_files_are_quantised_is_still_planned(plan, tmp_path, monkeypatch):
-    expected = plan("--model", "gpt-oss-20b")
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "mxfp4"}}))
-    monkeypatch.setattr(hub, "local_folder", lambda *_: tmp_path)
-    assert plan("--model", "gpt-oss-20b") == expected
+def test_a_quantised_preset_is_planned_at_the_size_of_its_files(plan):
+    """OpenAI gives 12.8 GiB for the checkpoint."""
+    assert plan("--model", "gpt-oss-20b")["memory_bytes"]["base"] / 2**30 == pytest.approx(12.8, abs=0.05)

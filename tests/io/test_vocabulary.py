@@ -175,3 +175,8 @@ def test_a_token_that_was_added_before_keeps_its_settings(flags, cli, tmp_path):
     assert added[259] == tokenizer.added_tokens_decoder[259] and added[260].special
     model, _ = fq.load_adapter(tmp_path / "run", fq.load(folder, device="cpu")[0])
     assert (model.vocab_size, model.lora.trainable_tokens) == (264, (259, 260))
+
+
+def test_a_projection_as_tall_as_the_vocabulary_does_not_stop_it_growing(tmp_path):
+    model, _ = fq.load(families.save("llama2", tmp_path, intermediate_size=259), fq.LoraConfig(trainable_tokens=(259,)))
+    assert model.vocab_size == 260

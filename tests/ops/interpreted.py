@@ -1,6 +1,7 @@
 """Run with TRITON_INTERPRET=1: CUDA's code path on CPU tensors, with Triton's interpreter in place of the GPU."""
 
 import contextlib
+import itertools
 import sys
 from unittest import mock
 
@@ -8,9 +9,9 @@ import torch
 from triton.runtime import interpreter
 
 import fnqlora as fq
-from fnqlora.ops import fast, verify
+from fnqlora.ops import fast, formats, verify
 from fnqlora.ops.attention import capped
-from fnqlora.ops.formats import nf4
+from fnqlora.ops.formats import bitsandbytes
 from fnqlora.ops.grouped import at_once
 from tests import families, helpers
 
@@ -45,14 +46,27 @@ def as_on_a_gpu():
         yield
 
 
-def kernels():
-    for shape in (128, 896), (100, 576), (6, 10), (3, 5):
-        payload = nf4.unwrap(nf4.encode(torch.randn(shape, generator=torch.Generator().manual_seed(0))))
-        for dtype in torch.float32, torch.float16:
-            out, blocks = torch.empty(payload.size, dtype=dtype), len(payload.scalers)
-            launch("decode", blocks, *payload, nf4.levels(CPU), out, 0, blocks, payload.block, payload.group)
-            assert torch.equal(out, nf4.decode(payload, torch.empty_like(out)))
+class NotOnTheCpu(torch.Tensor):
+    is_cpu = False
 
+
+def decoders():
+    for shape in (128, 896), (100, 576), (6, 10), (3, 5):
+        weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        leaves = [formats.FORMATS[name].encode(weight) for name in fast.DECODERS]
+        nested = bitsandbytes.Payload(*formats.parts(leaves[1]))
+        leaves.append(bitsandbytes.wrap(bitsandbytes.singly_quantized(nested.codes, nested.scales()[:, 0]), shape))
+        for leaf, (dtype, first) in itertools.product(leaves, ((torch.float32, 0), (torch.float16, 2))):
+            expected = formats.dequantize(leaf, dtype)[first:].flatten()
+            out = torch.empty_like(expected).as_subclass(NotOnTheCpu)
+            with as_on_a_gpu():
+                formats.of(leaf).decode_into(formats.parts(leaf), out, first * shape[1])
+            assert torch.equal(out, expected), (formats.of(leaf).NAME, shape, dtype)
+    assert launched == {f"decode_{name}" for name in fast.DECODERS}
+
+
+def kernels():
+    launched.clear()
     cases = [(path, verify.Size((3,), width, 70, dim)) for path in TRITON[:4] for width, dim in ((50, 24), (1100, 64))]
     for window, softcap, prefix in (0, 0.0, 0), (20, 1.5, 0), (0, 1.5, 67), (20, 0.0, 67):
         cases.append(("Triton attention", verify.Size((70, 1, 19), 1, 4, 24, window, softcap, prefix)))
@@ -61,7 +75,7 @@ def kernels():
         for dtype in torch.float32, torch.float16:
             for path, size in cases:
                 assert (verdict := verify.compare(path, size, CPU, dtype)).failure is None, (path, size, dtype, verdict)
-    assert len(launched) == 13, launched
+    assert len(launched) == 12, launched
 
 
 def model(folder):
@@ -89,6 +103,7 @@ def mixture(folder):
         assert {"grouped_product", "grouped_outer"} < launched
 
 
+decoders()
 kernels()
 model(f"{sys.argv[1]}/dense")
 mixture(f"{sys.argv[1]}/mixture")

@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fnqlora.ops import fast, formats, hashing, linear, matmul
-from fnqlora.ops.formats import nf4
+from fnqlora.ops.formats import nf4, packed
 from tests.helpers import assert_close
 
 CPU = torch.device("cpu")
@@ -48,7 +48,7 @@ def test_joined_layers_equal_dense_matmuls(paths, tokens, columns, kinds, rank, 
 
 @pytest.mark.parametrize("shape", [(200, 96), (131, 33), (130, 34)])
 def test_a_weight_in_slabs_equals_the_whole_and_is_never_saved(shape, monkeypatch):
-    monkeypatch.setattr(nf4, "_SLAB", 1000)
+    monkeypatch.setattr(packed, "_SLAB", 1000)
     generator = torch.Generator().manual_seed(0)
     w = nf4.encode(torch.randn(shape, generator=generator))
     sizes = (7, shape[1]), (3, shape[1]), (shape[0], 3)

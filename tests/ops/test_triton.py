@@ -6,7 +6,7 @@ import torch
 import fnqlora as fq
 from fnqlora.io import hub
 from fnqlora.io.load import describe
-from fnqlora.ops import fast
+from fnqlora.ops import fast, formats
 from fnqlora.ops.attention import capped
 from tests import helpers
 
@@ -93,3 +93,16 @@ def test_the_grouped_kernels_compile_and_fit(architecture, dtype, monkeypatch):
     assert {name for name, *_ in calls} == {"grouped_product", "grouped_outer"}
     for (name, *_), (grid, args) in calls.items():
         assert build(name, grid, args, architecture).metadata.shared <= 1024 * SHARED_KIB[architecture], name
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [(75, torch.float16), (90, torch.bfloat16)])
+def test_the_decoders_compile_without_fused_arithmetic(architecture, dtype, monkeypatch):
+    weight, calls = torch.empty(4096, 11008, device="meta"), []
+    monkeypatch.setattr(fast, "launch", lambda name, grid, *args: calls.append((name, grid, args)))
+    for name in fast.DECODERS:
+        formats.dequantize(formats.FORMATS[name].abstract(weight), dtype)
+    formats.dequantize(formats.bitsandbytes.abstract(weight, nested=False), dtype)
+    assert len(calls) == 5
+    for call in calls:
+        compiled = build(*call, architecture)
+        assert compiled.asm["cubin"] and "fma." not in compiled.asm["ptx"]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fnqlora as fq
 from fnqlora.sharding.units import Unit
-from tests import families
+from tests import families, quantized
 from tests.helpers import assert_close, examples, gradients, trained_lora
 
 scratch, device, *chosen = Path(sys.argv[1]), *sys.argv[2:]
@@ -150,6 +150,12 @@ def properties(model, base, state, alone):
 if chosen == ["families"]:
     for family in families.FAMILIES:
         compare(saved(family), fq.Placement(units="*"), fq.LoraConfig(rank=2, dropout=0.2), remat=3)
+elif chosen == ["quantized"]:
+    for kind in quantized.KINDS:
+        folder = ranks.from_first(quantized.save(kind, scratch) if rank == 0 else None)
+        model, base, _, alone = compare(folder, fq.Placement(units="*", cpu_offload=kind == "fp8"), remat=1)
+        assert base.nbytes < 1.05 * fq.tree.nbytes(alone[1]) / size
+        assert fq.tree.equal(fq.gather(fq.shard(model, alone[1] if rank == 0 else None, fq.Placement())), alone[1])
 elif chosen == ["compiled"]:
     compare(saved("llama2"), fq.Placement(), fq.LoraConfig(dora=True), remat=1, compile=True)
 else:

@@ -20,8 +20,8 @@ static inline float exponential(float x) {
     return power.value * (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * high))));
 }
 
-#include "decode.h"
 #include "rowwise.h"
+#include "weight.h"
 
 #ifdef __AVX2__
 #include "tile.h"

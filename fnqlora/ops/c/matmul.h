@@ -6,70 +6,62 @@
 enum { STRIPS = 2, DEPTH = 768, LARGEST_RANK = 128 };
 
 typedef struct {
-    const uint8_t *data; /* codes, or floats if there are no scalers */
-    const int8_t *scalers;
-    const float *factors;
-    float mean;
-    int group_bits;
-    __m256 low_levels, high_levels;
-} Weight;
+    __m256 low, high;
+} Levels;
 
-static inline float block_scale(const Weight *w, int64_t at) {
-    return w->scalers[at >> 6] / w->factors[at >> (6 + w->group_bits)] + w->mean;
+static inline Levels load_levels(const Weight *w) {
+    return w->levels ? (Levels){_mm256_loadu_ps(w->levels), _mm256_loadu_ps(w->levels + 8)} : (Levels){0};
 }
 
 /* The levels of the codes in the lowest four bits of each lane. */
-static inline __m256 levels_of(const Weight *w, __m256i codes) {
-    const __m256 low = _mm256_permutevar8x32_ps(w->low_levels, codes);
-    const __m256 high = _mm256_permutevar8x32_ps(w->high_levels, codes);
+static inline __m256 levels_of(Levels levels, __m256i codes) {
+    const __m256 low = _mm256_permutevar8x32_ps(levels.low, codes), high = _mm256_permutevar8x32_ps(levels.high, codes);
     return _mm256_blendv_ps(low, high, (__m256)_mm256_slli_epi32(codes, 28));
 }
 
 /* Half a strip of W.T: `depth` weights from each of eight rows, from the flat index `at`. */
 static void fill_from_rows(Line *strip, int half, const Weight *w, int64_t at, int64_t stride, int depth) {
+    const Levels levels = load_levels(w);
     __m256 words[8], scales;
-    for (int k = 0; k < depth && !w->scalers; k += 8) {
+    for (int k = 0; k < depth && !w->levels; k += 8) {
         load_transposed(words, w->data + 4 * (at + k), 4 * stride);
         for (int i = 0; i < 8; i++) strip[k + i][half] = words[i];
     }
-    for (int k = 0; k < depth && w->scalers; k += 64) {
+    for (int k = 0; k < depth && w->levels; k += 64) {
         load_transposed(words, w->data + (at + k) / 2, stride / 2);
-        for (int j = 0; j < 8; j++) scales[j] = block_scale(w, at + k + j * stride);
-        for (int i = 0; i < 64; i++) { /* A byte's first code is its high half. */
+        for (int j = 0; j < 8; j++) scales[j] = block_scale(w, (at + k + j * stride) >> 6);
+        for (int i = 0; i < 64; i++) {
             const __m256i codes = _mm256_srli_epi32((__m256i)words[i / 8], 4 * (i % 8 ^ 1));
-            strip[k + i][half] = levels_of(w, codes) * scales;
+            strip[k + i][half] = levels_of(levels, codes) * scales;
         }
     }
 }
 
 /* A panel of W: 32 weights, which share a block, from each of `depth` rows. */
 static void fill_from_columns(Line panel[][DEPTH], const Weight *w, int64_t at, int64_t stride, int depth) {
+    const Levels levels = load_levels(w);
     const __m256i shifts = _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24);
     for (int k = 0; k < depth; k++, at += stride) {
-        __builtin_prefetch(w->data + (w->scalers ? (at + 16 * stride) / 2 : 4 * (at + 16 * stride)));
-        const float scale = w->scalers ? block_scale(w, at) : 1;
+        __builtin_prefetch(w->data + (w->levels ? (at + 16 * stride) / 2 : 4 * (at + 16 * stride)));
+        const float scale = w->levels ? block_scale(w, at >> 6) : 1;
         for (int i = 0; i < 2 * STRIPS; i++) {
-            if (!w->scalers) {
+            if (!w->levels) {
                 panel[i / 2][k][i % 2] = _mm256_loadu_ps((float *)w->data + at + 8 * i);
                 continue;
             }
             int32_t word;
             memcpy(&word, w->data + at / 2 + 4 * i, 4);
-            panel[i / 2][k][i % 2] = levels_of(w, _mm256_srlv_epi32(_mm256_set1_epi32(word), shifts)) * scale;
+            panel[i / 2][k][i % 2] = levels_of(levels, _mm256_srlv_epi32(_mm256_set1_epi32(word), shifts)) * scale;
         }
     }
 }
 
-/* W's rows are a multiple of 64 long, and there are a multiple of 16 of them. Its group is a power of two.
+/* W's rows are a multiple of 64 long, and there are a multiple of 16 of them.
    It begins at the row `top` of the data. u is (rows, rank) and v is (rank, width). */
 void matmul(int64_t threads, int64_t rows, int64_t inner, int64_t width, const float *x, int64_t x_stride,
-            const uint8_t *data, const int8_t *scalers, const float *factors, const float *mean, int64_t group,
-            const float *levels, int64_t top, int64_t transpose, int64_t rank, const float *u, int64_t u_stride,
+            WEIGHT_ARGUMENTS, int64_t top, int64_t transpose, int64_t rank, const float *u, int64_t u_stride,
             const float *v, int64_t v_stride, int64_t v_step, float *out, int64_t out_stride, int64_t accumulate) {
-    const Weight w = {
-        data, scalers, factors, mean ? *mean : 0, __builtin_ctzll(group),
-        levels ? _mm256_loadu_ps(levels) : _mm256_setzero_ps(), levels ? _mm256_loadu_ps(levels + 8) : _mm256_setzero_ps(),
-    };
+    const Weight w = WEIGHT;
     const int64_t panels = (width + STRIPS * STRIP - 1) / (STRIPS * STRIP);
     /* Rows are divided too when the panels are too few to go round, though each band decodes its own. */
     const int64_t bands = MIN((3 * threads + panels - 1) / panels, 1 + rows / 96);

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fnqlora.ops.formats import dense, nf4
+from fnqlora.ops import native
+from fnqlora.ops.formats import bitsandbytes, dense, fp8, mxfp4, nf4
 
 
 class Format(Protocol):
     """What a format's module defines. A leaf is a weight as the base holds it, and its parts are plain tensors."""
 
-    NAME: str  # the value of `quantize` that chooses it
+    NAME: str  # also that of its decoder among the fast paths
     LEAF: type  # the class of its leaves
     PARTS: tuple[str, ...]  # the parts' names. The first is "weight", and no other format uses the others.
 
@@ -34,14 +35,19 @@ class Format(Protocol):
     def decode_into(self, parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
         """Fill the flat `out` with values, from the flat index `start`, which is that of a row's first."""
 
+    def is_finite(self, parts: Sequence[Tensor]) -> bool:
+        """Whether all its values are."""
+
     def fits_cpu_kernel(self, parts: Sequence[Tensor]) -> bool:
         """Whether `c/matmul.h` multiplies straight from the parts."""
 
-    def cpu_kernel_arguments(self, parts: Sequence[Tensor]) -> tuple[Any, ...]:
-        """The weight as that kernel takes it."""
+    def cpu_kernel_arguments(self, parts: Sequence[Tensor]) -> native.Weight:
+        """The weight as that kernel takes it. A format that never fits needs none."""
 
 
-FORMATS: dict[str, Format] = {format.NAME: format for format in (nf4, dense)}  # type: ignore[misc]
+_ALL: tuple[Any, ...] = nf4, dense, bitsandbytes, fp8, mxfp4
+FORMATS: dict[str, Format] = {format.NAME: format for format in _ALL}
+CHOICES = nf4.NAME, dense.NAME  # of `quantize`. The others come with a checkpoint.
 _BY_LEAF = {format.LEAF: format for format in FORMATS.values()}
 _QUANTIZED = [format for format in FORMATS.values() if format.NAME != dense.NAME]
 SLOTS = tuple(dict.fromkeys(part for format in FORMATS.values() for part in format.PARTS))
@@ -102,6 +108,4 @@ def dequantize(leaf: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def is_finite(leaf: Tensor) -> bool:
-    """A value that is not finite shows in a quantised leaf's scales."""
-    floats = (part for part in parts(leaf) if part.is_floating_point())
-    return all(extreme.isfinite() for part in floats for extreme in part.aminmax())
+    return of(leaf).is_finite(parts(leaf))

@@ -1,12 +1,12 @@
 """A weight that is not quantised: a plain tensor."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnqlora.ops import custom
+from fnqlora.ops import custom, native
+from fnqlora.ops.formats import packed
 
 NAME, LEAF = "none", Tensor
 PARTS: tuple[str, ...] = ("weight",)
@@ -42,10 +42,14 @@ def decode_into(parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
     rows.copy_(parts[0].narrow(0, start // rows.shape[1], len(rows)))
 
 
+def is_finite(parts: Sequence[Tensor]) -> bool:
+    return not parts[0].is_floating_point() or packed.all_finite(*parts)
+
+
 def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
     (weight,) = parts
     return custom.plain(weight) and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
 
 
-def cpu_kernel_arguments(parts: Sequence[Tensor]) -> tuple[Any, ...]:
-    return parts[0], None, None, None, 1, None
+def cpu_kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
+    return native.Weight(parts[0])

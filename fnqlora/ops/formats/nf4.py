@@ -9,8 +9,8 @@ dtype: in float16 the factors come close to overflow.
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from torchao.quantization import NF4Tensor
 
 from fnqlora import compat
 from fnqlora.ops import fast, native
+from fnqlora.ops.formats import packed
 
 NAME, LEAF = "nf4", NF4Tensor
 PARTS: tuple[str, ...] = ("weight", "nf4_scalers", "nf4_factors", "nf4_mean")
@@ -28,8 +29,6 @@ LEVELS = (
 )
 # Every midpoint of two levels is a multiple of 1 / _GRID, so a table over that grid finds the nearest.
 _GRID = 20_000
-_PIECE = 2**18  # weights handled at once on the CPU: a piece stays in cache between passes
-_SLAB = 2**21  # weights dequantised at once for a CPU matmul
 
 
 class Payload(NamedTuple):
@@ -104,7 +103,7 @@ def encode(weight: Tensor, dtype: torch.dtype | None = None) -> NF4Tensor:
     if padding := 2 * len(out.codes) - len(flat):
         flat = torch.nn.functional.pad(flat, (0, padding))
     blocks = flat.view(-1, out.block)
-    rows = _piece(weight.device) // out.block
+    rows = packed.piece(weight.device) // out.block
 
     peaks = torch.cat([piece.float().abs().amax(1) for piece in blocks.split(rows)])
     out.mean.copy_(peaks.double().mean())  # in float64 the order of the sum does not show
@@ -112,41 +111,45 @@ def encode(weight: Tensor, dtype: torch.dtype | None = None) -> NF4Tensor:
     out.factors.copy_(128 / centred.abs().amax(1).clamp(min=1e-30))
     out.scalers.copy_((centred * out.factors[:, None]).round().clamp(-128, 127).view(-1))
 
-    to_grid = (_GRID / out.scales()).nan_to_num(0.0, 0.0, 0.0)
-    nearest = _nearest(weight.device)
-    pieces = zip(blocks.split(rows), to_grid.split(rows), out.codes.split(rows * out.block // 2), strict=True)
-    for piece, factor, packed in pieces:
+    round_into(out.codes, blocks, out.scales())
+    return result
+
+
+def round_into(codes: Tensor, blocks: Tensor, scales: Tensor) -> None:
+    """Fill the flat `codes` with each weight's nearest level, for a column of the blocks' scales."""
+    rows, nearest = packed.piece(blocks.device) // blocks.shape[1], _nearest(blocks.device)
+    to_grid = (_GRID / scales).nan_to_num(0.0, 0.0, 0.0)
+    pieces = zip(blocks.split(rows), to_grid.split(rows), codes.split(rows * blocks.shape[1] // 2), strict=True)
+    for piece, factor, out in pieces:
         cells = (piece * factor).nan_to_num_().add_(_GRID).clamp_(0, 2 * _GRID).int()
         both = nearest.index_select(0, cells.view(-1)).view(torch.int16)  # little-endian
-        packed.copy_((both << 4) | (both >> 8))
-    return result
+        out.copy_((both << 4) | (both >> 8))
 
 
 def decode_into(parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
     payload = Payload(*parts)
-    block = payload.block
-    first, skipped = divmod(start, block)
-    if not skipped and not len(out) % block:
-        decode(payload, out, first)
-    else:
-        whole_blocks = out.new_empty(-(-(skipped + len(out)) // block) * block)
-        out.copy_(decode(payload, whole_blocks, first)[skipped : skipped + len(out)])
+    packed.by_whole_blocks(functools.partial(decode, payload), payload.block, out, start)
 
 
 def decode(payload: Payload, out: Tensor, first: int = 0) -> Tensor:
     """Fill the flat `out` with whole blocks, from the block `first` on."""
     device, block = out.device, payload.block
     blocks = out.numel() // block
-    if not out.is_cpu and fast.usable("nf4", device, out.dtype):
-        fast.launch("decode", blocks, *payload, levels(device), out, first, blocks, block, payload.group)
-    elif out.is_cpu and fast.usable("nf4", device, torch.float32) and fits_cpu_kernel(payload):
-        wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-        native.launch("decode", blocks, *payload, payload.group, _pairs(device), first, wide)
-        out.copy_(wide)
+    if not out.is_cpu and fast.usable(NAME, device, out.dtype):
+        fast.launch("decode_nf4", blocks, *payload, levels(device), out, first, blocks, block, payload.group)
+    elif out.is_cpu and fast.usable(NAME, device, torch.float32) and fits_cpu_kernel(payload):
+        native.decode(cpu_kernel_arguments(payload), out, first)
     else:
         codes = payload.codes.view(-1, block // 2)[first : first + blocks]
-        _look_up(codes, payload.scales(first, first + blocks), out.view(blocks, block))
+        packed.look_up(_pairs(device), codes, payload.scales(first, first + blocks), out.view(blocks, block))
     return out
+
+
+slabs = functools.partial(packed.slabs, decode_into)
+
+
+def is_finite(parts: Sequence[Tensor]) -> bool:
+    return packed.all_finite(*parts[2:])
 
 
 def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
@@ -157,32 +160,9 @@ def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
     return sized and codes.is_cpu and factors.dtype == mean.dtype == torch.float32
 
 
-def cpu_kernel_arguments(parts: Sequence[Tensor]) -> tuple[Any, ...]:
-    codes, scalers, factors, _ = parts
-    return *parts, scalers.numel() // factors.numel(), levels(codes.device)
-
-
-def slabs(parts: Sequence[Tensor], rows: range, columns: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    """One on a GPU, and cache-sized ones on the CPU."""
-    block, device = Payload(*parts).block, parts[0].device
-    step = max(1, _SLAB // (columns * block)) * block if device.type == "cpu" else len(rows)  # in whole blocks
-    for start in rows[::step]:
-        out = torch.empty(min(step, rows.stop - start) * columns, dtype=dtype, device=device)
-        decode_into(parts, out, start * columns)
-        yield out.view(-1, columns)
-
-
-def _look_up(codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    """The portable decoder. One table look-up a byte gives two floats."""
-    rows = _piece(codes.device) // codes.shape[1]
-    for piece, scale, values in zip(codes.split(rows), scales.split(rows), out.split(rows), strict=True):
-        lanes = math.gcd(len(piece), 64)  # gather shares its rows among threads; index_select uses one
-        found = _pairs(codes.device).expand(lanes, -1).gather(1, piece.view(lanes, -1).long())
-        torch.mul(found.view(torch.float32).view(values.shape), scale, out=values)
-
-
-def _piece(device: torch.device) -> int:
-    return _PIECE if device.type == "cpu" else 64 * _PIECE
+def cpu_kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
+    codes, scalers, factors, mean = parts
+    return native.Weight(codes, levels(codes.device), scalers, None, factors, mean, scalers.numel() // factors.numel())
 
 
 @functools.cache
@@ -192,8 +172,7 @@ def levels(device: torch.device) -> Tensor:
 
 @functools.cache
 def _pairs(device: torch.device) -> Tensor:
-    """The two levels of each byte, as one 64-bit integer."""
-    return torch.cartesian_prod(levels(device), levels(device)).contiguous().view(torch.int64).view(1, 256)
+    return packed.pairs(levels(device))
 
 
 @functools.cache

@@ -1,0 +1,99 @@
+"""Checkpoints that are quantised already: which kinds are read, and how their tensors become leaves unchanged."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from fnqlora.errors import UserError
+from fnqlora.io.conversions import Group
+from fnqlora.io.quantized import bitsandbytes, floats
+from fnqlora.io.quantized.stored import PASS_INSTEAD, Quantized, Read
+from fnqlora.io.tensor_files import Stored
+from fnqlora.models import families, stock
+from fnqlora.models.skeleton import Skeleton
+from fnqlora.ops import formats
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    """Its `quantization_config`, which is empty for an ordinary checkpoint."""
+    own = (getattr(section, "quantization_config", None) for section in (config, config.get_text_config()))
+    return next(filter(None, own), {})
+
+
+def method(name: str, settings: Mapping[str, Any]) -> str:
+    """The format that a `quantization_config` stands for. Any other is refused."""
+    kind = settings.get("quant_method", "bitsandbytes")
+    if kind == "bitsandbytes" and (settings.get("load_in_8bit") or settings.get("_load_in_8bit")):
+        kind = "bitsandbytes' 8-bit type"
+    elif kind == "bitsandbytes" and (own := settings.get("bnb_4bit_quant_type", "fp4")) != "nf4":
+        kind = f"bitsandbytes' {str(own).upper()}"
+    elif kind == "fp8" and (own := settings.get("fmt") or "e4m3") != "e4m3":
+        kind = f"FP8 of the type {str(own).upper()}"
+    if kind not in ("bitsandbytes", "fp8", "mxfp4"):
+        raise UserError(f"{name} is already quantised, with {kind}, which cannot be trained on. {PASS_INSTEAD}")
+    return kind
+
+
+def expected(name: str, skeleton: Skeleton) -> dict[str, Tensor] | None:
+    """The quantised leaves as the config describes them, for plans that are made before the weights are fetched."""
+    if not (settings := settings_of(skeleton.config)):
+        return None
+    kind, skipped = (
+        method(name, settings),
+        settings.get("llm_int8_skip_modules") or settings.get("modules_to_not_convert"),
+    )
+
+    def abstract(module: str) -> Tensor | None:
+        weight, in_stack = skeleton.shapes[f"{module}.weight"], module in skeleton.experts
+        if not all(should_convert_module(own, skipped) for own in (module, skeleton.stock_module(module))):
+            return None
+        if kind == "fp8":
+            return formats.fp8.abstract(weight, settings.get("weight_block_size") or weight.shape)
+        if kind == "mxfp4":
+            return formats.mxfp4.abstract(weight) if in_stack else None
+        nested = bool(settings.get("bnb_4bit_use_double_quant"))
+        return None if in_stack else formats.bitsandbytes.abstract(weight, nested=nested)
+
+    return {f"{module}.weight": leaf for module in skeleton.block_linears if (leaf := abstract(module)) is not None}
+
+
+def find(name: str, stored: Mapping[str, Stored], config: Any) -> dict[str, Quantized]:
+    """By the key that an ordinary checkpoint has for each."""
+    if not (settings := settings_of(config)):
+        return {}
+    if (kind := method(name, settings)) == "fp8":
+        return dict(floats.find_fp8(stored, settings.get("weight_block_size")))
+    if kind == "mxfp4":
+        return dict(floats.find_mxfp4(stored))
+    modules = stock.outline(config).named_modules()
+    ends = tuple(f"{path.partition('.')[2]}.weight" for path, m in modules if families.is_transposed_linear(m))
+    return dict(bitsandbytes.find(stored, {key for key in stored if key.endswith(ends)}))
+
+
+def unchanged(found: Mapping[str, Quantized], group: Group, transposed: bool) -> Callable[[Read], Tensor | None] | None:
+    """What makes the leaf of a group's result from its stored codes, if it need not be decoded on the way.
+
+    `transposed` says whether transformers holds that result as (in, out).
+    """
+    if not found.keys() >= group.keys.keys():
+        return None
+    keys, first = list(group.keys), found[next(iter(group.keys))]
+    if group.converter is None:
+        return first.leaves.get(transposed)
+    if group.only_transposes and first.shape[-1] != first.shape[-2]:
+        (result,) = group.convert(lambda key: torch.empty(first.shape, device="meta")).values()
+        return first.leaves.get(transposed != (result.shape != first.shape))
+    if not group.only_joins or transposed or any(len(found[key].shape) != 2 for key in keys):
+        return None
+
+    numbers = {key: torch.tensor([[number]]) for number, key in enumerate(keys)}
+    (order,) = group.convert(numbers.__getitem__).values()
+
+    def stacked(read: Read) -> Tensor | None:
+        pieces = [found[keys[number]].leaves[False](read) for number in order.flatten().tolist()]
+        return formats.of(pieces[0]).stack(pieces)  # type: ignore[attr-defined]
+
+    return stacked if order.shape[-1] == 1 else None

@@ -1,0 +1,79 @@
+"""MXFP4, as in gpt-oss: E2M1 values in blocks of 32 along a row, each block times a power of two.
+
+    weight[i] = LEVELS[code[i]] * 2 ** (exponents[i // 32] - 127)
+
+Two codes share a byte, the first in the low half. Both parts are flat.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fnqlora.ops import fast
+from fnqlora.ops.formats import packed
+
+NAME = "mxfp4"
+PARTS: tuple[str, ...] = ("weight", "mxfp4_exponents")
+BLOCK = 32
+_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+LEVELS = (*_MAGNITUDES, *(-x for x in _MAGNITUDES))
+_LARGEST_EXPONENT = 252  # Above it 6 overflows float32, and 255 is NaN.
+
+
+def decode_into(parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
+    packed.by_whole_blocks(functools.partial(_decode, parts), BLOCK, out, start)
+
+
+def _decode(parts: Sequence[Tensor], out: Tensor, first: int) -> None:
+    codes, exponents = parts
+    blocks, (levels, pairs, powers) = len(out) // BLOCK, _tables(out.device)
+    if not out.is_cpu and fast.usable(NAME, out.device, out.dtype):
+        fast.launch("decode_mxfp4", blocks, codes, exponents, powers, levels, out, first, blocks, BLOCK)
+    else:
+        own = slice(first, first + blocks)
+        scales = powers.index_select(0, exponents[own].int())[:, None]
+        packed.look_up(pairs, codes.view(-1, BLOCK // 2)[own], scales, out.view(blocks, BLOCK))
+
+
+class Mxfp4Weight(packed.Packed):
+    decode_into = decode_into
+
+
+LEAF = wrap = Mxfp4Weight
+unwrap, slabs = packed.unwrap, functools.partial(packed.slabs, decode_into)
+
+
+def abstract(weight: Tensor) -> Tensor:
+    blocks = -(-weight.numel() // BLOCK)
+    return wrap([torch.empty(n, dtype=torch.uint8, device="meta") for n in (blocks * BLOCK // 2, blocks)], weight.shape)
+
+
+@torch.no_grad()
+def encode(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    levels, _, powers = _tables(weight.device)
+    codes, exponents = [], []
+    for piece in weight.reshape(-1).split(packed.piece(weight.device)):
+        blocks = packed.in_rows(piece.float(), BLOCK)
+        exponents.append(torch.bucketize(blocks.abs().amax(1) / _MAGNITUDES[-1], powers))
+        scaled = (blocks / powers[exponents[-1], None]).view(-1)
+        nibbles = torch.bucketize(scaled.abs(), (levels[:7] + levels[1:8]) / 2) + 8 * (scaled < 0)
+        codes.append((nibbles[::2] + 16 * nibbles[1::2]).to(torch.uint8))
+    return wrap((torch.cat(codes), torch.cat(exponents).to(torch.uint8)), weight.shape)
+
+
+def is_finite(parts: Sequence[Tensor]) -> bool:
+    return bool(parts[1].max() <= _LARGEST_EXPONENT)
+
+
+def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
+    return False
+
+
+@functools.cache
+def _tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The levels, their pairs, and each exponent's power of two."""
+    powers = [2.0 ** (exponent - 127) for exponent in range(255)]
+    levels, scales = (torch.tensor(x, dtype=torch.float32, device=device) for x in (LEVELS, [*powers, torch.inf]))
+    return levels, packed.pairs(levels, first_is_high=False), scales

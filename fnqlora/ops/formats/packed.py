@@ -1,0 +1,111 @@
+"""What the quantised formats share: a leaf that holds plain parts, and decoding by blocks, pieces and slabs."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from fnqlora import compat
+from fnqlora.errors import UserError
+
+DecodeInto = Callable[[Sequence[Tensor], Tensor, int], None]
+_PIECE = 2**18  # weights handled at once on the CPU: a piece stays in cache between passes
+_SLAB = 2**21  # weights dequantised at once for a CPU matmul
+
+
+class Packed(Tensor):
+    """A quantised matrix. A copy, or a move to another device, keeps its parts. Other operations see its values."""
+
+    decode_into: ClassVar[DecodeInto]
+    parts: tuple[Tensor, ...]
+    __torch_function__ = compat.no_torch_function
+
+    def __new__(cls, parts: Sequence[Tensor], shape: Sequence[int]) -> Self:
+        leaf = compat.wrapper_tensor(cls, tuple(shape), dtype=torch.float32, device=parts[0].device)
+        leaf.parts = tuple(parts)
+        return leaf
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({tuple(self.shape)}, device={str(self.device)!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self), (self.parts, tuple(self.shape))
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        leaf, options = args[0], kwargs or {}
+        if op in compat.COPIES and options.get("dtype") in (None, leaf.dtype):
+            device = {"device": options["device"]} if "device" in options else {}
+            return cls([op(part, **device) for part in leaf.parts], leaf.shape)
+        if isinstance(options.get("out", leaf), Packed) and compat.writes(op):
+            raise UserError("A quantised weight cannot be changed in place. Load the model with `quantize='none'`.")
+        args, options = compat.pytree_map_only(Packed, _values, (args, options))
+        return op(*args, **options)
+
+
+def _values(leaf: Packed) -> Tensor:
+    out = torch.empty(leaf.shape, dtype=leaf.dtype, device=leaf.device)
+    type(leaf).decode_into(leaf.parts, out.view(-1), 0)
+    return out
+
+
+def unwrap(leaf: Packed) -> tuple[Tensor, ...]:
+    return leaf.parts
+
+
+def piece(device: torch.device) -> int:
+    """How many weights the portable code handles at once."""
+    return _PIECE if device.type == "cpu" else 64 * _PIECE
+
+
+def in_rows(x: Tensor, width: int) -> Tensor:
+    """The values in their flat order, with zeros to fill the last row."""
+    flat = x.reshape(-1)
+    return (torch.nn.functional.pad(flat, (0, -len(flat) % width)) if len(flat) % width else flat).view(-1, width)
+
+
+def slabs(
+    decode_into: DecodeInto, parts: Sequence[Tensor], rows: range, columns: int, dtype: torch.dtype
+) -> Iterator[Tensor]:
+    """One on a GPU, and cache-sized ones on the CPU."""
+    device = parts[0].device
+    step = max(1, _SLAB // (columns * 64)) * 64 if device.type == "cpu" else len(rows)
+    for start in rows[::step]:
+        out = torch.empty(min(step, rows.stop - start) * columns, dtype=dtype, device=device)
+        decode_into(parts, out, start * columns)
+        yield out.view(-1, columns)
+
+
+def by_whole_blocks(decode: Callable[[Tensor, int], Any], block: int, out: Tensor, start: int) -> None:
+    """Fill `out` from any flat index, by a `decode(out, first)` that fills whole blocks from the block `first` on."""
+    first, skipped = divmod(start, block)
+    if not skipped and not len(out) % block:
+        decode(out, first)
+    else:
+        whole = out.new_empty(-(-(skipped + len(out)) // block) * block)
+        decode(whole, first)
+        out.copy_(whole[skipped : skipped + len(out)])
+
+
+def pairs(levels: Tensor, first_is_high: bool = True) -> Tensor:
+    """For two 4-bit codes in a byte: the two levels of each byte, as one 64-bit integer."""
+    both = torch.cartesian_prod(levels, levels)
+    return (both if first_is_high else both.flip(1)).contiguous().view(torch.int64).view(1, 256)
+
+
+def look_up(pairs: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+    """The portable decoder of 4-bit codes, with a block in each row. One table look-up a byte gives two floats."""
+    rows = piece(codes.device) // codes.shape[1]
+    for own, scale, values in zip(codes.split(rows), scales.split(rows), out.split(rows), strict=True):
+        lanes = math.gcd(len(own), 64)  # gather shares its rows among threads; index_select uses one
+        found = pairs.expand(lanes, -1).gather(1, own.view(lanes, -1).long())
+        torch.mul(found.view(torch.float32).view(values.shape), scale, out=values)
+
+
+def all_finite(*parts: Tensor) -> bool:
+    return all(extreme.isfinite() for part in parts for extreme in part.aminmax())
