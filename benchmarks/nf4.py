@@ -10,19 +10,22 @@ import torch
 from torchao.quantization import to_nf4
 
 from fnqlora.ops import formats
-from fnqlora.ops.formats import nf4
+from fnqlora.ops.formats import bitsandbytes, nf4
 
 weight = torch.randn(4096, 4096, generator=torch.Generator().manual_seed(0))
 ours, theirs = nf4.encode(weight), to_nf4(weight)
 packed, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+in_their_layout = bitsandbytes.encode(weight)
 JOBS = {  # each returns a new tensor
     "quantise": {
         "fnqlora": lambda: nf4.encode(weight),
+        "fnqlora, in bitsandbytes' layout": lambda: bitsandbytes.encode(weight),
         "torchao": lambda: to_nf4(weight),
         "bitsandbytes": lambda: bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True),
     },
     "dequantise": {
         "fnqlora": lambda: formats.dequantize(ours),
+        "fnqlora, in bitsandbytes' layout": lambda: formats.dequantize(in_their_layout),
         "torchao": theirs.get_original_weight,
         "bitsandbytes": lambda: bnb.dequantize_4bit(packed, state),
     },

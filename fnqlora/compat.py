@@ -129,3 +129,8 @@ def normalize_experts(experts: Any, rows: Tensor, owners: Tensor) -> Tensor:
 def kept_in_float32(model: Any) -> list[str]:
     """Patterns for the weights that transformers loads in float32 whatever the model's dtype."""
     return list(model._keep_in_fp32_modules_strict or ())
+
+
+def never_quantized(model: Any) -> list[str]:
+    """Patterns for the modules that transformers does not hand to a quantiser, whatever the config says."""
+    return list(model._keep_in_fp32_modules or ())

@@ -22,7 +22,7 @@ def test_the_gpu_benchmark_runs_at_toy_size(tmp_path):
 def test_launches_of_a_step_of_llama2_7b(dropout, most):
     config = hub.load_config(hub.canonical("llama2-7b"), shapes_suffice=True)
     counts = launches.count(config, fq.LoraConfig(dropout=dropout), fq.pack([[5] * 200] * 8))
-    assert counts["decode"] == 2 * 7 * 32 - 3 and counts["_flash_attention_forward"] == 32  # nothing goes uncounted
+    assert counts["decode_nf4"] == 2 * 7 * 32 - 3 and counts["_flash_attention_forward"] == 32  # nothing goes uncounted
     assert counts.total() <= most, counts
 
 

@@ -177,6 +177,7 @@ def test_what_experts_do_between_and_after_their_projections():
 def test_transformers_names_what_it_keeps_in_float32():
     assert "e_score_correction_bias" in compat.kept_in_float32(stock.outline(families.config_of("deepseek-v3")))
     assert compat.kept_in_float32(stock.outline(families.config_of("llama2"))) == []
+    assert "input_layernorm" in compat.never_quantized(stock.outline(families.config_of("gpt-oss")))
 
 
 def test_a_subclass_without_storage_sees_each_operation():

@@ -7,7 +7,7 @@ from fnqlora.cli import flags
 from fnqlora.ops import formats
 from tests.helpers import ROOT
 
-ORDER = ["cli", "train", "runs", "planner", "testing", "io", "data", "sharding", "core", "models", "ops"]
+ORDER = ["cli", "train", "runs", "quantizer", "planner", "testing", "io", "data", "sharding", "core", "models", "ops"]
 ORDER += ["compat", "console", "settings", "checksums", "errors"]
 ONLY_IN = {"orbax": "io/orbax_worker.py", "torch.distributed.fsdp": "sharding/units.py"}
 

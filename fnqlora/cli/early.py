@@ -1,9 +1,11 @@
 """What can be refused or doubted from the flags and a glance at the files, before torch is imported."""
 
+from pathlib import Path
 from typing import Any
 
-from fnqlora.cli.flags import EvalFlags, GenerateFlags, RunFlags, SweepFlags, TrainFlags
+from fnqlora.cli.flags import EvalFlags, ExportFlags, GenerateFlags, QuantizeFlags, RunFlags, SweepFlags, TrainFlags
 from fnqlora.data import loading
+from fnqlora.errors import UserError
 from fnqlora.io import step_folders
 from fnqlora.runs import record
 
@@ -13,11 +15,17 @@ SWEPT = {"lrs": "optim.lr", "ranks": "lora.rank", "alphas": "lora.alpha", "dropo
 def refuse(flags: Any) -> None:
     if isinstance(flags, RunFlags) and isinstance(flags.step, int) and record.read(flags.run / record.NAME):
         step_folders.require(flags.run / "checkpoints", flags.step)
-    if isinstance(flags, EvalFlags):
+    if isinstance(flags, ExportFlags | QuantizeFlags) and flags.to.exists() and not _is_empty_folder(flags.to):
+        raise UserError(f"{flags.to} exists and is not empty, and is never overwritten. Pass another --to.")
+    if isinstance(flags, EvalFlags | QuantizeFlags):
         loading.check_first_rows(flags.data, None)
     if isinstance(flags, TrainFlags):
         for config in flags.data, *(own for own, _ in flags.data.each_source()):
             loading.check_first_rows(config, {"sft": False, "dpo": True}.get(flags.loss))
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
 
 
 def doubts(flags: Any) -> list[str]:
@@ -32,8 +40,10 @@ def doubts(flags: Any) -> list[str]:
             idle["extras"] = "without a loss of your own"
         if flags.data.encoding and not (flags.data.given or flags.data.eval_path):
             idle["encoding"] = "without a file to read"
-    if isinstance(flags, EvalFlags) and flags.data.extras:
-        idle["extras"] = "on cross-entropy"
+    if isinstance(flags, EvalFlags | QuantizeFlags) and flags.data.extras:
+        idle["extras"] = "without a loss of your own"
+    if isinstance(flags, QuantizeFlags) and flags.seed and not flags.data.given:
+        idle["seed"] = "without --data.path"
     if isinstance(flags, SweepFlags):
         swept = {name: axis for axis, name in SWEPT.items() if getattr(flags, axis) and name in flags.given}
         idle |= {name: f"beside --{axis}" for name, axis in swept.items()}

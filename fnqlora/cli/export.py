@@ -15,8 +15,6 @@ from fnqlora.models.model import Model
 
 
 def main(flags: ExportFlags) -> None:
-    if flags.to.exists() and (not flags.to.is_dir() or any(flags.to.iterdir())):
-        raise UserError(f"{flags.to} exists and is not empty, and is never overwritten. Pass another --to.")
     trained = values.trained(flags)
     if flags.format == "peft":
         write_adapter(flags.to, trained.model, trained.lora, trained.tokenizer, {"quantize": None} | trained.notes)

@@ -11,13 +11,18 @@ from fnqlora.ops.grouped import at_once
 
 
 def choose_paths(model: Model, warn: Callable[[str], None] = warnings.warn) -> None:
+    """Before training, with warnings about what will be slow, large or left out."""
+    for doubt in _missing_kernels, _unreached_experts, _dense_experts, _beyond_peft:
+        if message := doubt(model):
+            warn(message)
+    check_paths(model, warn)
+
+
+def check_paths(model: Model, warn: Callable[[str], None]) -> None:
     """Each of the model's ranks calls this, and a path that fails on any of them is off on all."""
     sizes, skeleton = _attention_sizes(model), model.skeleton
     special = [name for name in fast.DECODERS if name in model.formats]
     special += [at_once.NAME] * bool(skeleton.experts) + [delta_rule.NAME] * skeleton.recurrent
-    for doubt in _missing_kernels, _unreached_experts, _dense_experts, _beyond_peft:
-        if message := doubt(model):
-            warn(message)
     while True:  # Turning a path off may bring another into use.
         own = dict(verify.failures(sizes, special, model.device, model.dtype))
         failures = {path: why for found in model.ranks.everyone(own) for path, why in found.items()}

@@ -21,7 +21,7 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
     """The tokenizer of a preset, a hub id, a model's folder or an adapter's."""
     source = hub.canonical(name)
     folder = hub.folder(source, hub.commit(source, revision) if revision else None)
-    if not any((folder / file).exists() for file in _FILES):
+    if not is_in(folder):
         raise UserError(f"{name} has no tokenizer. Save the model's tokenizer there, with save_pretrained.")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -33,9 +33,13 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
     return tokenizer
 
 
+def is_in(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _FILES)
+
+
 def adopt_tokens(tokenizer: Any, folder: Path) -> None:
     """Add the tokens that an adapter's own tokenizer has added, if it has one. They must get the same ids."""
-    if not any((folder / file).exists() for file in _FILES):
+    if not is_in(folder):
         return
     known = tokenizer.added_tokens_decoder
     for index, token in sorted(load_tokenizer(folder).added_tokens_decoder.items()):
@@ -59,7 +63,7 @@ def stop_tokens(model: Model, tokenizer: Any, chat: bool) -> list[int]:
 def tokenizer_at_hand(name: str) -> Any:
     """For random weights: the model's tokenizer if it needs no download, or else the byte tokenizer."""
     folder = hub.local_folder(name)
-    if folder and any((folder / file).exists() for file in _FILES):
+    if folder and is_in(folder):
         return load_tokenizer(folder)
     return byte_tokenizer(hub.load_config(name, shapes_suffice=True).get_text_config().vocab_size)
 

@@ -13,7 +13,7 @@ from fnqlora import checksums
 from fnqlora.errors import UserError
 from fnqlora.io import conversions, files, hub, quantized, tensor_files
 from fnqlora.io.quantized.stored import PASS_INSTEAD, Read
-from fnqlora.io.tensor_files import AGAIN, CODES, FLOATS, Stored
+from fnqlora.io.tensor_files import AGAIN, FLOATS, Stored
 from fnqlora.models import families
 from fnqlora.models.model import Model
 from fnqlora.models.skeleton import Skeleton
@@ -42,8 +42,10 @@ class Weights:
         self._leaves_beside = dict(quantized.bitsandbytes.find(self._beside))
         self.quantized = quantized.find(str(folder), self._raw, config)
         parts = {key for own in self.quantized.values() for key in own.keys}
-        dtype = CODES[config.dtype or config.get_text_config().dtype or torch.bfloat16] if self.quantized else ""
-        self.stored = {key: entry for key, entry in self._raw.items() if key not in parts} | {
+        dense = {key: entry for key, entry in self._raw.items() if key not in parts}
+        floats = (entry for entry in dense.values() if entry.dtype in FLOATS)
+        dtype = max(((entry.stop - entry.start, entry.dtype) for entry in floats), default=(0, "BF16"))[1]
+        self.stored = dense | {  # in the dtype of the largest tensor that is not quantised
             key: self._raw[own.keys[0]]._replace(dtype=dtype, shape=own.shape) for key, own in self.quantized.items()
         }
         self.groups = conversions.groups(config, list(self.stored))

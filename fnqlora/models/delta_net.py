@@ -19,11 +19,11 @@ class State(NamedTuple):
     states: Tensor
 
 
-def swap_in(block: nn.Module) -> bool:
+def swap_in(block: nn.Module, fuse: bool) -> bool:
     """Whether the block had such a layer. Its linear layers are ours already."""
     found = [(name, module) for name, module in block.named_children() if families.is_gated_delta_net(module)]
     for name, module in found:
-        setattr(block, name, GatedDeltaNet(module))
+        setattr(block, name, GatedDeltaNet(module, fuse))
     return bool(found)
 
 
@@ -33,8 +33,9 @@ class GatedDeltaNet(nn.Module):
     The seam adds the `packed_` arguments.
     """
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, fuse: bool) -> None:
         super().__init__()
+        self.fuse = fuse
         for name, value in (*stock.named_children(), *stock.named_parameters(recurse=False)):
             setattr(self, name, value)
         self.key_heads, self.heads = stock.num_k_heads, stock.num_v_heads
@@ -60,6 +61,8 @@ class GatedDeltaNet(nn.Module):
         """q, k and v side by side; the norm's gate; and what beta and the decay are made from."""
         if hasattr(self, "in_proj_qkv"):
             modules = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
+            if not self.fuse:
+                return tuple(module(x) for module in modules)
             return layers.project(x, modules).split([module.out_features for module in modules], 1)
         # Qwen3-Next's two projections go by key head.
         qkvz, ba = (module(x).unflatten(1, (self.key_heads, -1)) for module in (self.in_proj_qkvz, self.in_proj_ba))

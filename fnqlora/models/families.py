@@ -121,6 +121,15 @@ def is_rms_norm(module: nn.Module) -> bool:
     return type(module).__name__.endswith("RMSNorm") and hasattr(module, "weight")
 
 
+def bitsandbytes_replaces(module: nn.Module) -> bool:
+    return type(module) is nn.Linear or is_transposed_linear(module)
+
+
+def is_one_expert(name: str) -> bool:
+    """Whether a linear layer belongs to an expert that is a module of its own."""
+    return ".experts." in name
+
+
 def is_tokenwise_mlp(module: Any) -> bool:
     plain = type(module).__name__.endswith("MLP") and module.forward.__code__.co_argcount == 2
     return plain and not hasattr(module, "experts")

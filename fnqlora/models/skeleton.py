@@ -131,9 +131,10 @@ class Skeleton:
         return None if owner == self.head.name else owner
 
 
-def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device) -> Skeleton:
+def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device, fuse: bool = True) -> Skeleton:
+    """Without `fuse`, each linear layer is called as a module, with all its tokens at once."""
     model = stock.build(config, attention, dtype, experts.NAME)
-    family, lock = families.of(config), Lock()
+    family, lock = families.of(config) if fuse else None, Lock()
     names = {module: name for name, module in model.named_modules()}
     backbone, head = stock.backbone_of(model), model.get_output_embeddings()
     embedding = names.get(model.get_input_embeddings(), "")
@@ -161,8 +162,8 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device)
                 shapes[f"{n}.weight"] = own.from_stock(shapes[f"{n}.weight"])
         leaves = {leaf: owner for leaf, owner in owners.items() if leaf.startswith(f"{name}.")}
         slots = {n: n[len(name) + 1 :] for n in (*leaves, *adaptable)}
-        recurrent = attention == attend.NAME and delta_net.swap_in(module)
-        plain_mlp = families.is_tokenwise_mlp(getattr(module, "mlp", None))
+        recurrent = attention == attend.NAME and delta_net.swap_in(module, fuse)
+        plain_mlp = fuse and families.is_tokenwise_mlp(getattr(module, "mlp", None))
         if family:
             fused.swap_in(module, family, packed=attention == attend.NAME)
         if attention == attend.NAME and plain_mlp:

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from fnqlora.errors import UserError
+from fnqlora.models import families
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.normal, torch.tensor)
 _PATCHING = threading.Lock()  # transformers wraps the functions of torch.nn.init while it initialises
@@ -20,6 +21,7 @@ class Names(NamedTuple):
     backbone: str
     head: str
     every: tuple[str, ...]  # a vision tower's included
+    linears: tuple[str, ...]  # those that bitsandbytes would quantise
 
 
 def build(config: Any, attention: str, dtype: torch.dtype, experts: str = "eager") -> Any:
@@ -41,7 +43,9 @@ def names(config: Any) -> Names:
     of_module = {module: name for name, module in model.named_modules()}
     if sees and model.config.get_text_config() is model.config:  # only the text model could be built
         of_module = {m: re.sub(r"^model\b", "model.language_model", name) for m, name in of_module.items()}
-    return Names(of_module[backbone_of(model)], of_module[model.get_output_embeddings()], tuple(of_module.values()))
+    linears = tuple(name for module, name in of_module.items() if families.bitsandbytes_replaces(module))
+    backbone, head = backbone_of(model), model.get_output_embeddings()
+    return Names(of_module[backbone], of_module[head], tuple(of_module.values()), linears)
 
 
 def outline(config: Any) -> Any:

@@ -7,8 +7,9 @@ import gc
 import os
 import platform
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -31,10 +32,21 @@ def deferring_signals(quiet: bool) -> Iterator[list[int]]:
             with contextlib.suppress(OSError):
                 os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to stop at once.\n")
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    with _handling(handle, signal.SIGINT, signal.SIGTERM):
         yield received
+
+
+def exiting_on_sigterm() -> contextlib.AbstractContextManager[None]:
+    """By an exception, so that what is half written is removed."""
+    return _handling(lambda number, _: sys.exit(128 + number), signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _handling(handle: Callable[[int, Any], None], *numbers: int) -> Iterator[None]:
+    in_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handle) for number in numbers if in_main}
+    try:
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

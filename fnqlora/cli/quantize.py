@@ -1,0 +1,138 @@
+"""`fnqlora quantize`."""
+
+import contextlib
+import dataclasses
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fnqlora.cli import values
+from fnqlora.cli.flags import QuantizeFlags
+from fnqlora.cli.startup import CONSOLE, start
+from fnqlora.console import format_bytes
+from fnqlora.core.batch import Batch
+from fnqlora.core.checks import check_length, check_tokens
+from fnqlora.data import report
+from fnqlora.errors import UserError
+from fnqlora.io import hub, load, preflight, quantized_folder, tokenizer
+from fnqlora.io.presets import PRESETS
+from fnqlora.io.weights import Weights
+from fnqlora.models.lora_config import LoraConfig
+from fnqlora.models.model import Model
+from fnqlora.ops.formats import bitsandbytes
+from fnqlora.quantizer import calibration, divergence, examples
+from fnqlora.train import process
+
+_TOKENS = {"cpu": 6144, "cuda": 16384}
+
+
+def main(flags: QuantizeFlags) -> None:
+    device, name = start(flags.device), hub.canonical(flags.model)
+    revision = hub.commit(name, flags.revision)
+    config = hub.load_config(name, revision)
+    model = load.describe(name, config, LoraConfig(), "none", device, torch.float32)
+    if model.prequantized is not None:
+        raise UserError(f"{name} is quantised already. Train on it as it is, or pass the original model.")
+    model = dataclasses.replace(model, revision=revision)
+    calibrated, measured = _batches(flags, model) if flags.data.given else (None, None)
+    model, weights = load.open_weights(model)
+    preflight.check_paths(model, CONSOLE.warn)
+
+    notes = {"calibration": calibrated and {"tokens": len(calibrated.tokens), "seed": flags.seed}}
+    dtype = load.choose_dtype(flags.dtype, device, config)
+    try:
+        with process.exiting_on_sigterm(), quantized_folder.writing(flags.to, model, weights, dtype, notes) as keep:
+            _quantize(model, weights, calibrated, keep)
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"{device} ran out of memory. Pass fewer --tokens, or --device cpu.") from error
+
+    size = format_bytes(sum(file.stat().st_size for file in flags.to.rglob("*.safetensors")))
+    CONSOLE.show(f"The NF4 base is in {flags.to} ({size}).", *_about_the_layout(model, weights))
+    CONSOLE.show(f"Train on it with: fnqlora train --model {shlex.quote(_as_model(flags.to))}")
+    if measured:
+        _measure(flags, model, weights, measured)
+
+
+def _batches(flags: QuantizeFlags, model: Model) -> tuple[Batch, Batch]:
+    own = tokenizer.load_tokenizer(model.name, revision=model.revision)
+    dataset, held_out = values.datasets(flags.data, own, flags.seed, None, CONSOLE)
+    CONSOLE.say(*report.summary(dataset), *report.of_held_out(dataset, held_out))
+    tokens = flags.tokens or _TOKENS[model.device.type]
+    batches = examples.choose(dataset, held_out, tokens, flags.seed, model.can_share_prefixes)
+    for batch in batches:
+        check_tokens(model, batch.tokens)
+        check_length(model, int(batch.positions.max()) + 1)
+    CONSOLE.show(f"Calibrating on {_size(batches[0], len(batches[0].tokens), 'token')}.")
+    return batches
+
+
+def _quantize(model: Model, weights: Weights, batch: Batch | None, keep: calibration.Keep) -> None:
+    left = dict.fromkeys(f"{name}.weight" for name in model.skeleton.block_linears)
+    with _progress(len(left)) as advance:
+
+        def done(name: str, leaf: Tensor) -> None:
+            if name in left:
+                keep(name, leaf)
+                del left[name]
+                advance()
+
+        if batch:
+            calibration.calibrate(model, weights, batch, done)
+        if batch and left:
+            CONSOLE.show(f"The data never reached {len(left)} weights, such as {min(left)}. They are plain NF4.")
+        sources = weights.sources(model.skeleton)
+        for name in list(left):
+            done(name, bitsandbytes.encode(weights.read_leaf(model, name, sources[name], model.device)))
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[], None]]:
+    """Off a terminal, a line for each tenth."""
+    counts = iter(range(1, total + 1))
+    with CONSOLE.counting("Quantising", total) as advance:
+
+        def step() -> None:
+            advance()
+            if (count := next(counts)) * 10 % total < 10 and not sys.stdout.isatty():
+                CONSOLE.show(f"Quantised {count}/{total} weights")
+
+        yield step
+
+
+def _about_the_layout(model: Model, weights: Weights) -> list[str]:
+    if not (beyond := quantized_folder.beyond_the_layout(model, weights)):
+        return []
+    what = "fused experts" if set(beyond) <= model.skeleton.experts.keys() else "layers"
+    return [
+        f"bitsandbytes' layout cannot hold {len(beyond)} of its weights: {what} such as {beyond[0]}. "
+        "fnqlora reads them in NF4. For transformers they are there again, with the same values at their old size."
+    ]
+
+
+def _measure(flags: QuantizeFlags, model: Model, weights: Weights, batch: Batch) -> None:
+    plain = dataclasses.replace(model, quantize="nf4")
+    written = load.open_instead(plain, str(flags.to.resolve()), None)
+    preflight.check_paths(written[0], CONSOLE.warn)
+    with CONSOLE.counting("Measuring", 3) as advance:
+        before, after = divergence.kl_from_first([(model, weights), (plain, weights), written], batch, advance)
+    if after > before:
+        CONSOLE.warn("Calibration did not help. Pass more data or more --tokens, or train on the original model.")
+    rows = _size(batch, len(batch.target_rows), "target")
+    CONSOLE.show(
+        f"KL from the original, in nats a token, on {rows} not calibrated on:",
+        f"  plain NF4   {before:.4g}",
+        f"  calibrated  {after:.4g}",
+    )
+
+
+def _size(batch: Batch, count: int, unit: str) -> str:
+    return f"{report.counted(len(batch.groups), 'example')} ({report.counted(count, unit)})"
+
+
+def _as_model(folder: Path) -> str:
+    """A preset's name wins over a folder's."""
+    return f"./{folder}" if str(folder) in PRESETS else str(folder)

@@ -1,0 +1,55 @@
+"""Which examples a base is calibrated on, and which others it is then measured on."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from fnqlora.core.batch import Batch, pack, shared_length
+from fnqlora.data import Dataset, Example
+from fnqlora.errors import UserError
+
+_MEASURED_TOKENS = 2048
+_SHARING = 8  # With their shared prefixes counted in full, the examples have at most this many times the tokens.
+
+
+def choose(dataset: Dataset, held_out: Dataset | None, tokens: int, seed: int, share: bool) -> tuple[Batch, Batch]:
+    """About `tokens` of `dataset` to calibrate on. To measure on, `held_out`, or else other rows of `dataset`."""
+    random = np.random.RandomState(seed % 2**32)  # NumPy keeps this stream stable.
+    seen: set[bytes] = set()
+    own = _distinct(dataset, random, seen)
+    if held_out:
+        calibrated = _first(own, tokens, share)
+        measured = _first(_distinct(held_out, random, seen), _MEASURED_TOKENS, share)
+    else:  # Of little data, a fifth is measured on.
+        pool = _first(own, max(tokens + _MEASURED_TOKENS, 5 * _MEASURED_TOKENS), share)
+        measured = _first(pool[: -(-len(pool) // 5)], _MEASURED_TOKENS, share)
+        calibrated = _first(pool[len(measured) :], tokens, share)
+    if not (calibrated and measured):
+        raise UserError("The data has no row to measure on that is not calibrated on. Pass more, or other, rows.")
+    return _packed(calibrated, share), _packed(measured, share)
+
+
+def _distinct(dataset: Dataset, random: np.random.RandomState, seen: set[bytes]) -> Iterator[Example]:
+    """In a random order, those not yet `seen`. Of a preference pair, the chosen one."""
+    for example in (dataset[item][0] for item in random.permutation(len(dataset))):
+        if example.input_ids.tobytes() not in seen:
+            seen.add(example.input_ids.tobytes())
+            yield example
+
+
+def _first(examples: Iterable[Example], tokens: int, share: bool) -> list[Example]:
+    """Whole ones, up to the one that reaches so many tokens. A prefix that they share counts once."""
+    chosen: list[Example] = []
+    computed = in_full = 0
+    for example in examples:
+        ids = example.input_ids
+        computed += len(ids) - max((shared_length(ids, other.input_ids) for other in chosen if share), default=0)
+        in_full += len(ids)
+        chosen.append(example)
+        if computed >= tokens or in_full >= _SHARING * tokens:
+            break
+    return chosen
+
+
+def _packed(examples: list[Example], share: bool) -> Batch:
+    return pack([x.input_ids for x in examples], [x.mask for x in examples], share_prefixes=share)
