@@ -7,7 +7,7 @@ from .core.batch import pack as pack
 from .core.forward import apply as apply
 from .core.forward import example_logprobs as example_logprobs
 from .core.forward import token_logprobs as token_logprobs
-from .core.generate import generate as generate
+from .core.generation import generate as generate
 from .core.keys import fold_in as fold_in
 from .core.keys import key as key
 from .core.keys import split as split
@@ -32,3 +32,4 @@ from .sharding.move import gather as gather
 from .sharding.move import shard as shard
 from .sharding.spec import Placement as Placement
 from .train.fit import fit as fit
+from .train.grpo import grpo as grpo

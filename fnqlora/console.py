@@ -19,13 +19,17 @@ class Console:
 
     def show(self, *lines: str) -> None:
         """For a user's or a model's text, which is not respelled."""
-        self._print("\n".join(lines), sys.stdout)
+        self.write("\n".join(lines) + "\n")
+
+    def write(self, text: str) -> None:
+        """Likewise, without ending the line."""
+        self._print(text, sys.stdout)
 
     def say(self, *lines: str) -> None:
         self.show(*map(self.spell, lines))
 
     def warn(self, message: str) -> None:
-        self._print(f"Warning: {self.spell(message)}", sys.stderr)
+        self._print(f"Warning: {self.spell(message)}\n", sys.stderr)
 
     @contextlib.contextmanager
     def attempting(self, what: str) -> Iterator[None]:
@@ -51,7 +55,7 @@ class Console:
     def _print(self, text: str, stream: TextIO) -> None:
         if not self.quiet:
             with contextlib.suppress(*[OSError] * self.expendable):
-                print(printable(text), file=stream, flush=True)
+                print(printable(text), end="", file=stream, flush=True)
 
 
 def printable(text: str) -> str:

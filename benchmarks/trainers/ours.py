@@ -8,18 +8,19 @@ import gate
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from fnqlora import cli
-from fnqlora.train import loop
+from fnqlora.train.recovery import Recovery
 
-train_step, loss = loop.train_step, float("nan")
+attempt, loss = Recovery.attempt, float("nan")
 
 
-def gated(*args, **kwargs):
+def gated(self, work, lengths, training):
+    """Before any sampling too."""
     global loss
     gate.wait(loss)
-    state, metrics = train_step(*args, **kwargs)
+    *_, metrics = result = attempt(self, work, lengths, training)
     loss = metrics["loss"]
-    return state, metrics
+    return result
 
 
-loop.train_step = gated
+Recovery.attempt = lambda *args, training: (gated if training else attempt)(*args, training)
 cli.main(["train", *sys.argv[1:]])

@@ -25,7 +25,7 @@ SIDES = ("chosen", "rejected")
 def main(flags: ShowDataFlags) -> None:
     start()
     tokenizer = values.model_tokenizer(flags)
-    train, held_out = values.datasets(flags.data, tokenizer, flags.seed, values.objective(flags).pairs, CONSOLE)
+    train, held_out = values.datasets(flags.data, tokenizer, flags.seed, values.objective(flags).reads, CONSOLE)
     show_data(train, held_out, tokenizer, samples=flags.samples, dump=flags.dump)
 
 

@@ -3,11 +3,21 @@
 from pathlib import Path
 from typing import Any
 
-from fnqlora.cli.flags import EvalFlags, ExportFlags, GenerateFlags, QuantizeFlags, RunFlags, SweepFlags, TrainFlags
+from fnqlora.cli.flags import (
+    LOSSES,
+    EvalFlags,
+    ExportFlags,
+    GenerateFlags,
+    QuantizeFlags,
+    RunFlags,
+    SweepFlags,
+    TrainFlags,
+)
 from fnqlora.data import loading
 from fnqlora.errors import UserError
 from fnqlora.io import step_folders
 from fnqlora.runs import record
+from fnqlora.train.config import GrpoConfig
 
 SWEPT = {"lrs": "optim.lr", "ranks": "lora.rank", "alphas": "lora.alpha", "dropouts": "lora.dropout"}
 
@@ -18,10 +28,11 @@ def refuse(flags: Any) -> None:
     if isinstance(flags, ExportFlags | QuantizeFlags) and flags.to.exists() and not _is_empty_folder(flags.to):
         raise UserError(f"{flags.to} exists and is not empty, and is never overwritten. Pass another --to.")
     if isinstance(flags, EvalFlags | QuantizeFlags):
-        loading.check_first_rows(flags.data, None)
+        sampled = isinstance(flags, EvalFlags) and record.notes_of(flags.run).get("sampled")
+        loading.check_first_rows(flags.data, "prompts" if sampled else None)
     if isinstance(flags, TrainFlags):
         for config in flags.data, *(own for own, _ in flags.data.each_source()):
-            loading.check_first_rows(config, {"sft": False, "dpo": True}.get(flags.loss))
+            loading.check_first_rows(config, LOSSES.get(flags.loss))
 
 
 def _is_empty_folder(path: Path) -> bool:
@@ -36,7 +47,9 @@ def doubts(flags: Any) -> list[str]:
     if isinstance(flags, TrainFlags):
         if flags.loss != "dpo" and ("dpo_beta" in flags.given or flags.dpo_beta != TrainFlags.dpo_beta):
             idle["dpo_beta"] = "without --loss dpo"
-        if flags.data.extras and flags.loss in ("sft", "dpo"):
+        changed = (name for name, value in vars(flags.grpo).items() if value != getattr(GrpoConfig, name))
+        idle |= {f"grpo.{name}": "without --loss grpo" for name in changed if flags.loss != "grpo"}
+        if flags.data.extras and flags.loss in LOSSES:
             idle["extras"] = "without a loss of your own"
         if flags.data.encoding and not (flags.data.given or flags.data.eval_path):
             idle["encoding"] = "without a file to read"

@@ -10,15 +10,17 @@ from tyro.conf import Positional, Suppress
 from fnqlora import settings
 from fnqlora.data.config import DataConfig
 from fnqlora.data.rows import SURROGATE
+from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError, require_at_least, require_positive
 from fnqlora.io.presets import PRESETS
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.runs import record
 from fnqlora.sharding.spec import Placement
-from fnqlora.train.config import FitConfig, OptimConfig, Switch
+from fnqlora.train.config import FitConfig, GrpoConfig, OptimConfig, Switch
 
 Quantize = Literal["nf4", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+LOSSES: dict[str, Kind] = {"sft": "examples", "dpo": "pairs", "grpo": "prompts"}  # and what each reads
 RECORDS = {"train": record.NAME, "sweep": "sweep.json"}  # where each command that resumes keeps its flags
 
 
@@ -97,9 +99,11 @@ class _Inputs:
     """Special tokens to add to the tokenizer, or that it has. Their rows of the embedding and the head are trained."""
     data: DataFlags = dataclasses.field(default_factory=DataFlags)
     loss: str = "sft"
-    """sft is cross-entropy on the targets. dpo needs prompt/chosen/rejected data. FILE.py:NAME is your own loss_fn."""
+    """sft is cross-entropy on the targets. dpo needs prompt/chosen/rejected data. grpo needs prompts and a reward.
+    FILE.py:NAME is your own loss_fn."""
     dpo_beta: float = 0.1
     """How closely DPO keeps to its reference."""
+    grpo: GrpoConfig = dataclasses.field(default_factory=GrpoConfig)
     optim: OptimConfig = dataclasses.field(default_factory=OptimConfig)
     out: str | None = None
     """The run's folder. The default is a new one under runs/."""
@@ -128,8 +132,8 @@ class TrainFlags(FitConfig, _Inputs):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(dpo_beta=self.dpo_beta)
-        if self.loss not in ("sft", "dpo") and not all(self.loss.rpartition(":")):
-            raise UserError(f"--loss is {self.loss!r}. Pass sft, dpo, or FILE.py:NAME for a function of your own.")
+        if self.loss not in LOSSES and not all(self.loss.rpartition(":")):
+            raise UserError(f"--loss is {self.loss!r}. Pass sft, dpo, grpo, or FILE.py:NAME for your own function.")
         if blank := [token for token in self.add_tokens if not token.strip() or SURROGATE.search(token)]:
             raise UserError(f"--add-tokens has {blank[0]!r}. Pass tokens of visible text, in quotes, such as '<tool>'.")
         if self.resume and self.out is None:
@@ -141,15 +145,19 @@ class TrainFlags(FitConfig, _Inputs):
         def absolute(name: Any) -> Any:
             return os.path.abspath(name) if name and os.path.exists(name) else name
 
+        def in_a_file(function: str) -> str:
+            path, colon, name = function.rpartition(":")
+            return absolute(path) + colon + name
+
         stored = settings.to_json(self) | {"config": None, "out": None, "resume": False}
         del stored["given"]
         for data in stored["data"], *stored["data"]["sources"]:
             data |= {name: list(map(absolute, data[name])) for name in ("path", "eval_path") if name in data}
             data |= {"template": absolute(data["template"])} if "template" in data else {}
         stored["lora"]["init_from"] = absolute(self.lora.init_from)
-        path, colon, name = self.loss.rpartition(":")
+        stored["grpo"]["reward"] = list(map(in_a_file, self.grpo.reward))
         model = self.model if self.model in PRESETS else absolute(self.model)
-        return stored | {"model": model, "loss": absolute(path) + colon + name}
+        return stored | {"model": model, "loss": in_a_file(self.loss)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -252,6 +260,10 @@ class GenerateFlags(InferenceFlags):
     """0 is greedy. Above that, sample."""
     top_p: float = 1.0
     """Sample from the likeliest tokens that have this much probability together."""
+    top_k: int | None = None
+    """Sample from this many of the likeliest tokens."""
+    repetition_penalty: float = 1.0
+    """Above 1, tokens that the prompt or the answer has already become less likely."""
     seed: int = 0
     """For sampling."""
     compare: bool = False
@@ -264,6 +276,9 @@ class GenerateFlags(InferenceFlags):
         require_at_least(0, temperature=self.temperature)
         if not 0 < self.top_p <= 1 or (self.top_p != 1 and not self.temperature):
             raise UserError("--top-p must be above 0 and at most 1, and needs a --temperature above 0.")
+        if self.top_k is not None and (self.top_k < 1 or not self.temperature):
+            raise UserError("--top-k must be at least 1, and needs a --temperature above 0.")
+        require_positive(repetition_penalty=self.repetition_penalty)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,13 @@
 """`fnqlora generate`."""
 
+import dataclasses
 from typing import Any
 
 from fnqlora.cli import values
 from fnqlora.cli.flags import GenerateFlags
 from fnqlora.cli.startup import CONSOLE
-from fnqlora.core import keys
+from fnqlora.core import generation, keys
 from fnqlora.core.checks import check_length
-from fnqlora.core.generate import generate
 from fnqlora.data import prompts
 from fnqlora.errors import UserError
 from fnqlora.io.tokenizer import stop_tokens
@@ -23,12 +23,28 @@ def main(flags: GenerateFlags) -> None:
     check_length(trained.model, len(prompt), "Shorten --prompt.")
     model, base = trained.open_base()
     stop = stop_tokens(model, trained.tokenizer, trained.chat)
-    options: dict[str, Any] = {"max_new_tokens": flags.max_new_tokens, "stop": stop}
+    sampling = generation.Sampling(repetition_penalty=flags.repetition_penalty)
     if flags.temperature:
-        options |= {"key": keys.key(flags.seed), "temperature": flags.temperature, "top_p": flags.top_p}
+        drawn = {"temperature": flags.temperature, "top_k": flags.top_k, "top_p": flags.top_p}
+        sampling = dataclasses.replace(sampling, key=keys.key(flags.seed), **drawn)  # type: ignore[arg-type]
     for title, lora in [("Base", None), ("Adapter", trained.lora)] if flags.compare else [("", trained.lora)]:
-        (tokens,) = generate(model, base.read(CONSOLE), lora, [prompt], **options)
-        CONSOLE.show(*([f"--- {title}"] if title else []), answers.text(trained.tokenizer, tokens, stop))
+        weights, request = base.read(CONSOLE), (0, prompt, flags.max_new_tokens)
+        CONSOLE.write(title and f"--- {title}\n")
+        generation.decode(model, weights, lora, [request], sampling, stop, _streaming(trained.tokenizer, stop))
+
+
+def _streaming(tokenizer: Any, stop: list[int]) -> generation.Emit:
+    """Shows text once later tokens cannot change it. They may complete a character, or take a space away."""
+    shown, previous = "", ""
+
+    def show(index: int, tokens: list[int], finished: bool) -> None:
+        nonlocal shown, previous
+        text = answers.text(tokenizer, tokens, stop)
+        settled = text if finished else previous.rstrip("\ufffd") if text.startswith(previous) else ""
+        CONSOLE.write(settled[len(shown) :] + "\n" * finished)
+        shown, previous = max(shown, settled, key=len), text
+
+    return show
 
 
 def _user_turn(trained: Trained, text: str) -> str:
@@ -44,7 +60,8 @@ def _user_turn(trained: Trained, text: str) -> str:
 def _tokens(trained: Trained, text: str, system: str | None) -> list[int]:
     if trained.chat:
         system = trained.notes.get("system") if system is None else system
-        return prompts.of_chat(trained.tokenizer, system, text, "chat" in trained.notes, trained.notes.get("tools"))
+        as_trained = "chat" in trained.notes and not trained.notes.get("sampled")
+        return prompts.of_chat(trained.tokenizer, system, text, as_trained, trained.notes.get("tools"))
     if system:
         raise UserError("This adapter was trained without a chat template. Leave --system out.")
     return prompts.of_text(trained.tokenizer, text)

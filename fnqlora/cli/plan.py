@@ -29,11 +29,11 @@ def summarise(flags: PlanFlags) -> dict[str, Any]:
     dtype = load.choose_dtype("bfloat16" if assumed else flags.dtype, device, stored)
     model, _ = values.adapter(flags, load.as_stored(values.model(flags, stored, cpu, dtype)))
     objective = values.objective(flags)
-    pairs, config = objective.pairs, objective.constrain(flags)
-    data: Any = np.full(flags.batch_size, flags.data.max_length * (2 if pairs else 1))
+    data: Any = np.full(flags.batch_size, flags.data.max_length * (2 if objective.reads == "pairs" else 1))
     if flags.data.given:
-        data, _ = values.datasets(flags.data, values.model_tokenizer(flags), flags.seed, pairs, CONSOLE)
-    chosen = values.first_fitting(values.grids(flags.placement, flags.devices), model, data, config, ALONE, device)
+        data, _ = values.datasets(flags.data, values.model_tokenizer(flags), flags.seed, objective.reads, CONSOLE)
+    grids = values.grids(flags.placement, flags.devices)
+    chosen = values.first_fitting(grids, model, *objective.for_planning(data, flags), ALONE, device)
     for message in *load.idle_offload(chosen.model), *chosen.grid.idle:
         CONSOLE.warn(message)
 

@@ -10,7 +10,7 @@ from fnqlora.cli.flags import TrainFlags
 
 # A user's own text, which messages quote, comes first, so that it stays as it is.
 _SPAN = re.compile(r"""(?<!\w)'[^'\n]*'(?!\w)|(?<!\w)"[^"\n]*"(?!\w)|`([^`\n]+)`""")
-_OF_OTHER_COMMANDS = ("step", "devices", "samples", "max_new_tokens", "temperature")
+_OF_OTHER_COMMANDS = ("step", "devices", "samples", "max_new_tokens", "temperature", "repetition_penalty", "tokens")
 _FLAGS = {
     argument: f"--{name.replace('_', '-')}"
     for name in [*settings.flatten(settings.to_json(TrainFlags())), *_OF_OTHER_COMMANDS]

@@ -51,7 +51,7 @@ def main(flags: TrainFlags) -> None:
         inputs = prepare(flags, run, device, run.read())
         state = fit(flags, run, inputs)
         own_task = not (flags.data.given or flags.data.eval_path or flags.data.eval_fraction or flags.data.train_on_all)
-        if own_task and inputs.held_out and not flags.random_weights:
+        if own_task and inputs.held_out and not (flags.random_weights or inputs.held_out.holds_prompts):
             _show_answers(run, inputs.base, state.lora, inputs.held_out)
 
 
@@ -78,7 +78,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     units_of(model, options[-1])
 
     dataset, held_out = values.datasets(
-        flags.data, values.model_tokenizer(flags), flags.seed, objective.pairs, run.console
+        flags.data, values.model_tokenizer(flags), flags.seed, objective.reads, run.console
     )
     if not flags.data.given:
         run.console.say("No --data.path was given, so this run trains on a built-in task.")
@@ -86,6 +86,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     if run.ranks.size == 1 and (flags.placement.shard or flags.placement.replicate):
         run.console.warn("`shard` and `replicate` have no effect on one device. Start several ranks with torchrun.")
     check_length(model, dataset.longest)  # before the weights are downloaded
+    objective.check(model, dataset)
     if flags.lora.init_from:
         _compare_with_its_start(flags, Path(flags.lora.init_from), dataset, run)
     if flags.random_weights:
@@ -95,8 +96,8 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     options = [grid for grid in options if str(grid) == as_before] or options
     _, base = load.open_base(model, options[0], flags.random_weights, run.console.warn)
     if len(options) > 1:
-        fit_config = objective.constrain(values.fit_config(flags))
-        base.grid = values.first_fitting(options, base.model, dataset, fit_config, run.ranks, device).grid
+        planned = objective.for_planning(dataset, values.fit_config(flags))
+        base.grid = values.first_fitting(options, base.model, *planned, run.ranks, device).grid
     return Inputs(base, dataset, held_out, objective)
 
 

@@ -13,6 +13,7 @@ from fnqlora.cli import startup
 from fnqlora.cli.flags import DataFlags, InferenceFlags, RunFlags, TrainFlags
 from fnqlora.console import Console
 from fnqlora.data import loading, mixture
+from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
 from fnqlora.io import hub, load, tokenizer
 from fnqlora.io.adapter import adapter_folder, load_adapter
@@ -26,6 +27,7 @@ from fnqlora.runs.trained import Trained, open_run
 from fnqlora.sharding.spec import Grid, Placement
 from fnqlora.train import objectives, planning
 from fnqlora.train.config import FitConfig
+from fnqlora.train.grpo import grpo
 
 _DEMO_STEPS = 30
 
@@ -81,6 +83,9 @@ def objective(flags: TrainFlags, start: TensorDict | None = None) -> objectives.
     path, _, name = flags.loss.rpartition(":")
     if path:
         return objectives.of_file(Path(path).expanduser(), name)
+    if name == "grpo":
+        options = settings.fields_of(flags.grpo, flags.grpo)
+        return grpo(*options.pop("reward"), **options)
     return {"sft": objectives.sft(), "dpo": objectives.dpo(flags.dpo_beta, start)}[name]
 
 
@@ -105,10 +110,10 @@ def model_tokenizer(flags: TrainFlags) -> Any:
 
 
 def datasets(
-    flags: DataFlags, tokenizer: Any, seed: int, pairs: bool | None, console: Console
+    flags: DataFlags, tokenizer: Any, seed: int, kind: Kind | None, console: Console
 ) -> tuple[data.Dataset, data.Dataset | None]:
     """The training set and the held-out set."""
-    options: dict[str, Any] = {"preference": pairs, "progress": not console.quiet}
+    options: dict[str, Any] = {"kind": kind, "progress": not console.quiet}
     common = data.DataConfig(**settings.fields_of(flags, data.DataConfig))
     if not flags.sources:
         return loading.prepare(common, tokenizer, seed=seed, **options)
@@ -116,7 +121,7 @@ def datasets(
     sources, held_out = zip(
         *(loading.prepare(config, tokenizer, seed=seed, **options) for config in configs), strict=True
     )
-    shared = data.load(flags.eval_path, tokenizer, common.of_the_rows, **options) if flags.eval_path else None
+    shared = loading.read(flags.eval_path, tokenizer, common.of_the_rows, **options) if flags.eval_path else None
     return mixture.mix(sources, weights, [part for part in (*held_out, shared) if part], seed)
 
 

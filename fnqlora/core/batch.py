@@ -97,14 +97,14 @@ def pack(
         share_prefixes: computes a beginning that several examples have in common only once.
         extras: by name, a number for each example. A loss reads them from `batch.extras`.
     """
-    examples = [_integers(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
+    examples = [integers(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
     if not examples:
         raise UserError("There is nothing to pack. Pass at least one sequence of token ids.")
     for name, values in ("masks", masks), ("ids", ids), ("groups", groups):
         if values is not None and len(values) != len(examples):
             raise UserError(f"There are {len(values)} {name} for {len(examples)} sequences. Pass one each.")
     names, labels = (
-        np.arange(len(examples)) if values is None else _integers(values, name)
+        np.arange(len(examples)) if values is None else integers(values, name)
         for name, values in (("ids", ids), ("groups", groups))
     )
     targets = [_targets(e, None if masks is None else masks[i], i) for i, e in enumerate(examples)]
@@ -170,7 +170,7 @@ def _array(values: Any) -> np.ndarray:
     return values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
 
 
-def _integers(values: Any, name: str) -> np.ndarray:
+def integers(values: Any, name: str) -> np.ndarray:
     array = _array(values)
     if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu" or array.min() < 0:
         raise UserError(f"{name} must be a non-empty list of integers from 0 up, found {values!r:.80}.")

@@ -1,5 +1,7 @@
 """Losses. One for `train_step` returns `(total, weight, aux)`, sums that add up over any division."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -53,3 +55,39 @@ def dpo_loss(beta: float = 0.1, reference: TensorDict | None = None) -> LossFn:
         return -torch.nn.functional.logsigmoid(margins).sum(), torch.tensor(float(len(margins))), aux
 
     return loss_fn
+
+
+def grpo_loss(beta: float, temperature: float, reference: TensorDict | None) -> LossFn:
+    """Group relative policy optimisation on samples of the adapter as it is, as TRL computes it. For each target:
+
+        ratio * (beta * (p_ref / p - log(p_ref / p) - 1) - advantage)
+
+    The ratio is 1, with the gradient of log p. `batch.extras["advantage"]` is by example. With `beta`, `aux` has `kl`.
+    """
+
+    def loss_fn(model: Model, base: Any, lora: TensorDict, batch: Batch, key: Tensor | None) -> Totals:
+        model = _at_temperature(model, temperature)
+        if beta:
+            with torch.no_grad():
+                before = token_logprobs(model, base, reference, batch)
+        logprobs = token_logprobs(model, base, lora, batch, key)
+        ratios = (logprobs - logprobs.detach()).exp() * batch.target_weights.to(model.device)
+        advantages = batch.extras["advantage"].to(model.device)
+        total, weight = -(advantages * sum_by_example(batch, ratios)).sum(), batch.target_weights.sum()
+        if not beta:
+            return total, weight, {}
+        kl = (((before - logprobs).exp() - (before - logprobs) - 1) * ratios).sum()
+        return total + beta * kl, weight, {"kl": kl.detach()}
+
+    return loss_fn
+
+
+@functools.lru_cache(maxsize=1)  # A model works out much about itself, once.
+def _at_temperature(model: Model, temperature: float) -> Model:
+    """Dividing `cap * tanh(scale * x / cap)` by the temperature divides both the scale and the cap."""
+    if temperature == 1:
+        return model
+    scale, cap = model.skeleton.logit_scale / temperature, model.skeleton.logit_softcap / temperature
+    return dataclasses.replace(
+        model, skeleton=dataclasses.replace(model.skeleton, logit_scale=scale, logit_softcap=cap)
+    )

@@ -9,20 +9,39 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 from fnqlora import checksums
-from fnqlora.data.dataset import Dataset, Example, Store
+from fnqlora.data.dataset import Dataset, Example, PromptRow, Store
 from fnqlora.data.stats import Stats, Tally
 from fnqlora.errors import UserError
 
 ARRAYS = {"ids": "<i4", "mask": "?", "index": "<i8"}
 _USUAL_GIB = 20
 
-Entry = tuple[Sequence[Example], Sequence[float]]  # an item, and its value in each extra column
+
+class Entry(NamedTuple):
+    item: Sequence[Example]
+    extras: Sequence[float]
+    row: PromptRow | None = None
+
+
+class Form(NamedTuple):
+    """What all entries have."""
+
+    group: int  # the number of examples in an item
+    extras: Sequence[str]  # the names of the further columns
+    rows: bool = False
+
+    @property
+    def arrays(self) -> dict[str, str]:
+        rows = {"rows": "u1", "row_ends": "<i8"} if self.rows else {}
+        return ARRAYS | ({"extras": "<f4"} if self.extras else {}) | rows
+
+
 Write = Callable[[Iterable[Entry]], None]
 # Passes the items to its argument, then returns the template's source and the stats.
 Build = Callable[[Write], tuple[str | None, Stats]]
@@ -39,25 +58,24 @@ def key(*parts: Any) -> str:
     return checksums.of_json([code, *parts])[:32]
 
 
-def in_memory(build: Build, group: int, extras: Sequence[str]) -> Dataset:
-    """`group` is the number of examples in an item, and `extras` are the names of its further columns."""
-    files = {name: BytesIO() for name in _arrays(extras)}
+def in_memory(build: Build, form: Form) -> Dataset:
+    files = {name: BytesIO() for name in form.arrays}
     template, stats = build(_writer(files))
-    arrays = [np.frombuffer(files[name].getvalue(), dtype) for name, dtype in _arrays(extras).items()]
+    arrays = [np.frombuffer(files[name].getvalue(), dtype) for name, dtype in form.arrays.items()]
     digests = [checksums.of_bytes([file.getvalue()]) for file in files.values()]
-    return _dataset(arrays, digests, group, extras, template, stats)
+    return _dataset(arrays, digests, form, template, stats)
 
 
-def cached(name: str, build: Build, group: int, extras: Sequence[str]) -> Dataset:
+def cached(name: str, build: Build, form: Form) -> Dataset:
     """The entry `name`, built first if it is absent, half-written or damaged."""
     folder, limit = root() / name, _limit()
     try:
-        if (found := _open(folder, group, extras)) is None:
+        if (found := _open(folder, form)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                if (found := _open(folder, group, extras)) is None:
-                    _create(folder, build, extras)
-                    found = _open(folder, group, extras)
+                if (found := _open(folder, form)) is None:
+                    _create(folder, build, form)
+                    found = _open(folder, form)
         if found is None:
             raise OSError("what was written did not read back")
         with suppress(OSError):  # A cache that is read-only still serves.
@@ -89,14 +107,10 @@ def _evict(in_use: Path, limit: float) -> None:
                 total -= sizes[entry]
 
 
-def _arrays(extras: Sequence[str]) -> dict[str, str]:
-    return ARRAYS | {"extras": "<f4"} if extras else ARRAYS
-
-
 def _writer(files: Mapping[str, IO[bytes]]) -> Write:
     def write(entries: Iterable[Entry]) -> None:
         start = files["mask"].tell()
-        for item, values in entries:
+        for item, values, row in entries:
             for ids, mask in item:
                 files["ids"].write(ids.astype(ARRAYS["ids"]).tobytes())
                 files["mask"].write(mask.tobytes())
@@ -104,16 +118,19 @@ def _writer(files: Mapping[str, IO[bytes]]) -> Write:
                 start += len(mask)
             if values:
                 files["extras"].write(struct.pack(f"<{len(values)}f", *values))
+            if row:
+                files["rows"].write(row.to_bytes())
+                files["row_ends"].write(struct.pack("<q", files["rows"].tell()))
 
     return write
 
 
-def _create(folder: Path, build: Build, extras: Sequence[str]) -> None:
+def _create(folder: Path, build: Build, form: Form) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # New files: another process may have the old ones mapped.
     folder.mkdir()
     try:
         with ExitStack() as stack:
-            files = {name: stack.enter_context((folder / name).open("wb")) for name in _arrays(extras)}
+            files = {name: stack.enter_context((folder / name).open("wb")) for name in form.arrays}
             template, stats = build(_writer(files))
         digests = [checksums.of_file(folder / name) for name in files]
         record = {"digests": digests, "template": template, "stats": asdict(stats)}
@@ -123,27 +140,28 @@ def _create(folder: Path, build: Build, extras: Sequence[str]) -> None:
         raise
 
 
-def _open(folder: Path, group: int, extras: Sequence[str]) -> Dataset | None:
+def _open(folder: Path, form: Form) -> Dataset | None:
     try:
         digest, record = json.loads((folder / "entry.json").read_text())
-        digests = [checksums.of_file(folder / name) for name in _arrays(extras)]
+        digests = [checksums.of_file(folder / name) for name in form.arrays]
         if digest != checksums.of_json(record) or record["digests"] != digests:
             return None
-        arrays = [np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _arrays(extras).items()]
+        arrays = [np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in form.arrays.items()]
     except (OSError, ValueError, TypeError):
         return None
     fields = {
         name: {reason: Tally(*tally) for reason, tally in value.items()} if isinstance(value, dict) else value
         for name, value in record["stats"].items()
     }
-    return _dataset(arrays, digests, group, extras, record["template"], Stats(**fields))  # type: ignore
+    return _dataset(arrays, digests, form, record["template"], Stats(**fields))  # type: ignore
 
 
 def _dataset(
-    arrays: Sequence[np.ndarray], digests: list[str], group: int, extras: Sequence[str], template: str | None,
+    arrays: Sequence[np.ndarray], digests: list[str], form: Form, template: str | None,
     stats: Stats,
 ) -> Dataset:  # fmt: skip
-    ids, mask, index, *values = arrays
-    columns = {name: values[0][i :: len(extras)] for i, name in enumerate(extras)}
-    store = Store(ids, mask, index.reshape(-1, group, 3), checksums.of_json([digests, group, *extras]), columns)
+    ids, mask, index, *more = arrays
+    columns = {name: more[0][i :: len(form.extras)] for i, name in enumerate(form.extras)}
+    digest, rows = checksums.of_json([digests, form.group, *form.extras]), (more[-2], more[-1]) if form.rows else None
+    store = Store(ids, mask, index.reshape(-1, form.group, 3), digest, columns, rows, tuple(stats.sources))
     return Dataset(store, np.arange(len(store.index)), template, stats)

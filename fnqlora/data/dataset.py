@@ -1,5 +1,6 @@
 """Tokenised examples, stored end to end."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,6 +17,22 @@ class Example(NamedTuple):
     mask: np.ndarray  # True where the token is a target, which the first never is
 
 
+class PromptRow(NamedTuple):
+    """What is kept of a row beside its prompt's tokens, for rewards."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
+    as_messages: bool  # whether the row had its prompt so, and not as text
+    reference: str | None
+    columns: dict[str, Any]
+    source: int  # an index into `Store.sources`
+    place: str
+
+    def to_bytes(self) -> bytes:
+        """What JSON has no type for becomes a list or text."""
+        return json.dumps(self, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)).encode()
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     """The arrays behind a dataset and all its views."""
@@ -25,11 +42,16 @@ class Store:
     index: np.ndarray  # (items, sequences of an item, 3): start, length, number of targets
     digest: str
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # (items,) float32, by column
+    rows: tuple[np.ndarray, np.ndarray] | None = None  # of prompts: each `PromptRow`'s bytes, and where they end
+    sources: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """A sequence of items. An item is the examples that stay together: one, or a preference pair."""
+    """A sequence of items. An item is the examples that stay together: one, or a preference pair.
+
+    In a dataset of prompts it is one example without targets.
+    """
 
     store: Store
     positions: np.ndarray  # of this view's items in the store
@@ -75,6 +97,23 @@ class Dataset:
     @property
     def holds_pairs(self) -> bool:
         return self.store.index.shape[1] == 2
+
+    @property
+    def holds_prompts(self) -> bool:
+        return self.store.rows is not None
+
+    def row(self, item: int) -> PromptRow:
+        """Of a dataset of prompts."""
+        assert self.store.rows is not None
+        (text, ends), position = self.store.rows, self.positions[item]
+        return PromptRow(*json.loads(text[ends[position - 1] if position else 0 : ends[position]].tobytes()))
+
+    def conversations(self) -> list[dict[str, Any]]:
+        """Of a dataset of prompts: those that have a reference, as rows that end in it."""
+        rows = (row for row in map(self.row, range(len(self))) if row.reference)
+        return [
+            {"messages": [*r.messages, {"role": "assistant", "content": r.reference}], "tools": r.tools} for r in rows
+        ]
 
     @property
     def fingerprint(self) -> str:

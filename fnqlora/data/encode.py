@@ -13,10 +13,10 @@ import numpy as np
 from fnqlora.data import records
 from fnqlora.data.cache import Entry
 from fnqlora.data.config import DataConfig
-from fnqlora.data.dataset import Example
+from fnqlora.data.dataset import Example, PromptRow
 from fnqlora.data.messages import Chat
 from fnqlora.data.rows import BadRow, Passage
-from fnqlora.data.shapes import Pair, Record, Tokens
+from fnqlora.data.shapes import Kind, Pair, Prompt, Record, Tokens
 from fnqlora.data.sources import Source
 from fnqlora.data.spans import Rendered, SpanFinder
 from fnqlora.data.stats import Stats, Where, count
@@ -27,15 +27,15 @@ BATCH_ROWS, BATCH_CHARACTERS = 512, 1 << 19
 _MOST_NAMED = 50  # unused fields, whose names may be data themselves
 
 Item = tuple[Example, ...]
-Pending = tuple[Where, Record, list[float], list[Rendered]]  # with the row's extras
+Pending = tuple[Where, records.Read, list[Rendered]]
 
 
 class Encoder:
     """One pass over the sources. `stats` and `template_source` are complete when `items` is exhausted."""
 
-    def __init__(self, template: Template, config: DataConfig, preference: bool) -> None:
+    def __init__(self, template: Template, config: DataConfig, kind: Kind) -> None:
         self.template, self.vocabulary, self.config = template, template.vocabulary, config
-        self.preference = preference
+        self.kind = kind
         self.stats = Stats()
         self.template_source: str | None = None
         self._skipped = ""  # the reason under which bad rows are counted
@@ -54,7 +54,7 @@ class Encoder:
         for index, source in enumerate(sources):
             for pending in self._read(index, source):
                 batch.append(pending)
-                _, record, _, rendered = pending
+                _, (_, record, *_), rendered = pending
                 size += len(record.ids) if isinstance(record, Tokens) else sum(len(r.text) for r in rendered)
                 if len(batch) >= BATCH_ROWS or size >= BATCH_CHARACTERS:
                     yield from self._tokenise(batch)
@@ -70,7 +70,7 @@ class Encoder:
             count(self.stats.file_notes, text, Where(index, ""))
 
         where = None
-        for place, row in records.read(source, self.config, self.preference, note):
+        for place, row in records.read(source, self.config, self.kind, note):
             where = Where(index, place)
             self.stats.rows += 1
             try:
@@ -83,7 +83,7 @@ class Encoder:
                 if reason := _nothing_to_learn(row.record):
                     count(self.stats.dropped, reason, where)
                 else:
-                    yield where, row.record, row.extras, self._render(row.record, where)
+                    yield where, row, self._render(row.record, where)
             except BadRow as fault:
                 if not self.config.skip_bad_rows:
                     hint = " (`skip_bad_rows` skips and counts such rows.)" if self.stats.rows > 1 else ""
@@ -109,7 +109,7 @@ class Encoder:
             rendered, texts = [Rendered(record.text.rstrip() if ended else record.text, [], [])], [record.text]
         else:
             chats = _chats(record)
-            rendered = [self._render_chat(chat) for chat in chats]
+            rendered = [self._render_chat(chat, isinstance(record, Prompt)) for chat in chats]
             texts = [text for chat in chats for text in _texts(chat)]
         notes = {note: None for each in rendered for note in each.notes}
         if any(map(self.vocabulary.control.search, texts)):
@@ -118,11 +118,14 @@ class Encoder:
             count(self.stats.noted, note, where)
         return rendered
 
-    def _render_chat(self, chat: Chat) -> Rendered:
+    def _render_chat(self, chat: Chat, as_prompt: bool) -> Rendered:
         first = chat.turns[0].message
         tools = json.dumps(chat.tools, default=str) if chat.tools else ""
         self.stats.meet(first["content"] if first["role"] == "system" else "", tools)
         chat = chat._replace(turns=[self._find_spans.without_its_end(turn) for turn in chat.turns])
+        if as_prompt:
+            messages = [turn.message for turn in chat.turns]
+            return Rendered(self._find_spans.template.render(messages, chat.tools, prompt=True), [], [])
         rendered = self._find_spans(chat)
         if not self.config.train_on_all:
             return rendered
@@ -133,9 +136,17 @@ class Encoder:
 
     def _tokenise(self, batch: list[Pending]) -> Iterator[Entry]:
         encodings = iter(self.vocabulary.encode([each.text for *_, rendered in batch for each in rendered]))
-        for where, record, extras, rendered in batch:
+        for where, (_, record, extras, _, columns), rendered in batch:
             if isinstance(record, Passage):
-                yield from ((window, extras) for window in self._windows(next(encodings).ids, record.last))
+                yield from (Entry(window, extras) for window in self._windows(next(encodings).ids, record.last))
+                continue
+            if isinstance(record, Prompt):
+                example = self._masked(next(encodings), rendered[0])
+                if len(example.mask) > self.config.max_length:  # Cut short, it would ask something else.
+                    count(self.stats.dropped, f"over `max_length={self.config.max_length}`", where)
+                else:
+                    turns, tools = [turn.message for turn in record.chat.turns], record.chat.tools
+                    yield Entry((example,), extras, PromptRow(turns, tools, *record[1:], columns, *where))
                 continue
             if isinstance(record, Tokens):
                 mask = np.array(record.mask, bool) | self.config.train_on_all
@@ -143,7 +154,7 @@ class Encoder:
             else:
                 examples = [self._masked(next(encodings), each) for each in rendered]
             if item := self._fit(examples, where):
-                yield item, extras
+                yield Entry(item, extras)
 
     def _masked(self, encoding: Any, rendered: Rendered) -> Example:
         """A token is a target when it overlaps a span."""
@@ -198,8 +209,8 @@ class Encoder:
         self._document = [] if last else [tokens[start] if bos is None else bos, *tokens[start + 1 :]]
 
 
-def _chats(record: Chat | Pair) -> list[Chat]:
-    return list(record) if isinstance(record, Pair) else [record]
+def _chats(record: Chat | Pair | Prompt) -> list[Chat]:
+    return list(record) if isinstance(record, Pair) else [record.chat if isinstance(record, Prompt) else record]
 
 
 def _texts(chat: Chat) -> Iterator[str]:
@@ -216,7 +227,7 @@ def _nothing_to_learn(record: Record) -> str | None:
         return None if record.text.strip() else "empty text"
     for chat in _chats(record):
         if not chat.turns:
-            return "no target"
+            return "no prompt" if isinstance(record, Prompt) else "no target"
         for message, _, _ in chat.turns:
             if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
                 return "an empty assistant turn"

@@ -15,6 +15,7 @@ from fnqlora.data.dataset import Dataset
 from fnqlora.data.encode import Encoder
 from fnqlora.data.report import tallies
 from fnqlora.data.rows import BadRow
+from fnqlora.data.shapes import Kind
 from fnqlora.data.stats import Stats
 from fnqlora.data.vocabulary import Vocabulary
 from fnqlora.errors import UserError, warn
@@ -28,11 +29,13 @@ def load(
     config: DataConfig = DataConfig(),  # noqa: B008 (frozen)
     *,
     preference: bool | None = False,
+    prompts: bool = False,
     progress: bool = False,
 ) -> Dataset:
     """Reads and tokenises a path, several paths, a list of dicts or a `datasets.Dataset`. Files are cached.
 
     With `preference`, rows are prompt/chosen/rejected and each item is a pair. None leaves that to the columns.
+    With `prompts`, for `fq.grpo`, a row needs only a prompt, and its columns are kept for the rewards.
     The paths and the held-out share in `config` belong to the command line, and play no part here.
 
     >>> data = load([{"question": "2 + 2?", "answer": "4"}], tokenizer)
@@ -42,11 +45,19 @@ def load(
     """
     if config.eval_path or config.eval_fraction:
         warn("`eval_path` and `eval_fraction` have no effect on fq.data.load. Load a held-out set of its own.")
+    if prompts and preference:
+        raise UserError("Pass `prompts` or `preference`, not both.")
+    kind: Kind | None = "prompts" if prompts else None if preference is None else "pairs" if preference else "examples"
+    return read(source, tokenizer, config, kind, progress)
+
+
+def read(source: Any, tokenizer: Any, config: DataConfig, kind: Kind | None, progress: bool = False) -> Dataset:
+    """A `kind` of None leaves it to the columns whether the rows are pairs."""
     found = sources.resolve(source)
     vocabulary = Vocabulary(tokenizer)
     chosen = template.find(config.template, tokenizer, vocabulary)
-    preference = records.holds_pairs(found[0], config) if preference is None else preference
-    encoder = Encoder(chosen, config, preference)
+    kind = kind or records.kind_of(found[0], config)
+    encoder = Encoder(chosen, config, kind)
 
     def build(write: cache.Write) -> tuple[str | None, Stats]:
         items = _at_least_one(encoder.items(found), encoder.stats)
@@ -56,37 +67,37 @@ def load(
                 advance(len(some))
         return encoder.template_source, encoder.stats
 
-    group = 2 if preference else 1
+    form = cache.Form(2 if kind == "pairs" else 1, config.extras, kind == "prompts")
     digests = [each.digest and each.digest() for each in found]
     reading = config.of_the_rows
     if None in digests:
-        dataset = cache.in_memory(build, group, config.extras)
+        dataset = cache.in_memory(build, form)
     else:
         libraries = version("transformers"), version("tokenizers")
-        name = cache.key(digests, vocabulary.digest(), chosen.source, asdict(reading), preference, libraries)
-        dataset = _renamed(cache.cached(name, build, group, config.extras), [each.name for each in found])
+        name = cache.key(digests, vocabulary.digest(), chosen.source, asdict(reading), kind, libraries)
+        dataset = _renamed(cache.cached(name, build, form), [each.name for each in found])
     return replace(dataset, tokenizer=tokenizer, config=reading)
 
 
 def prepare(
-    config: DataConfig, tokenizer: Any, *, seed: int, preference: bool | None = False, progress: bool = False
+    config: DataConfig, tokenizer: Any, *, seed: int, kind: Kind | None = "examples", progress: bool = False
 ) -> tuple[Dataset, Dataset | None]:
     """The training set and the held-out set that `config` names."""
 
-    def read(source: Any) -> Dataset:
-        return load(source, tokenizer, config.of_the_rows, preference=preference, progress=progress)
+    def own(source: Any) -> Dataset:
+        return read(source, tokenizer, config.of_the_rows, kind, progress)
 
     if config.path:
-        train, held_out = read(config.path), None
-    elif preference:
+        train, held_out = own(config.path), None
+    elif kind == "pairs":
         raise UserError("`preference=True` needs `path`, with the columns 'prompt', 'chosen' and 'rejected'.")
     elif config.prompt is not None or config.shape != "auto":
         raise UserError("`prompt` and `shape` describe the columns of a file. Pass `path`.")
     else:
-        train, held_out = (_renamed(load(rows, tokenizer, config.of_the_rows), [task.NAME]) for rows in task.generate())
+        train, held_out = (_renamed(own(rows), [task.NAME]) for rows in task.generate())
 
     if config.eval_path:
-        return train, read(config.eval_path)
+        return train, own(config.eval_path)
     if not config.eval_fraction:
         return train, held_out
     size = max(1, round(config.eval_fraction * len(train)))
@@ -98,7 +109,8 @@ def prepare(
 
 
 def _renamed(dataset: Dataset, names: list[str]) -> Dataset:
-    return replace(dataset, stats=replace(dataset.stats, sources=names))
+    store = replace(dataset.store, sources=tuple(names))
+    return replace(dataset, store=store, stats=replace(dataset.stats, sources=names))
 
 
 def _at_least_one(items: Iterator[cache.Entry], stats: Stats) -> Iterator[cache.Entry]:
@@ -113,13 +125,12 @@ def _at_least_one(items: Iterator[cache.Entry], stats: Stats) -> Iterator[cache.
     yield from items
 
 
-def check_first_rows(config: DataConfig, preference: bool | None) -> None:
+def check_first_rows(config: DataConfig, kind: Kind | None) -> None:
     """Finds a missing file or column at once, without a tokenizer. A hub dataset has to be downloaded first."""
     for paths in filter(None, (config.path, config.eval_path)):
         found = [each for name in paths if sources.is_local(name) for each in sources.resolve(name)]
-        pairs = bool(found) and records.holds_pairs(found[0], config) if preference is None else preference
         for source in found[:_FILES_CHECKED]:
-            rows = records.read(source, config, pairs, lambda note: None)
+            rows = records.read(source, config, kind or records.kind_of(found[0], config), lambda note: None)
             first = list(itertools.islice(rows, _ROWS_CHECKED if config.skip_bad_rows else 1))
             excused = config.skip_bad_rows and (len(found) > 1 or len(first) == _ROWS_CHECKED)
             if first and all(isinstance(row, BadRow) for _, row in first) and not excused:

@@ -1,6 +1,6 @@
 """Several datasets as one, each as often as its weight says."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -45,10 +45,21 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
             raise UserError(f"{names} cannot be mixed. All sources or none must hold pairs, with the same `extras`.")
 
     def build(write: cache.Write) -> tuple[str | None, Stats]:
+        before = 0  # sources
         for part in parts:
-            columns = list(part.extras.values())
-            write((item, [column[i] for column in columns]) for i, item in enumerate(part))
+            write(_entries(part, before))
+            before += len(part.store.sources)
         return next(iter(templates), None), Stats()
 
-    name = cache.key([(part.fingerprint, part.template) for part in parts])
-    return replace(cache.cached(name, build, len(first[0]), tuple(first.extras)), tokenizer=first.tokenizer)
+    name = cache.key([(part.fingerprint, part.template, len(part.store.sources)) for part in parts])
+    whole = cache.cached(name, build, cache.Form(len(first[0]), tuple(first.extras), first.holds_prompts))
+    sources = tuple(source for part in parts for source in part.store.sources)
+    return replace(whole, store=replace(whole.store, sources=sources), tokenizer=first.tokenizer)
+
+
+def _entries(part: Dataset, sources_before: int) -> Iterator[cache.Entry]:
+    columns = list(part.extras.values())
+    for i, item in enumerate(part):
+        row = part.row(i) if part.holds_prompts else None
+        row = row and row._replace(source=sources_before + row.source)
+        yield cache.Entry(item, [column[i] for column in columns], row)

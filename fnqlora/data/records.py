@@ -17,35 +17,43 @@ class Read(NamedTuple):
     record: shapes.Record
     extras: list[float]
     unused: list[str]  # the names of fields
+    columns: dict[str, Any]  # all of them, beside a prompt
 
 
 def read(
-    source: Source, config: DataConfig, preference: bool, note: Callable[[str], None]
+    source: Source, config: DataConfig, kind: shapes.Kind, note: Callable[[str], None]
 ) -> Iterator[tuple[str, Read | BadRow]]:
     """Each row with its place. The first that has a shape gives it to the rest."""
-    candidates, shape = shapes.candidates(config, preference), None
+    candidates, shape = shapes.candidates(config, kind), None
     for place, value in source.read(Request([each.needs for each in candidates], config.encoding, note)):
         try:
             if isinstance(value, BadRow):
                 raise value
             row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value)
+            if kind == "prompts":
+                shape = shape or shapes.first_fitting(row, candidates)
             shape = shape or shapes.recognise(row, candidates, config.extras)
             record = shape.read(row)
             record = value if isinstance(value, Passage) and shape.name == "text" else record
             extras = [as_number(row.require(fold(name)), name) for name in config.extras]
             _check_flags(record, config)
-            yield place, Read(shape.name, record, extras, unread.names(row, shape.name in ("table", "text")))
+            unused, columns = unread.names(row, kind == "prompts" or shape.name in ("table", "text")), {}
+            if kind == "prompts":
+                unused, columns = [], {str(name): row.get(fold(name)) for name in getattr(value, "keys", tuple)()}
+            yield place, Read(shape.name, record, extras, unused, columns)
         except BadRow as fault:
             yield place, fault
 
 
-def holds_pairs(source: Source, config: DataConfig) -> bool:
+def kind_of(source: Source, config: DataConfig) -> shapes.Kind:
+    """Pairs, if its columns and the settings allow."""
     if config.completion is not None or config.shape != "auto" or config.train_on_all:
-        return False
+        return "examples"
     headers = [("chosen", "rejected"), *(shape.needs for shape in shapes.SHAPES)]
     rows = (row for _, row in islice(source.read(Request(headers, config.encoding, lambda note: None)), 10))
     first: Any = next((row for row in rows if isinstance(row, Mapping)), {})
-    return {"chosen", "rejected"} <= {fold(name) for name, value in first.items() if not is_null(value)}
+    filled = {fold(name) for name, value in first.items() if not is_null(value)}
+    return "pairs" if {"chosen", "rejected"} <= filled else "examples"
 
 
 def _check_flags(record: shapes.Record, config: DataConfig) -> None:

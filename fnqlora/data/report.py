@@ -9,6 +9,8 @@ def counted(number: int, noun: str) -> str:
 
 
 def size(dataset: Dataset) -> str:
+    if dataset.holds_prompts:
+        return f"{counted(len(dataset), 'prompt')}, {counted(int(dataset.lengths.sum()), 'token')}"
     noun = "pair" if dataset.holds_pairs else "example"
     tokens, targets = int(dataset.lengths.sum()), int(dataset.target_counts.sum())
     return f"{counted(len(dataset), noun)}, {counted(tokens, 'token')}, {counted(targets, 'target')}"

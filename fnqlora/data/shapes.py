@@ -1,10 +1,11 @@
 """Recognises a shape from a file's columns, and reads each row as that shape."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fnqlora.data.config import DataConfig
 from fnqlora.data.messages import Chat, Turn, as_context, read_history, read_tools, read_turns, turn
@@ -22,7 +23,16 @@ class Tokens(NamedTuple):
     mask: list[bool]
 
 
-Record = Chat | Pair | Passage | Tokens
+class Prompt(NamedTuple):
+    """What a reply is to be sampled for."""
+
+    chat: Chat
+    as_messages: bool  # whether the row has it so, and not as text
+    reference: str | None  # the row's own reply
+
+
+Record = Chat | Pair | Passage | Tokens | Prompt
+Kind = Literal["examples", "pairs", "prompts"]  # what rows are read as
 
 
 class Shape(NamedTuple):
@@ -40,17 +50,18 @@ METADATA = re.compile(
 _MESSAGES_AS_TEXT = re.compile(r'(?s)\[\s*\{\s*"(role|from|content|value)"(?=.*"(user|human|assistant|gpt)").*\}\s*\]')
 _ASKS = ("text", "prompt", "question", "instruction", "query", "problem", "input")
 _ANSWERS = ("completion", "answer", "response", "output", "solution", "reply", "target")
+REFERENCES = ("reference", "ground_truth", "answer", "solution", "completion", "output", "response", "target")
 PLACEHOLDER = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}')
 
 
 def _turns(row: Fields, name: str, role: str) -> list[Turn]:
     """A column that holds either messages or the text of one turn."""
-    value = row.require(name)
+    return read_turns(row, name) if _holds_messages(row.require(name)) else [turn(role, row.text(name))]
+
+
+def _holds_messages(value: object) -> bool:
     one_message = isinstance(value, Mapping) and not {"role", "from"}.isdisjoint(map(fold, value))
-    in_a_cell = isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value)
-    if is_list(value) or one_message or in_a_cell:
-        return read_turns(row, name)
-    return [turn(role, row.text(name))]
+    return is_list(value) or one_message or bool(isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value))
 
 
 def _chat(row: Fields, turns: list[Turn]) -> Chat:
@@ -180,17 +191,63 @@ SHAPES = [
 ]
 
 
+def _prompt(name: str, row: Fields) -> Prompt:
+    """A conversation's last reply is its reference, and no part of the prompt."""
+    if name == "instruction":
+        turns, as_messages = _instruction(row), False
+    else:
+        turns = read_turns(row, name) if name in ("messages", "conversations") else _turns(row, name, "user")
+        as_messages = _holds_messages(row.values[name])
+    reference = None
+    while turns and turns[-1].message["role"] == "assistant":
+        reference = reference or turns[-1].message["content"]
+        turns = turns[:-1]
+    return Prompt(_chat(row, as_context(turns)), as_messages, reference or _reference(row))
+
+
+def _filled_prompt(prompt: str, completion: str | None, row: Fields) -> Prompt:
+    reference = _reference(row) if completion is None else fill(completion, row)
+    return Prompt(Chat([turn("user", fill(prompt, row))]), False, reference)
+
+
+def _reference(row: Fields) -> str | None:
+    """A column that is neither text nor a reply is left to the user's own rewards."""
+    for name in (name for name in REFERENCES if name in row):
+        with contextlib.suppress(BadRow, IndexError):
+            return _turns(row, name, "assistant")[-1].message["content"]
+    return None
+
+
+PROMPT_SHAPES = [  # The first that fits is taken, since the other columns are for the rewards.
+    Shape(shape, (column,), partial(_prompt, column))
+    for column, shape in {
+        "prompt": "prompt-completion",
+        "messages": "messages",
+        "conversations": "sharegpt",
+        "question": "question-answer",
+        "problem": "question-answer",
+        "instruction": "alpaca",
+    }.items()
+]
+
+
 def placeholders(template: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(fold(name) for name in PLACEHOLDER.findall(template or "") if name))
 
 
-def candidates(config: DataConfig, preference: bool) -> list[Shape]:
+def candidates(config: DataConfig, kind: Kind) -> list[Shape]:
     """The shapes that the settings allow."""
     for name, template in (("prompt", config.prompt), ("completion", config.completion)):
         if template is not None and not placeholders(template):
             raise UserError(f'`{name}` {template!r} names no column. Put one in braces, as in "{{text}}".')
     named = tuple(dict.fromkeys(placeholders(config.prompt) + placeholders(config.completion)))
-    if preference:
+    if kind == "prompts":
+        if config.train_on_all or config.shape in ("text", "token-ids"):
+            raise UserError("Only prompts are read, so `train_on_all` and that `shape` do not apply. Leave them out.")
+        if config.prompt is not None:
+            return [Shape("table", named, partial(_filled_prompt, config.prompt, config.completion))]
+        return [shape for shape in PROMPT_SHAPES if config.shape in ("auto", shape.name)]
+    if kind == "pairs":
         if config.completion is not None or config.shape != "auto" or config.train_on_all:
             others = "`completion`, `shape` or `train_on_all`"
             raise UserError(f"Preference data is read from the columns 'chosen' and 'rejected'. Do not pass {others}.")
@@ -209,6 +266,20 @@ def recognise(row: Fields, shapes: list[Shape], extras: Collection[str]) -> Shap
     filled = [name for name in present if name in row]
     enough = any(set(shape.needs) <= set(filled) for shape in shapes)
     return _recognise(filled if enough else present, shapes)
+
+
+def first_fitting(row: Fields, shapes: list[Shape]) -> Shape:
+    """For prompts."""
+    if len(shapes) == 1:
+        return _recognise(row.values, shapes)
+    if shape := next((shape for shape in shapes if shape.needs[0] in row), None):
+        return shape
+    columns = [name for name in row.values if not METADATA.fullmatch(name)]
+    template = "{" + next(name for name in (*_ASKS, *columns, "COLUMN") if name in (*columns, "COLUMN")) + "}"
+    found = ", ".join(map(repr, row.values)) or "none"
+    raise BadRow(
+        f"field 'prompt' is missing: the columns are {found}. Name the ones to use, as in `prompt={template!r}`."
+    )
 
 
 def _recognise(columns: Collection[str], shapes: list[Shape]) -> Shape:

@@ -1,16 +1,17 @@
 """The attention function that the skeleton is registered with."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from fnqlora.models.cache import Cache
 from fnqlora.ops.attention import Layout, attention
 
 NAME = "fnqlora"
-KVCache = dict[nn.Module, Any]  # by module: the keys and values of every row so far, or a recurrent layer's state
 _POSITIONS = ("position_ids", "cache_position", "input_ids")  # which some families pass on, and attention needs not
 
 
@@ -22,7 +23,7 @@ def attend(
     attention_mask: Tensor | None,
     *,
     packed_layout: Layout,
-    packed_cache: KVCache | None = None,
+    packed_cache: Cache | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -36,12 +37,11 @@ def attend(
     if attention_mask is not None or unread:  # The probe then tries transformers' own attention.
         raise NotImplementedError(f"Packed attention takes no {unread[0] if unread else 'mask'}.")
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    k, v = with_cached(module, k, v, packed_cache)
     scale = q.shape[2] ** -0.5 if scaling is None else float(scaling)
     width = v.shape[2]
     if width < q.shape[2]:  # as in latent attention; the fast kernels want heads of one size
         v = nn.functional.pad(v, (0, q.shape[2] - width))
-    mixed = attention(q, k, v, packed_layout, scale, sliding_window or 0, float(softcap or 0), s_aux)
+    mixed = over(packed_cache, module)(q, k, v, packed_layout, scale, sliding_window or 0, float(softcap or 0), s_aux)
     return mixed[None, :, :, :width], None
 
 
@@ -54,14 +54,9 @@ def _under_a_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layout: Layout,
     return torch.cat([masked(q, k, v, square) for q, k, v, square in examples], 2).transpose(1, 2)
 
 
-def with_cached(module: nn.Module, k: Tensor, v: Tensor, cache: KVCache | None) -> tuple[Tensor, Tensor]:
-    """The cached keys and values followed by the new ones, which join the cache."""
-    if cache is None:
-        return k, v
-    if module in cache:
-        k, v = (torch.cat(pair) for pair in zip(cache[module], (k, v), strict=True))
-    cache[module] = k, v
-    return k, v
+def over(cache: Cache | None, module: nn.Module) -> Callable[..., Tensor]:
+    """`attention`, through the module's part of the cache if there is one."""
+    return attention if cache is None else functools.partial(cache.attend, module)
 
 
 AttentionInterface.register(NAME, attend)

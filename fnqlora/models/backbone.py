@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from fnqlora.models import head, seam
+from fnqlora.models.skeleton import Skeleton
 from fnqlora.ops.attention import Layout
 
 
@@ -40,12 +41,20 @@ def run(values: seam.Values, to_blocks: Mapping[str, Any], **inputs: Any) -> Any
     skeleton = values.model.skeleton
     with skeleton.lock:
         try:
-            for site in skeleton.outer:
-                site.seam.handler = functools.partial(seam.run_outer, values, site)
-            for index, site in enumerate(skeleton.blocks):
-                site.seam.handler = functools.partial(seam.run_block, values, index, to_blocks)
+            connect(values, to_blocks)
             loose = {path: values.base.leaves[name] for name, path in skeleton.loose.items()}
             return functional_call(skeleton.backbone, loose, (), inputs, tie_weights=False)
         finally:
-            for site in skeleton.sites:
-                site.seam.handler = None
+            disconnect(skeleton)
+
+
+def connect(values: seam.Values, to_blocks: Mapping[str, Any]) -> None:
+    for site in values.model.skeleton.outer:
+        site.seam.handler = functools.partial(seam.run_outer, values, site)
+    for index, site in enumerate(values.model.skeleton.blocks):
+        site.seam.handler = functools.partial(seam.run_block, values, index, to_blocks)
+
+
+def disconnect(skeleton: Skeleton) -> None:
+    for site in skeleton.sites:
+        site.seam.handler = None

@@ -19,6 +19,7 @@ class Base(abc.ABC):
 
     leaves: Mapping[str, Tensor]  # every leaf; one that is not at hand is on the meta device
     ranks: Ranks = ALONE
+    sharded = False  # whether all ranks have to make the same passes
 
     @abc.abstractmethod
     def use(self, site: str, f: Callable[[Mapping[str, Tensor]], Any], in_backward: bool = True) -> Any:

@@ -1,22 +1,15 @@
 """A stand-in for Gated DeltaNet, the linear attention of Qwen3.5, that keeps packed examples apart."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from fnqlora.models import attend, families, layers
+from fnqlora.models import families, layers
+from fnqlora.models.cache import Cache
 from fnqlora.ops import delta_rule
 from fnqlora.ops.attention import Layout
-
-
-class State(NamedTuple):
-    """In generation, by sequence."""
-
-    last_rows: Tensor  # ascending
-    windows: Tensor  # the convolution's last inputs
-    states: Tensor
 
 
 def swap_in(block: nn.Module, fuse: bool) -> bool:
@@ -43,17 +36,16 @@ class GatedDeltaNet(nn.Module):
         self.activation = ACT2FN[stock.activation]
 
     def forward(
-        self: Any, hidden_states: Tensor, *, packed_layout: Layout, packed_cache: attend.KVCache | None = None, **_: Any
+        self: Any, hidden_states: Tensor, *, packed_layout: Layout, packed_cache: Cache | None = None, **_: Any
     ) -> Tensor:
         qkv, z, b, a = self._project(hidden_states[0])
         decay = -self.A_log.float().exp() * nn.functional.softplus(a.float() + self.dt_bias)
-        before = None if packed_cache is None else packed_cache.get(self)
-        if before is None:
+        if packed_cache is None or packed_cache.pages is None:
             mixed, after = self._scan(qkv, decay, b.sigmoid(), packed_layout)
         else:
-            mixed, after = self._step(qkv, decay, b.sigmoid(), packed_layout, before)
+            mixed, after = self._step(qkv, decay, b.sigmoid(), *packed_cache.states(self))
         if packed_cache is not None:
-            packed_cache[self] = State(packed_layout.rows[packed_layout.bounds[1, 1:] - 1], *after)
+            packed_cache.keep_states(self, *after)
         gated = self.norm(mixed.reshape(-1, self.value_dim), z.reshape(-1, self.value_dim))
         return self.out_proj(gated.view(1, len(qkv), -1))
 
@@ -96,12 +88,13 @@ class GatedDeltaNet(nn.Module):
             mixed = mixed.index_select(0, rows.to(qkv.device, non_blocking=True))
         return mixed, (spaced.detach()[windows.to(qkv.device, non_blocking=True)], states)
 
-    def _step(self: Any, qkv: Tensor, decay: Tensor, beta: Tensor, layout: Layout, before: State) -> tuple[Tensor, Any]:
-        """One more token for each sequence that goes on."""
-        going_on = torch.searchsorted(before.last_rows, layout.rows[layout.bounds[1, 1:] - 2])
-        windows = torch.cat([before.windows[going_on, 1:], qkv[:, None]], 1)
+    def _step(
+        self: Any, qkv: Tensor, decay: Tensor, beta: Tensor, windows: Tensor, states: Tensor
+    ) -> tuple[Tensor, Any]:
+        """One more token for each sequence. `windows` are the convolution's last inputs."""
+        windows = torch.cat([windows[:, 1:], qkv[:, None]], 1)
         convolved = (windows * self.conv1d.weight[:, 0].T).sum(1)
-        mixed, states = delta_rule.step(self._inputs(convolved, decay, beta), before.states[going_on])
+        mixed, states = delta_rule.step(self._inputs(convolved, decay, beta), states)
         return mixed, (windows, states)
 
     def _inputs(self: Any, convolved: Tensor, decay: Tensor, beta: Tensor) -> delta_rule.Inputs:

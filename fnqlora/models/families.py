@@ -68,6 +68,11 @@ def is_mixture(config: Any) -> bool:
     return any(getattr(own, name, None) not in (None, 0, 1) for own in sections for name in EXPERT_COUNTS)
 
 
+def makes_keys(name: str) -> bool:
+    """Whether a linear layer's outputs are a token's keys, or about as many."""
+    return name.endswith((".k_proj", ".kv_b_proj"))
+
+
 def selects_keys(config: Any) -> bool:
     """Whether an indexer chooses each query's keys, and keeps to the examples' bounds if it is told them."""
     return config.get_text_config().model_type in ("qwen4_text", "qwen4_moe_text")

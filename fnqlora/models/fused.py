@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fnqlora.models import attend, layers
+from fnqlora.models.cache import Cache
 from fnqlora.models.families import Family, activation_name, is_rms_norm
 from fnqlora.ops import rowwise
-from fnqlora.ops.attention import Layout, attention
+from fnqlora.ops.attention import Layout
 
 
 def swap_in(parent: nn.Module, family: Family, packed: bool) -> None:
@@ -73,7 +74,7 @@ class Attention(nn.Module):
         *,
         position_embeddings: tuple[Tensor, Tensor],
         packed_layout: Layout,
-        packed_cache: attend.KVCache | None = None,
+        packed_cache: Cache | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
         qkv = layers.project(hidden_states.flatten(0, 1), self.inputs).unflatten(1, (-1, self.head_dim))
@@ -82,8 +83,7 @@ class Attention(nn.Module):
             qkv = torch.cat([self.norms[0](q), self.norms[1](k), v], 1)
         cos, sin = position_embeddings
         q, k, v = rowwise.rope(qkv, cos[0], sin[0], self.heads[0] + self.heads[1]).split_with_sizes(self.heads, 1)
-        k, v = attend.with_cached(self, k, v, packed_cache)
-        mixed = attention(q, k, v, packed_layout, self.scale, self.sliding_window, self.softcap)
+        mixed = attend.over(packed_cache, self)(q, k, v, packed_layout, self.scale, self.sliding_window, self.softcap)
         return layers.project(mixed.flatten(1), [self.o_proj]).view(hidden_states.shape), None
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from fnqlora import compat
 from fnqlora.errors import UserError
 from fnqlora.models.lora_config import LoraConfig
-from fnqlora.ops import formats, linear, rowwise
+from fnqlora.ops import custom, formats, linear, rowwise
 
 MLP_SLICE = 8192  # tokens
 
@@ -68,6 +68,7 @@ class Linear(Adaptable):
     weight: Tensor  # a leaf of any format; for the compiler, its first part, beside the others
     bias: Tensor | None
     seeds: Tensor | None  # a random word for each token, when there is dropout
+    prepared: dict[Any, Callable[[Tensor], Tensor]] | None = None  # while its tensors stay for many calls
 
     def __init__(self, in_features: int, out_features: int, transposed: bool) -> None:
         super().__init__(in_features, out_features)
@@ -93,11 +94,11 @@ class Linear(Adaptable):
 
 def project(x: Tensor, modules: Sequence[Linear]) -> Tensor:
     """The outputs, side by side, of linear layers that share the input `x` of shape (tokens, in)."""
-    slots = [compat.buffers(module) for module in modules]
-    layers = [
-        linear.Layer(formats.from_slots(own), module.out_features, own["lora_A"], own["lora_B"], own["seeds"])
-        for module, own in zip(modules, slots, strict=True)
-    ]
+    if (prepared := modules[0].prepared) is not None and not custom.traced(x):
+        if (key := (x.dtype, *modules)) not in prepared:
+            prepared[key] = _prepare(modules, x.dtype)
+        return prepared[key](x)
+    slots, layers = _operands(modules)
     config = modules[0].lora
     if len({layer.a.shape[0] for layer in layers if layer.a is not None}) > 1:  # of several ranks
         return _joined([project(x, [module]) for module in modules])
@@ -108,13 +109,44 @@ def project(x: Tensor, modules: Sequence[Linear]) -> Tensor:
     return y if slots[0]["bias"] is None else y + _joined([own["bias"] for own in slots])
 
 
-def dora(x: Tensor, layers: Sequence[linear.Layer], magnitudes: Sequence[Tensor | None], rate: float) -> Tensor:
-    gains = [  # g - 1 keeps its digits in bfloat16
-        x.new_zeros(layer.out_features)
+def _operands(modules: Sequence[Linear]) -> tuple[list[dict[str, Any]], list[linear.Layer]]:
+    slots = [compat.buffers(module) for module in modules]
+    return slots, [
+        linear.Layer(formats.from_slots(own), module.out_features, own["lora_A"], own["lora_B"], own["seeds"])
+        for module, own in zip(modules, slots, strict=True)
+    ]
+
+
+def _prepare(modules: Sequence[Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """`project`, with all that does not depend on the input done now."""
+    slots, layers = _operands(modules)
+    product, magnitudes = linear.prepare(layers, modules[0].in_features, dtype), [s["lora_magnitude"] for s in slots]
+    bias = None if slots[0]["bias"] is None else _joined([own["bias"] for own in slots])
+    scaled = any(magnitude is not None for magnitude in magnitudes)
+    gain = _joined(_gains(layers, magnitudes, slots[0]["weight"].device, dtype)) if scaled else None
+
+    def finished(x: Tensor) -> Tensor:
+        y = product(x)
+        y = y if gain is None else torch.addcmul(y, y, gain)
+        return y if bias is None else y + bias
+
+    return product if gain is None and bias is None else finished
+
+
+def _gains(
+    layers: Sequence[linear.Layer], magnitudes: Sequence[Tensor | None], device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
+    """DoRA's g - 1, which keeps its digits in bfloat16."""
+    return [
+        torch.zeros(layer.out_features, dtype=dtype, device=device)
         if layer.a is None or layer.b is None or magnitude is None
-        else (magnitude / linear.row_norms(layer.weight, layer.a, layer.b) - 1).to(x.dtype)
+        else (magnitude / linear.row_norms(layer.weight, layer.a, layer.b) - 1).to(dtype)
         for layer, magnitude in zip(layers, magnitudes, strict=True)
     ]
+
+
+def dora(x: Tensor, layers: Sequence[linear.Layer], magnitudes: Sequence[Tensor | None], rate: float) -> Tensor:
+    gains = _gains(layers, magnitudes, x.device, x.dtype)
     if all(layer.seeds is None for layer in layers):
         y = linear.project(x, layers)
         return torch.addcmul(y, y, _joined(gains))
@@ -198,8 +230,10 @@ class RopeByExample(Wrapper):
     Each example goes alone through a fresh copy, so that a long one does not change its neighbours.
     """
 
+    one_token_each = False  # as in a step of generation
+
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        starts = ((position_ids[0, 1:] == 0).nonzero()[:, 0] + 1).tolist()
+        starts = (((position_ids[0, 1:] == 0) | self.one_token_each).nonzero()[:, 0] + 1).tolist()
         parts = []
         for positions in position_ids.tensor_split(starts, 1):
             fresh = copy.copy(self.inner)

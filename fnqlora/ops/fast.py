@@ -17,7 +17,7 @@ from torch import Tensor
 from fnqlora.ops import native
 
 DECODERS = ("nf4", "bitsandbytes", "fp8", "mxfp4")  # each under its format's name
-KERNELS = (*DECODERS, "matmul", "norm", "gate", "rope", "dropout")  # in C or Triton
+KERNELS = (*DECODERS, "matmul", "norm", "gate", "rope", "dropout", "few rows", "cached attention")  # in C or Triton
 ATTENTION = ("C attention", "flash attention", "efficient attention", "Triton attention", "fused tiles")
 SPECIAL = ("grouped matmul", "fla")  # for experts, and for linear attention
 PATHS = (*KERNELS, *ATTENTION, *SPECIAL)

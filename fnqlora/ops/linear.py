@@ -3,14 +3,14 @@
 A quantised weight is decoded in forward and again in backward. Dropout's mask is likewise drawn again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fnqlora.ops import custom, matmul, rowwise
+from fnqlora.ops import custom, few_rows, matmul, rowwise
 from fnqlora.ops.formats import Frozen
 
 
@@ -33,6 +33,25 @@ def project(x: Tensor, layers: Sequence[Layer], dropout: float = 0.0) -> Tensor:
     seeds = [layer.seeds for layer in adapted if layer.seeds is not None]
     stacked = None if not seeds else torch.stack(seeds) if len(seeds) > 1 else seeds[0][None]
     return _Project.apply(x, layers, stacked, dropout, *[layer.a for layer in adapted], *[layer.b for layer in adapted])
+
+
+def prepare(layers: Sequence[Layer], columns: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """`project` for many calls without gradients or dropout, as in generation. The adapters may differ in rank."""
+    weights = [(layer.weight, layer.out_features) for layer in layers]
+    rank = 8 * max(0 if layer.a is None else -(-len(layer.a) // 8) for layer in layers)
+    pad = torch.nn.functional.pad
+    each_a = [pad(layer.a, (0, 0, 0, rank - len(layer.a))) for layer in layers if layer.a is not None]
+    bs = [None if layer.b is None else pad(layer.b, (0, rank - layer.b.shape[1])).contiguous() for layer in layers]
+    a, count = torch.cat(each_a) if each_a else None, len(each_a)
+
+    def general(x: Tensor) -> Tensor:
+        return matmul.forward(x, weights, None if a is None else _by_layer(torch.nn.functional.linear(x, a), count), bs)
+
+    data = layers[0].weight.parts[0]
+    if not (data.is_cpu and few_rows.supports(weights, columns, data.device, dtype)):
+        return general
+    in_one_call, few = few_rows.OnCpu(weights, columns, a, bs), few_rows.FEW["cpu"]
+    return lambda x: in_one_call(x) if x.shape[0] <= few else general(x)
 
 
 def row_norms(weight: Frozen, a: Tensor, b: Tensor) -> Tensor:

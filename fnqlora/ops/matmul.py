@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fnqlora.ops import matmul_cpu, native
-from fnqlora.ops.formats import FORMATS, Frozen, dense
-
-Stack = Sequence[tuple[Frozen, int]]  # weights with rows of one length, and how many rows each has
+from fnqlora.ops import few_rows, matmul_cpu, native
+from fnqlora.ops.few_rows import Stack
+from fnqlora.ops.formats import FORMATS, dense
 
 
 def forward(
@@ -17,7 +16,8 @@ def forward(
     """`x @ W.T` for each weight, side by side. To one that has a `b`, the next of `u`'s matrices @ `b.T` is added."""
     widths = [rows for _, rows in weights]
     out = x.new_empty(x.shape[0], sum(widths)) if out is None else out
-    if matmul_cpu.supports(x, weights, x.shape[1], 0 if u is None else u.shape[2]):
+    few = few_rows.suits(x, weights)
+    if not few and matmul_cpu.supports(x, weights, x.shape[1], 0 if u is None else u.shape[2]):
         matmul_cpu.forward(x, weights, u, bs or [None] * len(widths), out)
         return out
 
@@ -25,6 +25,9 @@ def forward(
         own = iter(u.unbind())
         for part, b in zip(out.split_with_sizes(widths, 1), bs, strict=True):
             part.zero_() if b is None else torch.mm(next(own), b.T, out=part)
+    if few:
+        few_rows.multiply(x, weights, out, u is not None)
+        return out
     for rows, slab in slabs(weights, x.shape[1], x.dtype):
         _addmm_(_columns(out, rows), x, slab.T, u is not None)
     return out

@@ -18,7 +18,7 @@ _NO_THIN = 0, None, 0, None, 0, 0
 def supports(x: Tensor, weights: Sequence[Any], columns: int, rank: int) -> bool:
     if not _usable(x) or columns % 64 or rank > _LARGEST_RANK:
         return False
-    return all(rows % 16 == 0 and FORMATS[weight.format].fits_cpu_kernel(weight.parts) for weight, rows in weights)
+    return all(rows % 16 == 0 and FORMATS[weight.format].fits_kernels(weight.parts) for weight, rows in weights)
 
 
 def forward(x: Tensor, weights: Sequence[Any], u: Tensor | None, bs: Sequence[Tensor | None], out: Tensor) -> None:
@@ -67,4 +67,4 @@ def _usable(x: Tensor) -> bool:
 
 
 def _fields(weight: Frozen) -> tuple[Any, ...]:
-    return *FORMATS[weight.format].cpu_kernel_arguments(weight.parts), weight.first
+    return *FORMATS[weight.format].kernel_arguments(weight.parts), weight.first

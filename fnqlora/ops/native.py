@@ -43,6 +43,11 @@ def launch(name: str, *args: Tensor | int | float | None) -> None:
     kernel(*values)
 
 
+def as_word(value: Tensor | int | None) -> int:
+    """For a field of a kernel's structure."""
+    return value.data_ptr() if isinstance(value, Tensor) else value or 0
+
+
 @functools.cache
 def available() -> bool:
     return isinstance(_build(), ctypes.CDLL)
@@ -54,11 +59,15 @@ def only_avx2() -> bool:
 
 
 @functools.cache
+def has_vectors() -> bool:
+    """Whether the kernels that are written in AVX2 are there."""
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and available()
+
+
+@functools.cache
 def has_tiles() -> bool:
     """Whether our own products are used. torch's should be faster with AVX-512, but on AMD's CPUs they are not."""
-    if not (torch.backends.cpu.get_cpu_capability().startswith("AVX") and available()):
-        return False
-    return only_avx2() or bool(library().made_by_amd())
+    return has_vectors() and (only_avx2() or bool(library().made_by_amd()))
 
 
 def library() -> ctypes.CDLL:

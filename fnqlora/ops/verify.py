@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fnqlora.ops import delta_rule, fast, formats, grouped, linear, native, rowwise
-from fnqlora.ops.attention import BACKENDS, Layout, attention
+from fnqlora.ops import delta_rule, fast, few_rows, formats, grouped, linear, native, rowwise
+from fnqlora.ops.attention import BACKENDS, Layout, attention, cached
 from fnqlora.ops.attention.problem import describe
 from fnqlora.ops.grouped import at_once
 
@@ -47,6 +47,9 @@ def applies(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
         return on_cpu and not size.softcap
     if path == "matmul":
         return on_cpu and in_float32 and native.has_tiles() and size.width % 64 == 0
+    if path in (few_rows.NAME, cached.NAME):
+        sized = size.width % 64 == 0 if path == few_rows.NAME else size.head_dim % 16 == 0 or not on_cpu
+        return sized and (not on_cpu or (in_float32 and native.has_vectors()))
     if path in fast.DECODERS:
         return not on_cpu or path in _IN_C
     return in_float32 or not on_cpu
@@ -158,6 +161,21 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
             return linear.project(x, [linear.Layer(each, width, a, b) for each in weights])
 
         return project, [x, draw(8, width), draw(width, 8)]
+
+    if path == few_rows.NAME:
+        frozen = (formats.frozen(encoded(format)) for format in _IN_C)
+        layers = [linear.Layer(each, width, draw(8, width) / 8, draw(width, 8)) for each in frozen]
+        prepared = linear.prepare(layers, width, x.dtype)
+        return lambda: torch.cat([prepared(x[:1]), prepared(x[:8])]), []
+    if path == cached.NAME:
+        lengths, longest = torch.tensor(size.lengths, device=x.device), max(size.lengths)
+        table = (torch.arange(len(lengths) * longest, dtype=torch.int32, device=x.device) * 7 % tokens).view(
+            -1, longest
+        )
+        pages = cached.Pages(table, torch.arange(len(lengths), device=x.device).flip(0), lengths, longest)
+        q, (k, v) = draw(len(lengths), heads, dim), draw(2, tokens, heads // 2, dim)
+        cases = (dim**-0.5,), (dim**-0.5, 20, 2.0, draw(heads))
+        return lambda: torch.cat([cached.attention(q, k, v, pages, *case) for case in cases]), []
 
     layout = _layout(size, x.device)
 

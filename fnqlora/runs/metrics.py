@@ -1,6 +1,7 @@
 """`metrics.jsonl`, and the optional services that get the same rows."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import math
@@ -14,16 +15,16 @@ from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.runs.record import Record
 
-NAME = "metrics.jsonl"
+NAME, SAMPLES = "metrics.jsonl", "samples.jsonl"
 OWN = ("step", "seconds", "peak_memory_bytes", "peak_reserved_bytes")  # what the loop adds to a step's metrics
 Row = dict[str, Any]
 
 
-def read(folder: Path) -> list[Row]:
+def read(folder: Path, name: str = NAME) -> list[Row]:
     """The rows, less a last one that a crash cut short."""
     rows = []
     with contextlib.suppress(FileNotFoundError):
-        for line in (folder / NAME).read_bytes().splitlines():
+        for line in (folder / name).read_bytes().splitlines():
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))
     return rows
@@ -40,7 +41,7 @@ def logger(
     folder: Path, resumed: int, sinks: Sequence[str], record: Record, console: Console
 ) -> Iterator[Callable[[Row], None]]:
     """The function that logs a row, and never raises. Rows after the step `resumed` are dropped: they come again."""
-    file = _File(folder, [row for row in read(folder) if row["step"] <= resumed] if resumed else [], console)
+    file = _File(folder / NAME, resumed, console)
     writers: dict[str, Callable[[Row], None]] = {}
 
     def log(row: Row) -> None:
@@ -63,11 +64,23 @@ def logger(
             stack.close()
 
 
+def sample_logger(folder: Path, resumed: int, console: Console) -> Callable[[int, Sequence[Row]], None]:
+    """The function that logs a step's sampled replies. Their file is made with the first."""
+    file = functools.cache(lambda: _File(folder / SAMPLES, resumed, console))
+
+    def log(step: int, rows: Sequence[Row]) -> None:
+        for row in rows:
+            file().add({"step": step} | row)
+
+    return log
+
+
 class _File:
     """Rows that cannot be written wait in memory, and are tried again with the next."""
 
-    def __init__(self, folder: Path, kept: list[Row], console: Console) -> None:
-        self._path, self._console, self._warned = folder / NAME, console, False
+    def __init__(self, path: Path, resumed: int, console: Console) -> None:
+        self._path, self._console, self._warned = path, console, False
+        kept = [row for row in read(path.parent, path.name) if row["step"] <= resumed] if resumed else []
         self._waiting = [json.dumps(row) + "\n" for row in kept]
         self._length: int | None = None  # of the whole rows in the file. None until it has been written anew.
         self.flush()

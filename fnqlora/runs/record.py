@@ -39,6 +39,7 @@ class Record:
             "random_weights": self.settings["random_weights"],
             "quantize": self.settings["quantize"],
             "chat": self.chat,
+            **({"sampled": True} if "grpo" in self.fixed else {}),  # after the template's own generation prompt
             "system": system,
             "tools": json.loads(tools or "null"),
             "prompts": list(dict.fromkeys(source["prompt"] for source in sources)),

@@ -27,6 +27,12 @@ def write_run(run: Run, record: Record, defaults: dict[str, Any], answers: Seque
     sections = [f"<p>{html.escape(' '.join(_summary(record, rows, losses)))}</p>", figure]
     if answers:
         sections += ["<h2>Held-out answers</h2>", _table(["Prompt", "In the data", "From the final adapter"], answers)]
+    if samples := metrics.read(run.path, metrics.SAMPLES):
+        steps = samples[0]["step"], samples[len(samples) // 2]["step"], samples[-1]["step"]
+        shown = (
+            [row[name] for name in ("step", "prompt", "reply", "reward")] for row in samples if row["step"] in steps
+        )
+        sections += ["<h2>Sampled replies</h2>", _table(["Step", "Prompt", "Reply", "Reward"], shown)]
 
     def named(name: str) -> str:
         return run.console.spell(f"`{name}`").strip("`")
@@ -55,6 +61,8 @@ def _summary(record: Record, rows: list[metrics.Row], losses: dict[int, float]) 
         yield "RANDOM WEIGHTS: a dry run."
     if record.finished and len(steps) < record.steps:
         yield "It stopped early, as the held-out loss had ceased to fall."
+    if len(rewards := [row["reward"] for row in steps if row.get("reward") is not None]) > 1:
+        yield f"The reward went from {rewards[0]:.4f} to {rewards[-1]:.4f}."
     if (best := best_step(losses)) is not None:
         if len(losses) > 1:
             yield f"Held-out loss went from {losses[min(losses)]:.4f} to {losses[max(losses)]:.4f}."

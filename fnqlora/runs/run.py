@@ -68,6 +68,9 @@ class Run:
             return contextlib.nullcontext(lambda row: None)
         return metrics.logger(self.path, resumed, sinks, own, self.console)
 
+    def sample_logger(self, resumed: int) -> Callable[[int, Sequence[metrics.Row]], None]:
+        return metrics.sample_logger(self.path, resumed, self.console) if self.ranks.first else lambda step, rows: None
+
     def held_out_losses(self) -> dict[int, float]:
         """By step. One that was not finite is infinite."""
         since = saved.held_out_since if (saved := self.read()) else 0

@@ -80,6 +80,7 @@ class PlacedBase(Base):
     ) -> None:
         self.grid, self.device = grid, model.device
         self.ranks = world.World() if grid.world_size > 1 else ALONE
+        self.sharded = grid.shard > 1
         self.leaves = types.MappingProxyType(model.base_shapes | kept)
         self.units = list(dict.fromkeys(by_site.values()))
         self.fetched_bytes = 0  # brought to the device so far

@@ -2,14 +2,14 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from tensordict import TensorDict
 
 from fnqlora import data
-from fnqlora.core.generate import generate
+from fnqlora.core import generation
 from fnqlora.io.tokenizer import stop_tokens
 from fnqlora.models.model import Model
 
@@ -30,20 +30,20 @@ def trained_tokenizer(dataset: data.Dataset) -> Any:
 
 def answer(
     model: Model, base: Any, lora: TensorDict | None, tokenizer: Any, chat: bool, examples: Sequence[data.Example],
-    most_tokens: int | None = None,
+    most_tokens: int | None = None, advance: Callable[[], None] = lambda: None,
 ) -> list[Answer]:  # fmt: skip
     """Greedily. An answer that `most_tokens` cuts short ends in an ellipsis."""
-    prompts, replies = zip(*map(_split, examples), strict=True)
-    stop = stop_tokens(model, tokenizer, chat)
-    enough = max(map(len, replies)) + 4  # the same text may take more tokens
-    given = generate(model, base, lora, prompts, stop=stop, max_new_tokens=min(enough, most_tokens or enough))
+    pairs, stop = list(map(_split, examples)), stop_tokens(model, tokenizer, chat)
+    enough = max(len(reply) for _, reply in pairs) + 4  # the same text may take more tokens
+    requests = ((i, prompt, min(enough, most_tokens or enough)) for i, (prompt, _) in enumerate(pairs))
+    given = generation.complete(model, base, lora, requests, generation.Sampling(), stop, advance)
     return [
         Answer(
             tokenizer.decode(prompt),
             text(tokenizer, reply, stop),
-            text(tokenizer, tokens, stop) + " ..." * (len(tokens) == most_tokens and tokens[-1] not in stop),
+            text(tokenizer, given[i], stop) + " ..." * (len(given[i]) == most_tokens and given[i][-1] not in stop),
         )
-        for prompt, reply, tokens in zip(prompts, replies, given, strict=True)
+        for i, (prompt, reply) in enumerate(pairs)
     ]
 
 

@@ -33,6 +33,28 @@ class OptimConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class GrpoConfig:
+    """For --loss grpo: several replies are sampled for each prompt, and the better ones become more likely."""
+
+    reward: tuple[str, ...] = ()
+    """exact-match, last-number, valid-json, or FILE.py:NAME for a function with TRL's signature. Several are summed."""
+    samples: int = 8
+    """Replies for each prompt."""
+    max_new_tokens: int = 256
+    """A longer reply is cut off."""
+    temperature: float = 1.0
+    """Of the sampling, and of the probabilities in the loss."""
+    beta: float = 0.0
+    """The weight of the KL divergence from the starting adapter."""
+
+    def __post_init__(self) -> None:
+        require_counts(**{"grpo.samples": self.samples, "grpo.max_new_tokens": self.max_new_tokens})
+        require_at_least(2, **{"grpo.samples": self.samples})
+        require_positive(**{"grpo.temperature": self.temperature})
+        require_at_least(0, **{"grpo.beta": self.beta})
+
+
+@dataclasses.dataclass(frozen=True)
 class CheckpointConfig:
     """Checkpoints. One is always written at the end, on Ctrl-C or SIGTERM, and at the best evaluation."""
 
@@ -48,7 +70,7 @@ class CheckpointConfig:
 @dataclasses.dataclass(frozen=True)
 class FitConfig:
     batch_size: Fixed[int] = 8
-    """Examples in one optimizer step, over all ranks."""
+    """Examples in one optimizer step, over all ranks. DPO counts pairs, and GRPO prompts."""
     epochs: int | None = None
     """Passes over the data. The default is one, or as many as --max-steps takes."""
     max_steps: int | None = None

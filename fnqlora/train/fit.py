@@ -74,7 +74,7 @@ def fit(
     base, every rank makes the same call. Ctrl-C and SIGTERM save the step, and then raise `KeyboardInterrupt`.
 
     Args:
-        loss_fn: as for `train_step`. The default is cross-entropy. The held-out set is scored with it too.
+        loss_fn: as for `train_step`, or `fq.grpo(...)`. The default is cross-entropy. It scores `held_out` too.
         optimizer: any `GradientTransformation`. The default is AdamW at 3e-4, with warm-up, cosine and clipping.
         lora: the adapter to start from. The default is a new one, from `seed`.
         resume: continue the run in `out`, or start it. Another model, dataset or setting is refused, but
@@ -112,7 +112,7 @@ def fit(
     with run.claim(resume):
         grid = getattr(base, "grid", Placement().resolve(1))
         may_donate = isinstance(optimizer, OptimConfig) or optim.in_parts(optimizer) is not None
-        plan = planning.make_plan(model, grid, dataset, objective.constrain(config), ranks, may_donate=may_donate)
+        plan = planning.make_plan(model, grid, *objective.for_planning(dataset, config), ranks, may_donate=may_donate)
         steps = config.total_steps(len(dataset))
         record = Record(
             settings=request.settings,
@@ -129,7 +129,7 @@ def fit(
         saved, resumed = resuming.starting_point(run, record)
         record, plan = resuming.with_choices(record, plan, saved, resumed)
         transformation = optimizers.build(optimizer, record.chosen["warmup_steps"], record.steps)
-        notices.announce(run, plan, config, record.steps)
+        notices.announce(run, plan, config, record.steps, objective.reads or "examples")
         notices.doubt(run, plan, config, optimizer, record.steps, bool(held_out))
 
         def first_state(on_host: bool = False) -> TrainState:
@@ -151,7 +151,7 @@ def fit(
             with process.deferring_signals(run.console.quiet) as signals:
                 with run.logger(resumed, config.log_to, record) as log:
                     state, finished = loop(
-                        run, state, first_state=first_state, base=base, dataset=dataset, held_out=held_out,
+                        run, state, first_state=first_state, start=start, base=base, dataset=dataset, held_out=held_out,
                         objective=objective, optimizer=transformation, config=config, recovery=recovery, saver=saver,
                         log=log, signals=signals,
                     )  # fmt: skip
@@ -161,7 +161,7 @@ def fit(
                 number = ranks.max_over_ranks(max(signals, default=0))  # and no rank leaves before the files are whole
 
     if finished:
-        notices.conclude(run, int(state.step), record.steps, run.held_out_losses())
+        notices.conclude(run, int(state.step), record.steps, run.held_out_losses(), objective.headline)
     if number:
         raise Stopped(number, int(state.step), finished)
     return state

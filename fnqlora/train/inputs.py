@@ -36,12 +36,17 @@ def check_data(
     for name, part in parts.items():
         if not isinstance(part, Dataset) or not len(part):
             raise UserError(f"`{name}` is {part!r:.80}. Pass one that fq.data.load made, with at least one item.")
-        if objective.pairs is False and part.holds_pairs:
+        if objective.reads == "examples" and part.holds_pairs:
             raise UserError(f"`{name}` holds preference pairs. Pass a `loss_fn` for them, such as fq.dpo_loss().")
+        if part.holds_prompts and objective.reads != "prompts":
+            raise UserError(f"`{name}` holds only prompts. Pass loss_fn=fq.grpo(...), or load it without prompts=True.")
+        if objective.reads == "prompts" and not part.holds_prompts:
+            raise UserError(f"GRPO needs `{name}` as prompts. Load it with fq.data.load(..., prompts=True).")
         if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
             raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
         check_tokens(model, torch.tensor(int(part.store.ids.max())))
         check_length(model, part.longest)
+        objective.check(model, part)
     if config.patience and held_out is None:
         raise UserError("`patience` counts evaluations, and nothing is held out. Pass `held_out`.")
     context = getattr(model.config, "max_position_embeddings", None)

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core.batch import Batch, with_extras
@@ -22,9 +23,9 @@ from fnqlora.planner.plan import Plan
 from fnqlora.runs import metrics
 from fnqlora.runs.run import Run, best_step
 from fnqlora.runs.saver import Saver
-from fnqlora.train import evaluation, process, progress
+from fnqlora.train import process, progress
 from fnqlora.train.config import FitConfig
-from fnqlora.train.objectives import Objective
+from fnqlora.train.objectives import Objective, Policy, Work
 from fnqlora.train.recovery import Recovery
 
 _MOST_SKIPPED = 5  # steps in a row that are not finite
@@ -39,6 +40,7 @@ def loop(
     state: TrainState,
     *,
     first_state: Callable[..., TrainState],
+    start: TensorDict | None,
     base: Any,
     dataset: Dataset,
     held_out: Dataset | None,
@@ -55,28 +57,33 @@ def loop(
     step, total, skipped = int(state.step), config.total_steps(len(dataset)), 0
     eval_every = config.eval_every or _eval_interval(dataset, held_out, config.batch_size, total)
     losses: dict[int, float] = ranks.from_first(run.held_out_losses())
+    log_samples = run.sample_logger(step)
 
     def items(step: int) -> Any:
         return step_items(len(dataset), config.batch_size, config.seed, step - 1)
 
-    def pack(step: int, division: Division) -> list[Batch]:
-        batches = objective.batches(dataset, items(step), division)
-        return list(map(_pinned, batches)) if model.device.type == "cuda" else batches
+    def policy(plan: Plan) -> Policy:
+        return Policy(plan.model, base, state.lora, start, config.seed, int(state.step), total)
 
-    def take_step(plan: Plan) -> tuple[TrainState, dict[str, Tensor]]:
-        batches = packed(step, plan.division(ranks.rank))
-        return train_step(plan.model, optimizer, base, state, batches, loss_fn=objective.loss_fn, donate=plan.donates)
+    def prepare(step: int, division: Division) -> Work:
+        work = objective.work(policy(recovery.plan), dataset, items(step), division)
+        return work._replace(batches=list(map(_pinned, work.batches))) if model.device.type == "cuda" else work
+
+    def take_step(plan: Plan) -> tuple[Work, TrainState, dict[str, Tensor]]:
+        work = prepared(step, plan.division(ranks.rank))
+        options: dict[str, Any] = {"loss_fn": work.loss_fn, "donate": plan.donates}
+        return work, *train_step(plan.model, optimizer, base, state, work.batches, **options)
 
     def evaluate(held_out: Dataset) -> None:
         def score(plan: Plan) -> dict[str, float]:
-            division = plan.division(ranks.rank)
-            return evaluation.evaluate(plan.model, base, state.lora, held_out, objective, division, config.batch_size)
+            return objective.evaluate(policy(plan), held_out, plan.division(ranks.rank), config.batch_size)
 
-        scores = ranks.from_first(recovery.attempt(score, held_out.lengths, training=False))
+        scores = ranks.from_first(recovery.attempt(score, objective.lengths(held_out.lengths), training=False))
         losses[step] = scores["loss"] if math.isfinite(scores["loss"]) else math.inf
         log({"step": step, **{f"eval_{name}": value for name, value in scores.items()}})
         best = best_step(losses)
-        console.say(f"Held-out loss at step {step}: {scores['loss']:.4f}" + " (the best so far)" * (best == step > 0))
+        name = objective.headline
+        console.say(f"Held-out {name} at step {step}: {scores[name]:.4f}" + " (the best so far)" * (best == step > 0))
         if best == 0 < step and 0 not in saver.saved:  # The start is saved only once it proves hard to beat.
             saver.save(first_state(on_host=True), losses)
 
@@ -93,30 +100,32 @@ def loop(
         _on_a_crash(save_what_was_done),
         process.trimming() if model.remat and model.device.type == "cpu" else contextlib.nullcontext(),
         process.sparing_the_collector(),
-        _one_step_ahead(pack) as packed,
+        contextlib.nullcontext(prepare) if objective.on_policy else _one_step_ahead(prepare) as prepared,
     ):
         if held_out and step == 0:
             evaluate(held_out)
         with (
-            progress.training(console, step, total) as show,
+            progress.training(console, step, total, objective.headline) as show,
             progress.profiling(run, config.profile, total - step) as profile,
         ):
             while not finished():
                 step, began = step + 1, time.perf_counter()
-                state, results = recovery.attempt(take_step, dataset.select(items(step)).lengths, training=True)
-                row = _row(step, results) | {"seconds": time.perf_counter() - began}
+                lengths = objective.lengths(dataset.select(items(step)).lengths)
+                work, state, results = recovery.attempt(take_step, lengths, training=True)
+                row = _row(step, results) | dict(work.metrics) | {"seconds": time.perf_counter() - began}
 
                 own = machine.peak_memory(model.device)
                 agreed = ranks.max_by_name(save=saver.due(step), **own)
                 row |= {name: agreed[name] for name in own}
                 log(row)
+                log_samples(step, work.samples)
                 show(row)
                 profile()
 
                 skipped = skipped + 1 if row.get("skipped") else 0
                 _check_finite(run, step, skipped, total, bool(skipped and not results["weight"]))
                 if step == 1 and row["grad_norm"] == 0:
-                    console.warn("The first step has no gradient. Does the total of `loss_fn` depend on the adapter?")
+                    console.warn(f"The first step has no gradient. {objective.without_gradient}")
                 if model.dtype == torch.float16 and row["loss_scale"] < model.loss_scale and not skipped:
                     console.say(f"Step {step} overflowed float16, and was done again at a lower loss scale.")
                 if held_out and (step % eval_every == 0 or step == total):
@@ -142,18 +151,18 @@ def _on_a_crash(callback: Callable[[], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _one_step_ahead(pack: Callable[[int, Division], list[Batch]]) -> Iterator[Callable[[int, Division], list[Batch]]]:
-    """`pack`, which works on each step while the one before it runs."""
-    coming: dict[tuple[int, Division], Future[list[Batch]]] = {}
+def _one_step_ahead(prepare: Callable[[int, Division], Work]) -> Iterator[Callable[[int, Division], Work]]:
+    """`prepare`, which works on each step while the one before it runs."""
+    coming: dict[tuple[int, Division], Future[Work]] = {}
 
-    def packed(step: int, division: Division) -> list[Batch]:
-        own = coming.get((step, division)) or thread.submit(pack, step, division)
+    def prepared(step: int, division: Division) -> Work:
+        own = coming.get((step, division)) or thread.submit(prepare, step, division)
         coming.clear()
-        coming[step + 1, division] = thread.submit(pack, step + 1, division)
+        coming[step + 1, division] = thread.submit(prepare, step + 1, division)
         return own.result()
 
     with ThreadPoolExecutor(1) as thread:
-        yield packed
+        yield prepared
 
 
 def _pinned(batch: Batch) -> Batch:

@@ -12,11 +12,11 @@ from fnqlora.runs.run import Run, best_step
 from fnqlora.train.config import FitConfig, OptimConfig
 
 
-def announce(run: Run, plan: Plan, config: FitConfig, steps: int) -> None:
+def announce(run: Run, plan: Plan, config: FitConfig, steps: int, items: str) -> None:
     model = plan.model
     run.console.say(
         repr(model),
-        f"{steps:,} steps of {config.batch_size} examples into {run.path}: {plan.grid}",
+        f"{steps:,} steps of {config.batch_size} {items} into {run.path}: {plan.grid}",
         f"  micro-batches of up to {plan.micro_tokens:,} tokens, remat {model.remat} of "
         f"{len(model.skeleton.blocks)} blocks, compile {'on' if model.compile else 'off'}, shared prefixes "
         f"{'on' if plan.share_prefixes else 'off'}, predicted peak {format_bytes(plan.peak_bytes)}",
@@ -43,11 +43,13 @@ def doubt(run: Run, plan: Plan, config: FitConfig, optimizer: Any, steps: int, h
         run.console.warn(message)
 
 
-def conclude(run: Run, step: int, steps: int, losses: Mapping[int, float]) -> None:
+def conclude(run: Run, step: int, steps: int, losses: Mapping[int, float], headline: str) -> None:
+    """A `headline` other than the loss is its negative."""
     if (best := best_step(losses)) is not None:
         if step < steps:
             run.console.say(f"Stopped early at step {step}, as `patience` ran out.")
         use = "" if best == step else " fnqlora eval, generate and export take it with --step best."
         use = use if best == run.best_checkpoint(losses) else " It has no checkpoint."
-        run.console.say(f"The best held-out loss was {losses[best]:.4f}, at step {best}.{use}")
+        value = losses[best] if headline == "loss" else 0 - losses[best]
+        run.console.say(f"The best held-out {headline} was {value:.4f}, at step {best}.{use}")
     run.console.say(f"The adapter is in {run.adapter}" + f", and a report in {run.report}" * run.report.is_file())

@@ -1,36 +1,86 @@
 """What a run trains for, as a value. The loop knows none of them by name."""
 
 import dataclasses
-import sys
-import traceback
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from tensordict import TensorDict
 
-from fnqlora import checksums
-from fnqlora.core import losses
+from fnqlora.core import losses, step
 from fnqlora.core.batch import Batch
 from fnqlora.data import Dataset, steps
+from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
+from fnqlora.models.model import Model
 from fnqlora.settings import Fixed
+from fnqlora.train import user_code
 from fnqlora.train.config import FitConfig
+
+Items = Sequence[int] | np.ndarray
+
+
+class Policy(NamedTuple):
+    """The model that is being trained, and how far its run has come."""
+
+    model: Model
+    base: Any
+    lora: TensorDict | None
+    start: TensorDict | None = None  # the adapter that the run began with, unless that was a new one
+    seed: int = 0
+    step: int = 0  # how many have been taken
+    steps: int = 0
+
+
+class Work(NamedTuple):
+    """One rank's part of a step."""
+
+    batches: list[Batch]
+    loss_fn: losses.LossFn
+    metrics: Mapping[str, float] = {}  # of the whole step. They join or replace those of `train_step`.
+    samples: Sequence[dict[str, Any]] = ()  # some text to look at
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
     loss: Fixed[str]  # tells it from others
     loss_fn: losses.LossFn
-    pairs: bool | None  # whether it reads chosen and rejected replies. None leaves that to the data.
+    reads: Kind | None  # None leaves it to the data whether rows are pairs
     knows_shared_prefixes: bool = False  # With those, a batch's rows are not its tokens.
-    batches: Callable[[Dataset, Sequence[int] | np.ndarray, steps.Division], list[Batch]] = steps.divide
 
-    def constrain(self, config: FitConfig) -> FitConfig:
+    on_policy: ClassVar[bool] = False  # Otherwise `work` runs a step ahead, on another thread, with an older policy.
+    headline: ClassVar[str] = "loss"  # the metric that the console shows
+    without_gradient: ClassVar[str] = "Does the total of `loss_fn` depend on the adapter?"
+
+    def check(self, model: Model, dataset: Dataset) -> None:
+        """Refuse, before the run begins, data that it cannot use."""
+
+    def work(self, policy: Policy, dataset: Dataset, items: Items, division: steps.Division) -> Work:
+        return Work(steps.divide(dataset, items, division), self.loss_fn)
+
+    def evaluate(
+        self, policy: Policy, dataset: Dataset, division: steps.Division, at_once: int,
+        advance: Callable[[int], None] = lambda count: None,
+    ) -> dict[str, float]:  # fmt: skip
+        """The loss and its `aux` values. `at_once` bounds the items in a pass: each gathers a shared prefix's keys."""
+        sums: dict[str, Any] = {}
+        for start in range(0, len(dataset), at_once):
+            items = range(start, min(start + at_once, len(dataset)))
+            work = self.work(policy, dataset, items, division)
+            own = step.totals(policy.model, policy.base, policy.lora, work.batches, work.loss_fn)
+            sums |= {name: sums.get(name, 0) + value.double() for name, value in own.items()}
+            advance(len(items))
+        return {name: float(value) for name, value in step.means(sums).items() if name not in step.COUNTS}
+
+    def lengths(self, of_items: np.ndarray) -> np.ndarray:
+        """The most tokens in each of the things that a step divides, for items of these lengths."""
+        return of_items
+
+    def for_planning(self, data: Dataset | np.ndarray, config: FitConfig) -> tuple[Dataset | np.ndarray, FitConfig]:
         """Only the user can say that a loss of theirs gives the same result when prefixes are shared."""
         unsure = config.share_prefixes == "auto" and not self.knows_shared_prefixes
-        return dataclasses.replace(config, share_prefixes="off") if unsure else config
+        return data, dataclasses.replace(config, share_prefixes="off") if unsure else config
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,11 +89,11 @@ class _Dpo(Objective):
 
 
 def sft() -> Objective:
-    return Objective("sft", losses.cross_entropy, pairs=False, knows_shared_prefixes=True)
+    return Objective("sft", losses.cross_entropy, reads="examples", knows_shared_prefixes=True)
 
 
 def dpo(beta: float, reference: TensorDict | None) -> Objective:
-    return _Dpo("dpo", losses.dpo_loss(beta, reference), pairs=True, knows_shared_prefixes=True, dpo_beta=beta)
+    return _Dpo("dpo", losses.dpo_loss(beta, reference), reads="pairs", knows_shared_prefixes=True, dpo_beta=beta)
 
 
 def of(loss_fn: losses.LossFn | Objective | None) -> Objective:
@@ -52,25 +102,9 @@ def of(loss_fn: losses.LossFn | Objective | None) -> Objective:
         return loss_fn or sft()
     if not callable(loss_fn):
         raise UserError(f"`loss_fn` is {loss_fn!r:.80}. Pass a function of (model, base, lora, batch, key).")
-    return Objective("a function", loss_fn, pairs=None)
+    return Objective("a function", loss_fn, reads=None)
 
 
 def of_file(path: Path, name: str) -> Objective:
-    """A function in a Python file, which is run as a module, with its folder on the path as a script's is."""
-    try:
-        source = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"`loss_fn` names {path}, which cannot be read: {error.strerror}. Check the path.") from None
-    module = sys.modules["fnqlora_loss"] = types.ModuleType("fnqlora_loss")
-    module.__file__ = str(path)
-    sys.path.append(str(path.resolve().parent))
-    try:
-        exec(compile(source, path, "exec"), vars(module))  # the very bytes that are checksummed
-    except Exception as error:
-        own_frames = error.__traceback__ and error.__traceback__.tb_next
-        trace = "".join(traceback.format_exception(type(error), error, own_frames)[bool(own_frames) :])
-        raise UserError(f"`loss_fn` names {path}, which fails to load:\n{trace.rstrip()}") from error
-    if not callable(loss_fn := getattr(module, name, None)):
-        own = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise UserError(f"{path} defines no function {name!r} for `loss_fn`. It has: {', '.join(own) or 'none'}.")
-    return Objective(f"{name} in a file with SHA-256 {checksums.of_bytes([source])}", loss_fn, pairs=None)
+    ((loss_fn, identity),) = user_code.functions(path, [name], "loss_fn")
+    return Objective(identity, loss_fn, reads=None)

@@ -21,6 +21,7 @@ from fnqlora.runs.run import Request, Run
 from fnqlora.runs.saver import Saver
 from fnqlora.train import answers
 from fnqlora.train.config import FitConfig, OptimConfig
+from fnqlora.train.objectives import Objective
 
 _ANSWERS, _ANSWER_TOKENS = 3, 48  # in the report
 
@@ -34,6 +35,7 @@ def request(model: Model, dataset: Dataset, lora: Any, loss_fn: Any, optimizer: 
         "lora": dataclasses.asdict(model.lora) | ({} if lora is None else {"init_from": "your own adapter"}),
         "data": dataset.config,
         "loss": "sft" if loss_fn is None else getattr(loss_fn, "__qualname__", type(loss_fn).__name__),
+        **(settings.fixed(loss_fn) if isinstance(loss_fn, Objective) else {}),
         **({"optim": optimizer} if isinstance(optimizer, OptimConfig) else {"optimizer": "your own"}),
     }
     usual = {"quantize": "nf4", "random_weights": False, "lora": LoraConfig(), "data": DataConfig(), "loss": "sft"}
@@ -52,7 +54,8 @@ def begin(run: Run, record: Record, resumed: int, dataset: Dataset, held_out: Da
             tokenizer.save_pretrained(scratch)
             files.publish_into(scratch, run.tokenizer)
     if record.from_python and held_out:
-        rows = ({"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()} for (ids, mask), *_ in held_out)
+        tokens = ({"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()} for (ids, mask), *_ in held_out)
+        rows = held_out.conversations() if held_out.holds_prompts else tokens
         files.write_text(run.held_out, "".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -80,7 +83,7 @@ def end(
 def _some_answers(model: Model, base: Any, lora: TensorDict, held_out: Dataset) -> list[answers.Answer]:
     context = getattr(model.config, "max_position_embeddings", None) or math.inf
     first = (item[0] for item in held_out.select(range(min(100, len(held_out)))))
-    prompted = (example for example in first if not example.mask[1:].all())  # Plain text has no prompt.
+    prompted = (example for example in first if 0 < example.mask.sum() < len(example.mask) - 1)  # a prompt and a reply
     examples = [example for example in prompted if len(example.mask) + _ANSWER_TOKENS <= context][:_ANSWERS]
     if not examples or held_out.tokenizer is None or load.has_random_weights(model):
         return []

@@ -12,7 +12,7 @@ from fnqlora.runs.run import Run
 
 
 @contextlib.contextmanager
-def training(console: Console, start: int, steps: int) -> Iterator[Callable[[Row], None]]:
+def training(console: Console, start: int, steps: int, headline: str) -> Iterator[Callable[[Row], None]]:
     """The function that shows each step's row of metrics."""
     recent: list[Row] = []
     every = max(1, steps // 1000)
@@ -22,7 +22,7 @@ def training(console: Console, start: int, steps: int) -> Iterator[Callable[[Row
         seconds = sum(r["seconds"] for r in recent)
         left = datetime.timedelta(seconds=round(seconds / len(recent) * (steps - row["step"])))
         speed = sum(r["tokens"] for r in recent) / seconds
-        status = f"loss {row['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        status = f"{headline} {row[headline]:.4f}  {speed:,.0f} tokens/s  {left} left"
         bar.update(task, completed=row["step"], status=status)
         if bar.disable and (row["step"] % every == 0 or row["step"] == steps):
             console.say(f"step {row['step']}/{steps}  {status}")

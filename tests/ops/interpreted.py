@@ -9,8 +9,8 @@ import torch
 from triton.runtime import interpreter
 
 import fnqlora as fq
-from fnqlora.ops import fast, formats, verify
-from fnqlora.ops.attention import capped
+from fnqlora.ops import fast, few_rows, formats, verify
+from fnqlora.ops.attention import cached, capped
 from fnqlora.ops.formats import bitsandbytes
 from fnqlora.ops.grouped import at_once
 from tests import families, helpers
@@ -46,8 +46,8 @@ def as_on_a_gpu():
         yield
 
 
-class NotOnTheCpu(torch.Tensor):
-    is_cpu = False
+def pretending_not_to_be_on_the_cpu():
+    return mock.patch.object(torch.Tensor, "is_cpu", False)
 
 
 def decoders():
@@ -58,8 +58,8 @@ def decoders():
         leaves.append(bitsandbytes.wrap(bitsandbytes.singly_quantized(nested.codes, nested.scales()[:, 0]), shape))
         for leaf, (dtype, first) in itertools.product(leaves, ((torch.float32, 0), (torch.float16, 2))):
             expected = formats.dequantize(leaf, dtype)[first:].flatten()
-            out = torch.empty_like(expected).as_subclass(NotOnTheCpu)
-            with as_on_a_gpu():
+            out = torch.empty_like(expected)
+            with as_on_a_gpu(), pretending_not_to_be_on_the_cpu():
                 formats.of(leaf).decode_into(formats.parts(leaf), out, first * shape[1])
             assert torch.equal(out, expected), (formats.of(leaf).NAME, shape, dtype)
     assert launched == {f"decode_{name}" for name in fast.DECODERS}
@@ -76,6 +76,28 @@ def kernels():
             for path, size in cases:
                 assert (verdict := verify.compare(path, size, CPU, dtype)).failure is None, (path, size, dtype, verdict)
     assert len(launched) == 12, launched
+
+
+def generation():
+    size = verify.Size((150, 1, 19), 192, 4, 24)
+    trials = {}
+    for dtype in torch.float32, torch.float16:
+        for path in few_rows.NAME, cached.NAME:
+            with fast.only(device=CPU):
+                trials[path, dtype] = verify.trial(path, size, CPU, torch.float32, dtype)()[0]
+    launched.clear()
+    with as_on_a_gpu(), pretending_not_to_be_on_the_cpu():
+        for (path, dtype), expected in trials.items():
+            with fast.only(path, device=CPU):
+                helpers.assert_close(
+                    verify.trial(path, size, CPU, dtype, dtype)()[0], expected, verify.TOLERANCES[dtype]
+                )
+        weight, x, out = formats.bitsandbytes.encode(torch.randn(45, 128)), torch.randn(20, 128), torch.empty(20, 40)
+        nested = bitsandbytes.Payload(*formats.parts(weight))
+        single = formats.Frozen("bitsandbytes", bitsandbytes.singly_quantized(nested.codes, nested.scales()[:, 0]), 5)
+        few_rows.multiply(x, [(single, 40)], out, False)
+    helpers.assert_close(out, x @ formats.dequantize(weight)[5:].T)
+    assert launched == {"few_rows", "cached_attention"}
 
 
 def model(folder):
@@ -105,5 +127,6 @@ def mixture(folder):
 
 decoders()
 kernels()
+generation()
 model(f"{sys.argv[1]}/dense")
 mixture(f"{sys.argv[1]}/mixture")

@@ -1,13 +1,15 @@
 """The Triton kernels without a GPU: run in the interpreter, and compiled as a step on each GPU would launch them."""
 
+import functools
+
 import pytest
 import torch
 
 import fnqlora as fq
 from fnqlora.io import hub
 from fnqlora.io.load import describe
-from fnqlora.ops import fast, formats
-from fnqlora.ops.attention import capped
+from fnqlora.ops import fast, formats, matmul
+from fnqlora.ops.attention import cached, capped
 from tests import helpers
 
 triton = pytest.importorskip("triton")
@@ -106,3 +108,17 @@ def test_the_decoders_compile_without_fused_arithmetic(architecture, dtype, monk
     for call in calls:
         compiled = build(*call, architecture)
         assert compiled.asm["cubin"] and "fma." not in compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [(75, torch.float16), (90, torch.bfloat16)])
+def test_the_kernels_of_generation_compile_and_fit(architecture, dtype, monkeypatch):
+    calls, empty = [], functools.partial(torch.empty, dtype=dtype, device="meta")
+    monkeypatch.setattr(fast, "launch", lambda name, grid, *args: calls.append((name, grid, args)))
+    for name, tokens in ("nf4", 1), ("bitsandbytes", 32):
+        matmul.forward(empty(tokens, 4096), [(formats.frozen(formats.FORMATS[name].abstract(empty(4096, 4096))), 4096)])
+    pages = cached.Pages(empty(64, 900, dtype=torch.int32), *[empty(8, dtype=torch.int64)] * 2, 900)
+    for dim, *settings in (128,), (256, 100, 50.0, empty(32)):
+        cached.attention(empty(8, 32, dim), empty(5000, 8, dim), empty(5000, 8, dim), pages, 0.1, *settings)
+    assert [name for name, *_ in calls] == ["few_rows"] * 2 + ["cached_attention"] * 2
+    for call in calls:
+        assert build(*call, architecture).metadata.shared <= 1024 * SHARED_KIB[architecture]

@@ -27,6 +27,8 @@ static inline float exponential(float x) {
 #include "tile.h"
 
 #include "attention.h"
+#include "cached.h"
+#include "few_rows.h"
 #include "matmul.h"
 
 int made_by_amd(void) { return __builtin_cpu_is("amd"); }

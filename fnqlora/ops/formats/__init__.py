@@ -38,11 +38,11 @@ class Format(Protocol):
     def is_finite(self, parts: Sequence[Tensor]) -> bool:
         """Whether all its values are."""
 
-    def fits_cpu_kernel(self, parts: Sequence[Tensor]) -> bool:
-        """Whether `c/matmul.h` multiplies straight from the parts."""
+    def fits_kernels(self, parts: Sequence[Tensor]) -> bool:
+        """Whether our kernels multiply straight from the parts."""
 
-    def cpu_kernel_arguments(self, parts: Sequence[Tensor]) -> native.Weight:
-        """The weight as that kernel takes it. A format that never fits needs none."""
+    def kernel_arguments(self, parts: Sequence[Tensor]) -> native.Weight:
+        """The weight as they take it. A format that never fits needs none."""
 
 
 _ALL: tuple[Any, ...] = nf4, dense, bitsandbytes, fp8, mxfp4

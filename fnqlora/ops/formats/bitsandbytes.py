@@ -73,8 +73,8 @@ def _decode(payload: Payload, out: Tensor, first: int) -> None:
     if not out.is_cpu and fast.usable(NAME, device, out.dtype):
         sizes = first, blocks, block, payload.group, payload.nested
         fast.launch("decode_bitsandbytes", blocks, *payload, levels(device), out, *sizes)
-    elif out.is_cpu and fast.usable(NAME, device, torch.float32) and fits_cpu_kernel(payload):
-        native.decode(cpu_kernel_arguments(payload), out, first)
+    elif out.is_cpu and fast.usable(NAME, device, torch.float32) and fits_kernels(payload):
+        native.decode(kernel_arguments(payload), out, first)
     else:
         codes = payload.codes.view(-1, block // 2)[first : first + blocks]
         packed.look_up(_pairs(device), codes, payload.scales(first, first + blocks), out.view(blocks, block))
@@ -139,11 +139,11 @@ def is_finite(parts: Sequence[Tensor]) -> bool:
     return packed.all_finite(*parts[2:])
 
 
-def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
-    return parts[0].is_cpu and Payload(*parts).block == BLOCK
+def fits_kernels(parts: Sequence[Tensor]) -> bool:
+    return Payload(*parts).block == BLOCK
 
 
-def cpu_kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
+def kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
     codes, indices, table, factors, offsets = payload = Payload(*parts)
     if not payload.nested:
         return native.Weight(codes, levels(codes.device), factors=factors)

@@ -46,10 +46,10 @@ def is_finite(parts: Sequence[Tensor]) -> bool:
     return not parts[0].is_floating_point() or packed.all_finite(*parts)
 
 
-def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
+def fits_kernels(parts: Sequence[Tensor]) -> bool:
     (weight,) = parts
     return custom.plain(weight) and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
 
 
-def cpu_kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
+def kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
     return native.Weight(parts[0])

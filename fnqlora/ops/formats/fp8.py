@@ -86,7 +86,7 @@ def is_finite(parts: Sequence[Tensor]) -> bool:
     return bool(codes.max() < 0xFF and codes.view(torch.int8).max() < 0x7F) and packed.all_finite(256 * scales)
 
 
-def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
+def fits_kernels(parts: Sequence[Tensor]) -> bool:
     return False
 
 

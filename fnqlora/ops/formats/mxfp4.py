@@ -67,7 +67,7 @@ def is_finite(parts: Sequence[Tensor]) -> bool:
     return bool(parts[1].max() <= _LARGEST_EXPONENT)
 
 
-def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
+def fits_kernels(parts: Sequence[Tensor]) -> bool:
     return False
 
 

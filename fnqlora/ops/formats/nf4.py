@@ -137,8 +137,8 @@ def decode(payload: Payload, out: Tensor, first: int = 0) -> Tensor:
     blocks = out.numel() // block
     if not out.is_cpu and fast.usable(NAME, device, out.dtype):
         fast.launch("decode_nf4", blocks, *payload, levels(device), out, first, blocks, block, payload.group)
-    elif out.is_cpu and fast.usable(NAME, device, torch.float32) and fits_cpu_kernel(payload):
-        native.decode(cpu_kernel_arguments(payload), out, first)
+    elif out.is_cpu and fast.usable(NAME, device, torch.float32) and fits_kernels(payload):
+        native.decode(kernel_arguments(payload), out, first)
     else:
         codes = payload.codes.view(-1, block // 2)[first : first + blocks]
         packed.look_up(_pairs(device), codes, payload.scales(first, first + blocks), out.view(blocks, block))
@@ -152,15 +152,15 @@ def is_finite(parts: Sequence[Tensor]) -> bool:
     return packed.all_finite(*parts[2:])
 
 
-def fits_cpu_kernel(parts: Sequence[Tensor]) -> bool:
+def fits_kernels(parts: Sequence[Tensor]) -> bool:
     """Whether they are as we make them, in full blocks. torchao can make others."""
     codes, scalers, factors, mean = parts
     blocks = scalers.numel()
     sized = codes.numel() == blocks * BLOCK // 2 and (blocks // factors.numel()).bit_count() == 1
-    return sized and codes.is_cpu and factors.dtype == mean.dtype == torch.float32
+    return sized and factors.dtype == mean.dtype == torch.float32
 
 
-def cpu_kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
+def kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
     codes, scalers, factors, mean = parts
     return native.Weight(codes, levels(codes.device), scalers, None, factors, mean, scalers.numel() // factors.numel())
 

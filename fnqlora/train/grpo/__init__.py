@@ -1,0 +1,146 @@
+"""Group relative policy optimisation (Shao et al., 2024), with TRL's defaults."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from fnqlora.core import keys, losses
+from fnqlora.core.batch import Batch, pack
+from fnqlora.core.checks import check_length
+from fnqlora.data import Dataset, Example, cache, steps
+from fnqlora.data.stats import Stats
+from fnqlora.models.model import Model
+from fnqlora.settings import Fixed
+from fnqlora.train.config import FitConfig, GrpoConfig
+from fnqlora.train.grpo import rewards, rollout
+from fnqlora.train.grpo.rollout import Group, Rollout
+from fnqlora.train.objectives import Items, Objective, Policy, Work
+
+_TRAINING, _HELD_OUT = 2, 3  # folded into the seed's key, whose 0 and 1 make the adapter and dropout
+
+
+def grpo(
+    *reward: str | Callable[..., Any],
+    samples: int = GrpoConfig.samples,
+    max_new_tokens: int = GrpoConfig.max_new_tokens,
+    temperature: float = GrpoConfig.temperature,
+    beta: float = GrpoConfig.beta,
+) -> Objective:
+    """Reinforcement learning, as the `loss_fn` of `fit`, on data from `fq.data.load(..., prompts=True)`.
+
+        fq.fit(model, base, prompts, "runs/rl", loss_fn=fq.grpo("valid-json", my_reward, samples=8))
+
+    Args:
+        reward: "exact-match", "last-number", "valid-json", or a function as for TRL. It gets lists under the keywords
+            `prompts`, `completions`, `completion_ids` and each column's name, and returns a number or None for each
+            completion. Several are summed.
+        samples: replies for each prompt.
+        beta: the weight of the KL divergence from the adapter that the run starts with.
+    """
+    listed = [each for given in reward for each in (given if isinstance(given, list | tuple) else [given])]
+    config, functions = GrpoConfig((), samples, max_new_tokens, temperature, beta), rewards.resolve(listed)
+    config = dataclasses.replace(config, reward=tuple(function.identity for function in functions))
+    loss_fn = losses.grpo_loss(beta, temperature, None)
+    return _Grpo("grpo", loss_fn, "prompts", knows_shared_prefixes=True, grpo=config, functions=functions)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Grpo(Objective):
+    grpo: Fixed[GrpoConfig]
+    functions: tuple[rewards.Reward, ...]
+
+    on_policy: ClassVar[bool] = True
+    headline: ClassVar[str] = "reward"
+    without_gradient: ClassVar[str] = (
+        "Each prompt's replies had equal rewards, and only a difference teaches. If that lasts, add an easier reward."
+    )
+
+    def check(self, model: Model, dataset: Dataset) -> None:
+        check_length(model, dataset.longest + self.grpo.max_new_tokens, "Lower `grpo.max_new_tokens` or `max_length`.")
+        for function in self.functions:
+            rewards.check(function, dataset)
+
+    def work(self, policy: Policy, dataset: Dataset, items: Items, division: steps.Division) -> Work:
+        """Replies with equal rewards have no gradient but the KL term's. Without that they are only counted."""
+        key = keys.fold_in(keys.fold_in(keys.key(policy.seed), _TRAINING), policy.step)
+        result = rollout.sample(policy, dataset, items, key, self.grpo, self.functions)
+        taught = [group for group in result.groups if group.spread or self.grpo.beta]
+        sampled, trained = (sum(len(x) for group in each for x in group.tokens) for each in (result.groups, taught))
+        prompted = self.grpo.samples * int(dataset.select(items).lengths.sum())
+        counts = {"tokens": prompted + sampled, "target_tokens": sampled}
+        metrics, shown = self._metrics(result) | counts, _shown(dataset, (taught or result.groups)[0])
+        if not taught:
+            return Work([pack([[0]])], lambda *_: (torch.zeros(()), torch.ones(()), {}), metrics, shown)
+        loss_fn = losses.grpo_loss(self.grpo.beta, self.grpo.temperature, policy.start)
+
+        def over_all_replies(*arguments: Any) -> losses.Totals:
+            total, weight, aux = loss_fn(*arguments)
+            return total, weight * (sampled / trained), aux
+
+        return Work(_batches(dataset, taught, division), over_all_replies, metrics, shown)
+
+    def evaluate(
+        self, policy: Policy, dataset: Dataset, division: steps.Division, at_once: int,
+        advance: Callable[[int], None] = lambda count: None,
+    ) -> dict[str, float]:  # fmt: skip
+        """The loss is the negative reward, so that the lowest is the best. Every evaluation has the same key."""
+        key = keys.fold_in(keys.key(policy.seed), _HELD_OUT)
+        metrics = self._metrics(rollout.sample(policy, dataset, range(len(dataset)), key, self.grpo, self.functions))
+        return {"loss": 0 - metrics["reward"]} | metrics
+
+    def lengths(self, of_items: np.ndarray) -> np.ndarray:
+        return np.repeat(of_items + self.grpo.max_new_tokens, self.grpo.samples)
+
+    def for_planning(self, data: Dataset | np.ndarray, config: FitConfig) -> tuple[Dataset | np.ndarray, FitConfig]:
+        lengths = self.lengths(data.lengths if isinstance(data, Dataset) else data)
+        return lengths, dataclasses.replace(config, batch_size=config.batch_size * self.grpo.samples)
+
+    def _metrics(self, result: Rollout) -> dict[str, float]:
+        groups, scores = result.groups, np.concatenate([group.scores for group in result.groups])
+        return {
+            "reward": _mean(x for group in groups for x in group.rewards),
+            "reward_std": _mean(group.spread for group in groups),
+            **{f"reward/{function.name}": _mean(own) for function, own in zip(self.functions, scores.T, strict=True)},
+            "equal_groups": _mean(not group.spread for group in groups),
+            "reply_length": _mean(len(x) for group in groups for x in group.tokens),
+            "cut_off": _mean(x for group in groups for x in group.cut_off),
+            **{f"logged/{name}": _mean(values) for name, values in result.logged.items()},
+        }
+
+
+def _mean(values: Iterable[float]) -> float:
+    """Of those that are not NaN."""
+    known = [float(value) for value in values if not math.isnan(value)]
+    return math.fsum(known) / len(known) if known else math.nan
+
+
+def _batches(prompts: Dataset, groups: Sequence[Group], division: steps.Division) -> list[Batch]:
+    """A prompt's replies stay on one rank, so that they share its computation."""
+
+    def entries() -> Iterable[cache.Entry]:
+        for group in groups:
+            prompt = prompts[group.item][0].input_ids
+            for tokens, advantage in zip(group.tokens, group.advantages, strict=True):
+                ids = np.concatenate([prompt, tokens])
+                yield cache.Entry([Example(ids, np.arange(len(ids)) >= len(prompt))], [advantage])
+
+    def build(write: cache.Write) -> tuple[None, Stats]:
+        write(entries())
+        return None, Stats()
+
+    replies = cache.in_memory(build, cache.Form(1, ("advantage",)))
+    own = np.arange(len(replies)).reshape(len(groups), -1)[division.rank :: division.world_size]
+    return steps.divide(replies, own.flatten(), division._replace(rank=0, world_size=1))
+
+
+def _shown(dataset: Dataset, group: Group) -> list[dict[str, Any]]:
+    prompt = dataset.row(group.item).messages[-1]["content"]
+    return [
+        {"prompt": prompt, "reply": text, "reward": None if math.isnan(reward) else float(reward)}
+        | {f"logged/{name}": values[i] for name, values in group.extras.items() if i < len(values)}
+        for i, (text, reward) in enumerate(zip(group.texts, group.rewards, strict=True))
+    ]

@@ -1,0 +1,143 @@
+"""Reward functions, called as TRL calls them. Their faults are traced to a row."""
+
+import asyncio
+import collections
+import copy
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnqlora.data import Dataset
+from fnqlora.data.shapes import REFERENCES
+from fnqlora.errors import UserError
+from fnqlora.train import user_code
+from fnqlora.train.grpo import built_in
+
+_OURS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "reference_replies")
+_LARGEST = float(np.finfo(np.float32).max)
+Arguments = dict[str, Any]  # A list among them has an entry for each reply.
+
+
+class Reward(NamedTuple):
+    name: str  # in the metrics
+    function: Callable[..., Any]
+    identity: str  # what resuming compares
+
+    @property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.function).parameters)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that it cannot be called without."""
+        named = (p for p in self.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+        return [p.name for p in named if p.default is p.empty and p.name not in _OURS]
+
+
+def resolve(given: Sequence[str | Callable[..., Any]]) -> tuple[Reward, ...]:
+    """From functions, the names of built-in ones, and FILE.py:NAME. Each file is run once."""
+    choices = f"{', '.join(built_in.REWARDS)}, or FILE.py:NAME for a function of your own"
+    if not given:
+        raise UserError(f"GRPO needs a reward. Pass `grpo.reward` with {choices}.")
+    in_files = collections.defaultdict(list)
+    for path, _, name in (each.rpartition(":") for each in given if isinstance(each, str) and ":" in each):
+        in_files[path].append(name)
+    known: dict[Any, Any] = {name: (function, name) for name, function in built_in.REWARDS.items()}
+    for path, names in in_files.items():
+        loaded = user_code.functions(Path(path).expanduser(), names, "grpo.reward")
+        known |= {f"{path}:{name}": pair for name, pair in zip(names, loaded, strict=True)}
+
+    rewards: list[Reward] = []
+    for each in given:
+        if callable(each):
+            name, found = getattr(getattr(each, "func", each), "__name__", type(each).__name__), (each, "a function")
+        elif isinstance(each, str) and (found := known.get(each) or known.get(each.replace("_", "-"))):  # type: ignore[assignment]
+            name = each.rpartition(":")[2].replace("-", "_")
+        else:
+            raise UserError(f"`grpo.reward` is {each!r:.80}. Pass {choices}.")
+        taken = any(other.name == name for other in rewards)
+        rewards.append(Reward(f"{name}_{len(rewards) + 1}" if taken else name, *found))
+    return tuple(rewards)
+
+
+def check(reward: Reward, dataset: Dataset) -> None:
+    """Whether the rows have what it reads."""
+    missing, by_reference = set(reward.columns), reward.function in (built_in.exact_match, built_in.last_number)
+    for item in range(len(dataset)):
+        if not (missing or by_reference):
+            return
+        row = dataset.row(item)
+        missing -= row.columns.keys()
+        if by_reference and not row.reference:
+            cure = f"Give it one in a column such as {REFERENCES[2]!r}, or pass `prompt` and `completion`"
+            raise UserError(f"{place(dataset, item)}: the reward {reward.name} needs a reference. {cure}.")
+        if reward.function is built_in.last_number and built_in.number_in(row.reference or "") is None:
+            raise UserError(f"{place(dataset, item)}: the reward {reward.name} needs a number in the reference.")
+    if missing:
+        raise UserError(
+            f"The reward {reward.name} takes {min(missing)!r}, which is no column of {dataset.store.sources[0]}. It "
+            f"is given prompts, completions, completion_ids and {', '.join(map(repr, dataset.row(0).columns))}."
+        )
+
+
+def place(dataset: Dataset, item: int) -> str:
+    row = dataset.row(item)
+    return f"{dataset.store.sources[row.source]}, {row.place}"
+
+
+def score(reward: Reward, arguments: Arguments, places: Sequence[str]) -> list[float]:
+    """For the replies to the rows at `places`, equally many to each. None becomes NaN, which stands for no verdict."""
+    size = len(arguments["completions"]) // len(places)
+    try:
+        values = _call(reward, arguments)
+    except _Fault as fault:
+        for number, own in enumerate(places):  # It was given several rows. Which of them is at fault?
+            rows = slice(number * size, (number + 1) * size)
+            try:
+                _call(reward, {name: x[rows] if isinstance(x, list) else x for name, x in arguments.items()})
+            except _Fault as alone:
+                raise UserError(f"{own}: the reward {reward.name} {alone}") from alone.__cause__
+        raise UserError(f"{'; '.join(places)}: the reward {reward.name} {fault}") from fault.__cause__
+    for number, value in enumerate(values):
+        if value is not None and not (isinstance(value, numbers.Real) and abs(value) <= _LARGEST):  # type: ignore[operator]
+            fault_ = f"returned {value!r:.80}. Return a finite number, or None for no verdict."
+            raise UserError(f"{places[number // size]}: the reward {reward.name} {fault_}")
+    return [math.nan if value is None else float(value) for value in values]
+
+
+class _Fault(Exception):
+    pass
+
+
+def _call(reward: Reward, arguments: Arguments) -> list[Any]:
+    """Each function gets copies, and only the keywords that it takes. A column that no row here has is None."""
+    count, parameters = len(arguments["completions"]), reward.parameters
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    given = {name: [None] * count for name in reward.columns} | {
+        name: copy.deepcopy(x) if isinstance(x, list) else x
+        for name, x in arguments.items()
+        if takes_all or name in parameters
+    }
+    try:
+        result = reward.function(**given)
+        if inspect.iscoroutine(result):
+            with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs a loop.
+                result = thread.submit(asyncio.run, result).result()
+        values = result.tolist() if hasattr(result, "tolist") else result
+        values = [x.item() if getattr(x, "ndim", None) == 0 else x for x in values] if _is_many(values) else None
+    except Exception as error:
+        raise _Fault(f"failed:\n{user_code.trace(error)}") from error
+    if values is None or len(values) != count:
+        found = f"{result!r:.80}" if values is None else f"{len(values)} values"
+        raise _Fault(f"returned {found} for {count} completions. Return a list with one number for each.")
+    return values
+
+
+def _is_many(value: Any) -> bool:
+    return hasattr(value, "__iter__") and not isinstance(value, str | dict)

@@ -1,0 +1,122 @@
+"""Sampling replies to a step's prompts and scoring them. Ranks divide the prompts, and then all know every result."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import transformers
+from torch import Tensor
+
+from fnqlora.core import generation, tree
+from fnqlora.core.checks import checked_lora
+from fnqlora.data import Dataset
+from fnqlora.errors import UserError
+from fnqlora.io.tokenizer import stop_tokens
+from fnqlora.models.base import ranks_of
+from fnqlora.train import answers
+from fnqlora.train.config import GrpoConfig
+from fnqlora.train.grpo import rewards
+from fnqlora.train.grpo.rewards import Reward
+from fnqlora.train.objectives import Items, Policy
+
+
+class Group(NamedTuple):
+    """One prompt's replies."""
+
+    item: int
+    tokens: list[list[int]]
+    texts: list[str]
+    cut_off: list[bool]
+    scores: np.ndarray  # (replies, functions). NaN is no verdict.
+    extras: dict[str, list[Any]]  # by reply, from `log_extra`
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """Each reply's sum, or NaN if no function had a verdict."""
+        return np.where(np.isnan(self.scores).all(1), np.nan, np.nansum(self.scores, 1))
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation of the rewards, which is exactly 0 if they are equal."""
+        known = self.rewards[~np.isnan(self.rewards)]
+        return float(known.std(ddof=1)) if len(set(known)) > 1 else 0.0
+
+    @property
+    def advantages(self) -> np.ndarray:
+        if not self.spread:
+            return np.zeros(len(self.tokens))
+        return np.nan_to_num((self.rewards - np.nanmean(self.rewards)) / (self.spread + 1e-4))
+
+
+class Rollout(NamedTuple):
+    groups: list[Group]
+    logged: dict[str, list[float]]  # from `log_metric`
+
+
+def sample(
+    policy: Policy, dataset: Dataset, items: Items, key: Tensor, config: GrpoConfig, functions: Sequence[Reward]
+) -> Rollout:
+    """A reply depends on the key, its prompt's item and its own number."""
+    model, ranks, count = policy.model, ranks_of(policy.base), config.samples
+    own = [int(item) for item in items[ranks.rank :: ranks.size]]
+    with ranks.lockstep():
+        lora = tree.nest(checked_lora(model, policy.lora))
+    stop = stop_tokens(model, answers.trained_tokenizer(dataset), chat=True)
+    requests = ((i * count + n, dataset[i][0].input_ids, config.max_new_tokens) for i in own for n in range(count))
+    sampling = generation.Sampling(key, temperature=config.temperature)
+    replies = generation.complete(model, policy.base, lora, requests, sampling, stop)
+
+    result: Rollout | UserError = Rollout([], {})
+    try:
+        if own:
+            tokens = [replies[i * count + n] for i in own for n in range(count)]
+            result = _scored(policy, dataset, items, own, tokens, stop, functions)
+    except UserError as error:  # Every rank has to stop.
+        result = error
+    with ranks.lockstep():
+        results = ranks.everyone(result)
+
+    groups: dict[int, Group] = {}
+    logged: dict[str, list[float]] = collections.defaultdict(list)
+    for each in results:
+        if isinstance(each, UserError):
+            raise each
+        groups |= {group.item: group for group in each.groups}
+        for name, values in each.logged.items():
+            logged[name] += values
+    return Rollout([groups[item] for item in items], logged)
+
+
+def _scored(
+    policy: Policy, dataset: Dataset, items: Items, own: list[int], tokens: list[list[int]], stop: list[int],
+    functions: Sequence[Reward],
+) -> Rollout:  # fmt: skip
+    count, logged = len(tokens) // len(own), collections.defaultdict(list)
+    rows = [row for row in map(dataset.row, own) for _ in range(count)]
+    texts = [dataset.tokenizer.decode(x[:-1] if x[-1] in stop else x, skip_special_tokens=True) for x in tokens]
+    columns = dict.fromkeys(name for item in items for name in dataset.row(item).columns)
+    extras: dict[str, list[Any]] = {}
+    arguments = {name: [row.columns.get(name) for row in rows] for name in columns} | {
+        "prompts": [row.messages if row.as_messages else row.messages[-1]["content"] for row in rows],
+        "completions": [
+            [{"role": "assistant", "content": text}] if row.as_messages else text
+            for row, text in zip(rows, texts, strict=True)
+        ],
+        "completion_ids": tokens,
+        "trainer_state": transformers.TrainerState(
+            epoch=policy.step * len(items) / len(dataset), global_step=policy.step, max_steps=policy.steps
+        ),
+        "log_metric": lambda name, value: logged[str(name)].append(float(value)),
+        "log_extra": lambda name, values: extras.update({str(name): list(map(str, values))}),
+        "reference_replies": [row.reference for row in rows],
+    }
+    places = [rewards.place(dataset, item) for item in own]
+    scores = np.array([rewards.score(function, arguments, places) for function in functions]).T
+
+    def group(number: int) -> Group:
+        span = slice(number * count, (number + 1) * count)
+        cut_off, noted = [x[-1] not in stop for x in tokens[span]], {name: x[span] for name, x in extras.items()}
+        return Group(own[number], tokens[span], texts[span], cut_off, scores[span], noted)
+
+    return Rollout(list(map(group, range(len(own)))), dict(logged))
