@@ -21,6 +21,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from fnqlora.data import DataConfig, load, prompts
+from fnqlora.data.messages import Chat, turn
 from fnqlora.errors import UserError
 
 MARKERS = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")
@@ -121,7 +122,8 @@ def check_inference(source):
         ((ids, mask),) = load([CASES["one exchange"]], tokenizer)[0]
     except UserError:
         return "refused"
-    prompt, stops = prompts.of_chat(tokenizer, None, "Ask one", as_trained=True), prompts.end_of_turn(tokenizer)
+    prompt = prompts.Prompter(tokenizer, as_trained=True).of_chat(Chat([turn("user", "Ask one")]))
+    stops = prompts.end_of_turn(tokenizer)
     starts = prompt == ids[: len(prompt)].tolist() and mask[len(prompt)]
     reply = tokenizer.decode(list(itertools.takewhile(lambda token: token not in stops, ids[len(prompt) :])))
     ends = set(stops) & set(ids[mask]) & set(tokenizer.get_added_vocab().values()) and "Reply one" in reply

@@ -24,7 +24,7 @@ GIB = 2**30
 GSM_LIKE = np.random.default_rng(0).gamma(9, 22, 64).astype(int).tolist()
 # The command, followed by its own peak resident memory.
 MEASURED = (
-    "import sys, torch; from fnqlora import cli; cli.main(sys.argv[1:]); from fnqlora.run import machine;"
+    "import sys, torch; from fnqlora import cli; cli.main(sys.argv[1:]); from fnqlora.planner import machine;"
     "print(machine.peak_memory(torch.device('cpu'))['peak_memory_bytes'])"
 )
 

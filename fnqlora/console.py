@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
@@ -51,6 +52,19 @@ class Console:
         with self.bar(transient=True) as bar:
             task = bar.add_task(label, total=total, status="")
             yield lambda count=1: bar.advance(task, count)
+
+    @contextlib.contextmanager
+    def reporting(self, label: str, total: int) -> Iterator[Callable[[], None]]:
+        """`counting` for long work. Off a terminal it prints a line for each tenth."""
+        counts = itertools.count(1)
+        with self.counting(label, total) as advance:
+
+            def step() -> None:
+                advance()
+                if (count := next(counts)) * 10 % total < 10 and not sys.stdout.isatty():
+                    self.show(f"{label}: {count:,}/{total:,}")
+
+            yield step
 
     def _print(self, text: str, stream: TextIO) -> None:
         if not self.quiet:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fnqlora.cli.flags import (
     LOSSES,
+    OF_QUESTIONS,
     EvalFlags,
     ExportFlags,
     GenerateFlags,
@@ -14,8 +15,9 @@ from fnqlora.cli.flags import (
     TrainFlags,
 )
 from fnqlora.data import loading
+from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError
-from fnqlora.io import step_folders
+from fnqlora.io import predictions, step_folders
 from fnqlora.runs import record
 from fnqlora.train.config import GrpoConfig
 
@@ -27,12 +29,23 @@ def refuse(flags: Any) -> None:
         step_folders.require(flags.run / "checkpoints", flags.step)
     if isinstance(flags, ExportFlags | QuantizeFlags) and flags.to.exists() and not _is_empty_folder(flags.to):
         raise UserError(f"{flags.to} exists and is not empty, and is never overwritten. Pass another --to.")
+    if isinstance(flags, GenerateFlags) and flags.to:
+        _refuse_for_predictions(flags.to, "--to")
+    if isinstance(flags, EvalFlags) and flags.predictions:
+        _refuse_for_predictions(flags.predictions, "--predictions")
     if isinstance(flags, EvalFlags | QuantizeFlags):
         sampled = isinstance(flags, EvalFlags) and record.notes_of(flags.run).get("sampled")
         loading.check_first_rows(flags.data, "prompts" if sampled else None)
     if isinstance(flags, TrainFlags):
         for config in flags.data, *(own for own, _ in flags.data.each_source()):
             loading.check_first_rows(config, LOSSES.get(flags.loss))
+
+
+def _refuse_for_predictions(path: Path, flag: str) -> None:
+    if path.suffix.lower() not in predictions.SUFFIXES:
+        raise UserError(f"{flag} is {path}. Pass a name that ends in one of {', '.join(predictions.SUFFIXES)}.")
+    if path.exists() and (path.is_dir() or path.stat().st_size):
+        raise UserError(f"{path} exists, and is never overwritten. Pass another {flag}.")
 
 
 def _is_empty_folder(path: Path) -> bool:
@@ -44,10 +57,14 @@ def doubts(flags: Any) -> list[str]:
     idle = {}
     if isinstance(flags, GenerateFlags) and flags.seed and not flags.temperature:
         idle["seed"] = "unless --temperature is above 0"
+    if isinstance(flags, GenerateFlags):
+        used = OF_QUESTIONS if flags.data.path else ()
+        changed = [name for name, value in vars(flags.data).items() if value != getattr(DataConfig, name)]
+        idle |= {f"data.{name}": "on generate" for name in changed if name not in used}
     if isinstance(flags, TrainFlags):
         if flags.loss != "dpo" and ("dpo_beta" in flags.given or flags.dpo_beta != TrainFlags.dpo_beta):
             idle["dpo_beta"] = "without --loss dpo"
-        changed = (name for name, value in vars(flags.grpo).items() if value != getattr(GrpoConfig, name))
+        changed = [name for name, value in vars(flags.grpo).items() if value != getattr(GrpoConfig, name)]
         idle |= {f"grpo.{name}": "without --loss grpo" for name in changed if flags.loss != "grpo"}
         if flags.data.extras and flags.loss in LOSSES:
             idle["extras"] = "without a loss of your own"

@@ -1,25 +1,46 @@
 """`fnqlora export`."""
 
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
 import torch
 
 from fnqlora.cli import values
 from fnqlora.cli.flags import ExportFlags
 from fnqlora.cli.startup import CONSOLE
+from fnqlora.data import prompts
 from fnqlora.errors import UserError
-from fnqlora.io import files, hub, load
+from fnqlora.io import card, files, hub, llama_cpp, load, model_folder, ollama
 from fnqlora.io.adapter_writer import write_adapter
 from fnqlora.io.merge import save_merged
 from fnqlora.io.tokenizer import stop_tokens
 from fnqlora.io.weights import Weights
 from fnqlora.models.model import Model
+from fnqlora.runs.trained import Trained
+from fnqlora.train import process
+
+_GGUF = "model.gguf"
 
 
 def main(flags: ExportFlags) -> None:
+    tools = llama_cpp.find(flags.llama_cpp, flags.gguf_type or "q8_0") if flags.format == "gguf" else None
     trained = values.trained(flags)
-    if flags.format == "peft":
+    if tools:
+        _to_gguf(flags, trained, tools)
+    elif flags.format == "peft":
         write_adapter(flags.to, trained.model, trained.lora, trained.tokenizer, {"quantize": None} | trained.notes)
-        CONSOLE.show(f"The adapter is in {flags.to}")
-        return
+        CONSOLE.show(f"The adapter is in {flags.to}", *_before_publishing(trained, files.NOTES))
+        if os.path.isabs(trained.model.name):
+            CONSOLE.show("Its adapter_config.json names its base by a local path, which others cannot load.")
+    else:
+        about = _merge(flags, trained, flags.to, trained.tokenizer)
+        CONSOLE.show(f"The merged model is in {flags.to}", about)
+
+
+def _merge(flags: ExportFlags, trained: Trained, to: Path, tokenizer: Any) -> str:
+    """Returns a word on what the adapter was merged into."""
     model, base = trained.open_base()
     if base.weights is None:
         raise UserError(f"{flags.run} ran on random weights, so there is nothing to merge into. Use --format peft.")
@@ -31,16 +52,53 @@ def main(flags: ExportFlags) -> None:
     if model.unties:
         CONSOLE.say("The adapter makes the tied head and embedding differ, so the merged model has both.")
     save_merged(
-        flags.to,
+        to,
         model,
         weights,
         trained.lora,
-        trained.tokenizer,
+        tokenizer,
         dequantized=flags.base == "dequantized" and model.quantize != "none",
         dtype=None if flags.dtype == "auto" else getattr(torch, flags.dtype),
         stop=stop_tokens(model, trained.tokenizer, trained.chat),
+        notes=trained.notes,
     )
-    CONSOLE.show(f"The merged model is in {flags.to}", about)
+    return about
+
+
+def _to_gguf(flags: ExportFlags, trained: Trained, tools: llama_cpp.Tools) -> None:
+    with process.exiting_on_sigterm(), files.staging(flags.to.parent, flags.to) as scratch:
+        merged, folder = scratch / "merged", scratch / "gguf"
+        about = _merge(flags, trained, merged, _ending_with_the_turn(trained))
+        (merged / card.NAME).unlink()  # The converter would copy its header into the file.
+        CONSOLE.show(f"Converting to {tools.type} with {tools.converter}")
+        folder.mkdir()
+        llama_cpp.convert(tools, merged, folder / _GGUF, flags.to.resolve().name)
+
+        ends = files.read_json(merged / model_folder.GENERATION)["eos_token_id"]
+        stops = [text for token in ends if (text := trained.tokenizer.decode([token]))]
+        prompter, remark = trained.prompter() if trained.chat else None, f"Its type is {tools.type}."
+        (folder / "Modelfile").write_text(ollama.modelfile(_GGUF, prompter, stops), "utf-8")
+        (folder / card.NAME).write_text(card.text("gguf", trained.model, trained.notes, remark), "utf-8")
+        files.publish(folder, flags.to)
+    CONSOLE.show(f"{_GGUF} and its Modelfile are in {flags.to}", about, *_before_publishing(trained, "Modelfile"))
+    if tools.type.startswith("q4"):
+        CONSOLE.show(
+            "Rounding to 4 bits can undo much of what a small adapter learned. Compare its answers with q8_0's."
+        )
+
+
+def _ending_with_the_turn(trained: Trained) -> Any:
+    """llama.cpp stops at EOS, and at some other tokens that it knows by name. So EOS becomes the end of a turn."""
+    tokenizer = copy.deepcopy(trained.tokenizer)
+    if trained.chat and "eos_token" not in str(tokenizer.chat_template):
+        for token in prompts.end_of_turn(tokenizer):
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(token)
+    return tokenizer
+
+
+def _before_publishing(trained: Trained, file: str) -> list[str]:
+    common = trained.notes.get("system") or trained.notes.get("tools")
+    return [f"Its {file} holds the system turn or the tools that all the training data had."] if common else []
 
 
 def _instead_of_quantized(flags: ExportFlags, model: Model, weights: Weights) -> tuple[Model, Weights, str]:

@@ -21,6 +21,7 @@ from fnqlora.train.config import FitConfig, GrpoConfig, OptimConfig, Switch
 Quantize = Literal["nf4", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LOSSES: dict[str, Kind] = {"sft": "examples", "dpo": "pairs", "grpo": "prompts"}  # and what each reads
+OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows")  # the data flags that generate reads
 RECORDS = {"train": record.NAME, "sweep": "sweep.json"}  # where each command that resumes keeps its flags
 
 
@@ -242,16 +243,23 @@ class EvalFlags(InferenceFlags):
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     exact_match: bool = False
     """Also generate each last reply, and count those that equal the data's."""
+    predictions: Path | None = None
+    """Do that, and write each row to this new .jsonl or .csv file, with prediction, reference and correct."""
+    base: bool = True
+    """Score the base model too."""
     json: bool = False
     """Print the results as JSON."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerateFlags(InferenceFlags):
-    """Answer a prompt with a trained adapter, through the template used in training."""
+    """Answer a prompt, or each row of a file, with a trained adapter. The templates are those of training."""
 
-    prompt: str
+    prompt: str | None = None
     """The user's turn. It fills the run's --data.prompt. For one with several columns, write a JSON object."""
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    to: Path | None = None
+    """With --data.path, a new .jsonl or .csv file for its rows, each with its prediction."""
     system: str | None = None
     """A system turn before it. The default is the one that all the training data had, and "" is none."""
     max_new_tokens: int = 256
@@ -270,7 +278,13 @@ class GenerateFlags(InferenceFlags):
     """Show the base model's answer too."""
 
     def __post_init__(self) -> None:
-        if SURROGATE.search(self.prompt + (self.system or "")):
+        if (self.prompt is None) != bool(self.data.path):
+            raise UserError("Pass either --prompt, or --data.path and --to.")
+        if bool(self.to) != bool(self.data.path):
+            raise UserError("--data.path and --to go together: the rows, and the file for their predictions.")
+        if self.compare and self.data.path:
+            raise UserError("--compare is for one --prompt. fnqlora eval compares the base and the adapter on a file.")
+        if SURROGATE.search((self.prompt or "") + (self.system or "")):
             raise UserError("--prompt or --system holds a broken character. Set the terminal to UTF-8.")
         require_at_least(1, max_new_tokens=self.max_new_tokens)
         require_at_least(0, temperature=self.temperature)
@@ -283,22 +297,28 @@ class GenerateFlags(InferenceFlags):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExportFlags(RunFlags):
-    """Write a run's adapter in PEFT's format, or merged into its base as a Hugging Face model."""
+    """Write a run's adapter in PEFT's format, or merged into its base: as a Hugging Face model, or as GGUF."""
 
     to: Path
     """A new folder."""
-    format: Literal["peft", "merged"] = "peft"
-    """The adapter alone, or a whole model."""
+    format: Literal["peft", "merged", "gguf"] = "peft"
+    """The adapter alone, a whole model, or one for llama.cpp and Ollama."""
     base: Literal["original", "dequantized"] = "original"
     """What to merge into: the stored weights, or their quantised values, which reproduces the trained model."""
     original: str | None = None
     """If the base is a quantised checkpoint, the unquantised model to merge into. fnqlora quantize records it."""
     dtype: Dtype = "auto"
     """Of the merged weights. The default is the base's own."""
+    gguf_type: Literal["q8_0", "f16", "bf16", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None = None
+    """The default is q8_0. Those with fewer bits also need llama-quantize."""
+    llama_cpp: Path | None = None
+    """A folder that holds llama.cpp's converter and programs, if they are not on the PATH."""
 
     def __post_init__(self) -> None:
         if self.format == "peft" and (self.base, self.original, self.dtype) != ("original", None, "auto"):
             raise UserError("--base, --original and --dtype apply to a merged model. Pass --format merged.")
+        if self.format != "gguf" and (self.gguf_type or self.llama_cpp):
+            raise UserError("--gguf-type and --llama-cpp apply to GGUF. Pass --format gguf.")
         if self.original and self.base == "dequantized":
             raise UserError("--original and --base dequantized name different weights to merge into. Keep one.")
 

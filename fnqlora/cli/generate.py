@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any
 
-from fnqlora.cli import values
+from fnqlora.cli import predict, values
 from fnqlora.cli.flags import GenerateFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation, keys
 from fnqlora.core.checks import check_length
 from fnqlora.data import prompts
+from fnqlora.data.messages import Chat, turn
+from fnqlora.data.rows import BadRow
 from fnqlora.errors import UserError
 from fnqlora.io.tokenizer import stop_tokens
 from fnqlora.runs.trained import Trained
@@ -17,16 +19,22 @@ from fnqlora.train import answers
 
 def main(flags: GenerateFlags) -> None:
     trained = values.trained(flags)
-    prompt = _tokens(trained, _user_turn(trained, flags.prompt), flags.system)
-    if not prompt:
+    if flags.system and not trained.chat:
+        raise UserError("This adapter was trained without a chat template. Leave --system out.")
+    prompter = trained.prompter(flags.system)
+    sampling = generation.Sampling(repetition_penalty=flags.repetition_penalty)
+    if flags.temperature:
+        drawn: dict[str, Any] = {"temperature": flags.temperature, "top_k": flags.top_k, "top_p": flags.top_p}
+        sampling = dataclasses.replace(sampling, key=keys.key(flags.seed), **drawn)
+    if flags.prompt is None:
+        predict.main(flags, trained, prompter, sampling)
+        return
+
+    if not (prompt := _tokens(trained, prompter, _user_turn(trained, flags.prompt), flags.system)):
         raise UserError("--prompt is empty. Pass some text for the model to continue.")
     check_length(trained.model, len(prompt), "Shorten --prompt.")
     model, base = trained.open_base()
     stop = stop_tokens(model, trained.tokenizer, trained.chat)
-    sampling = generation.Sampling(repetition_penalty=flags.repetition_penalty)
-    if flags.temperature:
-        drawn = {"temperature": flags.temperature, "top_k": flags.top_k, "top_p": flags.top_p}
-        sampling = dataclasses.replace(sampling, key=keys.key(flags.seed), **drawn)  # type: ignore[arg-type]
     for title, lora in [("Base", None), ("Adapter", trained.lora)] if flags.compare else [("", trained.lora)]:
         weights, request = base.read(CONSOLE), (0, prompt, flags.max_new_tokens)
         CONSOLE.write(title and f"--- {title}\n")
@@ -57,11 +65,9 @@ def _user_turn(trained: Trained, text: str) -> str:
     return text
 
 
-def _tokens(trained: Trained, text: str, system: str | None) -> list[int]:
-    if trained.chat:
-        system = trained.notes.get("system") if system is None else system
-        as_trained = "chat" in trained.notes and not trained.notes.get("sampled")
-        return prompts.of_chat(trained.tokenizer, system, text, as_trained, trained.notes.get("tools"))
-    if system:
-        raise UserError("This adapter was trained without a chat template. Leave --system out.")
-    return prompts.of_text(trained.tokenizer, text)
+def _tokens(trained: Trained, prompter: prompts.Prompter, text: str, system: str | None) -> list[int]:
+    try:
+        return prompter.of_chat(Chat([turn("user", text)])) if trained.chat else prompter.of_text(text)
+    except BadRow as fault:
+        cure = " Leave the system turn out." if system else ""
+        raise UserError(f"The prompt cannot be built: {str(fault).partition(' Pass `')[0]}{cure}") from None

@@ -1,10 +1,7 @@
 """`fnqlora quantize`."""
 
-import contextlib
 import dataclasses
 import shlex
-import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -72,7 +69,7 @@ def _batches(flags: QuantizeFlags, model: Model) -> tuple[Batch, Batch]:
 
 def _quantize(model: Model, weights: Weights, batch: Batch | None, keep: calibration.Keep) -> None:
     left = dict.fromkeys(f"{name}.weight" for name in model.skeleton.block_linears)
-    with _progress(len(left)) as advance:
+    with CONSOLE.reporting("Quantising", len(left)) as advance:
 
         def done(name: str, leaf: Tensor) -> None:
             if name in left:
@@ -87,20 +84,6 @@ def _quantize(model: Model, weights: Weights, batch: Batch | None, keep: calibra
         sources = weights.sources(model.skeleton)
         for name in list(left):
             done(name, bitsandbytes.encode(weights.read_leaf(model, name, sources[name], model.device)))
-
-
-@contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[], None]]:
-    """Off a terminal, a line for each tenth."""
-    counts = iter(range(1, total + 1))
-    with CONSOLE.counting("Quantising", total) as advance:
-
-        def step() -> None:
-            advance()
-            if (count := next(counts)) * 10 % total < 10 and not sys.stdout.isatty():
-                CONSOLE.show(f"Quantised {count}/{total} weights")
-
-        yield step
 
 
 def _about_the_layout(model: Model, weights: Weights) -> list[str]:

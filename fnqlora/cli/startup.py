@@ -1,6 +1,7 @@
 """Settings of the whole process, which only the command line may change."""
 
 import os
+import sys
 
 import torch
 import transformers
@@ -17,6 +18,9 @@ def start(device_name: str = "cpu", deterministic: bool = False) -> torch.device
     transformers.logging.set_verbosity_error()
     # This one says when a recurrent layer of transformers' own lacks its fast kernel.
     transformers.logging.get_logger("transformers.integrations.hub_kernels").setLevel(transformers.logging.WARNING)
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()  # and the hub's
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")  # It is imported later, if at all.
     process.keep_freed_memory()
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -110,10 +110,10 @@ def model_tokenizer(flags: TrainFlags) -> Any:
 
 
 def datasets(
-    flags: DataFlags, tokenizer: Any, seed: int, kind: Kind | None, console: Console
+    flags: DataFlags, tokenizer: Any, seed: int, kind: Kind | None, console: Console, keep_rows: bool = False
 ) -> tuple[data.Dataset, data.Dataset | None]:
     """The training set and the held-out set."""
-    options: dict[str, Any] = {"kind": kind, "progress": not console.quiet}
+    options: dict[str, Any] = {"kind": kind, "progress": not console.quiet, "keep_rows": keep_rows}
     common = data.DataConfig(**settings.fields_of(flags, data.DataConfig))
     if not flags.sources:
         return loading.prepare(common, tokenizer, seed=seed, **options)

@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from fnqlora import checksums
-from fnqlora.data.dataset import Dataset, Example, PromptRow, Store
+from fnqlora.data.dataset import Dataset, Example, KeptRow, Store
 from fnqlora.data.stats import Stats, Tally
 from fnqlora.errors import UserError
 
@@ -26,7 +26,7 @@ _USUAL_GIB = 20
 class Entry(NamedTuple):
     item: Sequence[Example]
     extras: Sequence[float]
-    row: PromptRow | None = None
+    row: KeptRow | None = None
 
 
 class Form(NamedTuple):
@@ -35,6 +35,7 @@ class Form(NamedTuple):
     group: int  # the number of examples in an item
     extras: Sequence[str]  # the names of the further columns
     rows: bool = False
+    prompts: bool = False  # Only then is the result of training a matter of the rows too.
 
     @property
     def arrays(self) -> dict[str, str]:
@@ -162,6 +163,9 @@ def _dataset(
 ) -> Dataset:  # fmt: skip
     ids, mask, index, *more = arrays
     columns = {name: more[0][i :: len(form.extras)] for i, name in enumerate(form.extras)}
-    digest, rows = checksums.of_json([digests, form.group, *form.extras]), (more[-2], more[-1]) if form.rows else None
-    store = Store(ids, mask, index.reshape(-1, form.group, 3), digest, columns, rows, tuple(stats.sources))
+    rows = (more[-2], more[-1]) if form.rows else None
+    digest = checksums.of_json([digests[:-2] if form.rows and not form.prompts else digests, form.group, *form.extras])
+    store = Store(
+        ids, mask, index.reshape(-1, form.group, 3), digest, columns, rows, form.prompts, tuple(stats.sources)
+    )
     return Dataset(store, np.arange(len(store.index)), template, stats)

@@ -9,6 +9,7 @@ import numpy as np
 
 from fnqlora import checksums
 from fnqlora.data.config import DataConfig
+from fnqlora.data.rows import as_plain
 from fnqlora.data.stats import Stats
 
 
@@ -17,8 +18,8 @@ class Example(NamedTuple):
     mask: np.ndarray  # True where the token is a target, which the first never is
 
 
-class PromptRow(NamedTuple):
-    """What is kept of a row beside its prompt's tokens, for rewards."""
+class KeptRow(NamedTuple):
+    """What is kept of a row beside its tokens, for rewards and for predictions."""
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None
@@ -29,8 +30,7 @@ class PromptRow(NamedTuple):
     place: str
 
     def to_bytes(self) -> bytes:
-        """What JSON has no type for becomes a list or text."""
-        return json.dumps(self, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)).encode()
+        return json.dumps(self, default=as_plain).encode()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,8 @@ class Store:
     index: np.ndarray  # (items, sequences of an item, 3): start, length, number of targets
     digest: str
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # (items,) float32, by column
-    rows: tuple[np.ndarray, np.ndarray] | None = None  # of prompts: each `PromptRow`'s bytes, and where they end
+    rows: tuple[np.ndarray, np.ndarray] | None = None  # each `KeptRow`'s bytes, and where they end
+    prompts: bool = False
     sources: tuple[str, ...] = ()
 
 
@@ -100,13 +101,13 @@ class Dataset:
 
     @property
     def holds_prompts(self) -> bool:
-        return self.store.rows is not None
+        return self.store.prompts
 
-    def row(self, item: int) -> PromptRow:
-        """Of a dataset of prompts."""
+    def row(self, item: int) -> KeptRow:
+        """Of a dataset of prompts, or of one that was asked to keep its rows."""
         assert self.store.rows is not None
         (text, ends), position = self.store.rows, self.positions[item]
-        return PromptRow(*json.loads(text[ends[position - 1] if position else 0 : ends[position]].tobytes()))
+        return KeptRow(*json.loads(text[ends[position - 1] if position else 0 : ends[position]].tobytes()))
 
     def conversations(self) -> list[dict[str, Any]]:
         """Of a dataset of prompts: those that have a reference, as rows that end in it."""

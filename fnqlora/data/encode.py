@@ -3,7 +3,7 @@
 import itertools
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from fnqlora.data import records
 from fnqlora.data.cache import Entry
 from fnqlora.data.config import DataConfig
-from fnqlora.data.dataset import Example, PromptRow
+from fnqlora.data.dataset import Example, KeptRow
 from fnqlora.data.messages import Chat
 from fnqlora.data.rows import BadRow, Passage
 from fnqlora.data.shapes import Kind, Pair, Prompt, Record, Tokens
@@ -33,9 +33,9 @@ Pending = tuple[Where, records.Read, list[Rendered]]
 class Encoder:
     """One pass over the sources. `stats` and `template_source` are complete when `items` is exhausted."""
 
-    def __init__(self, template: Template, config: DataConfig, kind: Kind) -> None:
+    def __init__(self, template: Template, config: DataConfig, kind: Kind, keep_rows: bool) -> None:
         self.template, self.vocabulary, self.config = template, template.vocabulary, config
-        self.kind = kind
+        self.kind, self.keep_rows = kind, keep_rows
         self.stats = Stats()
         self.template_source: str | None = None
         self._skipped = ""  # the reason under which bad rows are counted
@@ -137,24 +137,25 @@ class Encoder:
     def _tokenise(self, batch: list[Pending]) -> Iterator[Entry]:
         encodings = iter(self.vocabulary.encode([each.text for *_, rendered in batch for each in rendered]))
         for where, (_, record, extras, _, columns), rendered in batch:
+            row = _kept(record, columns, where) if self.keep_rows else None
             if isinstance(record, Passage):
-                yield from (Entry(window, extras) for window in self._windows(next(encodings).ids, record.last))
-                continue
-            if isinstance(record, Prompt):
-                example = self._masked(next(encodings), rendered[0])
-                if len(example.mask) > self.config.max_length:  # Cut short, it would ask something else.
-                    count(self.stats.dropped, f"over `max_length={self.config.max_length}`", where)
-                else:
-                    turns, tools = [turn.message for turn in record.chat.turns], record.chat.tools
-                    yield Entry((example,), extras, PromptRow(turns, tools, *record[1:], columns, *where))
+                yield from (Entry(window, extras, row) for window in self._windows(next(encodings).ids, record.last))
                 continue
             if isinstance(record, Tokens):
                 mask = np.array(record.mask, bool) | self.config.train_on_all
                 examples = [Example(np.array(record.ids, np.int32), mask)]
             else:
                 examples = [self._masked(next(encodings), each) for each in rendered]
-            if item := self._fit(examples, where):
-                yield Entry(item, extras)
+            fit = self._fit_prompt if isinstance(record, Prompt) else self._fit
+            if item := fit(examples, where):
+                yield Entry(item, extras, row)
+
+    def _fit_prompt(self, examples: list[Example], where: Where) -> Item | None:
+        """Cut short, it would ask something else."""
+        if len(examples[0].mask) <= self.config.max_length:
+            return tuple(examples)
+        count(self.stats.dropped, f"over `max_length={self.config.max_length}`", where)
+        return None
 
     def _masked(self, encoding: Any, rendered: Rendered) -> Example:
         """A token is a target when it overlaps a span."""
@@ -207,6 +208,13 @@ class Encoder:
             yield (Example(window, np.arange(len(window)) > 0),)
             start += limit - 1
         self._document = [] if last else [tokens[start] if bos is None else bos, *tokens[start + 1 :]]
+
+
+def _kept(record: Record, columns: Mapping[Any, Any], where: Where) -> KeptRow:
+    chat = Chat([]) if isinstance(record, Passage | Tokens) else _chats(record)[0]
+    as_messages, reference = record[1:] if isinstance(record, Prompt) else (True, None)
+    messages, named = [turn.message for turn in chat.turns], {str(name): value for name, value in columns.items()}
+    return KeptRow(messages, chat.tools, as_messages, reference, named, *where)
 
 
 def _chats(record: Chat | Pair | Prompt) -> list[Chat]:

@@ -51,13 +51,16 @@ def load(
     return read(source, tokenizer, config, kind, progress)
 
 
-def read(source: Any, tokenizer: Any, config: DataConfig, kind: Kind | None, progress: bool = False) -> Dataset:
+def read(
+    source: Any, tokenizer: Any, config: DataConfig, kind: Kind | None, progress: bool = False, keep_rows: bool = False
+) -> Dataset:
     """A `kind` of None leaves it to the columns whether the rows are pairs."""
     found = sources.resolve(source)
     vocabulary = Vocabulary(tokenizer)
     chosen = template.find(config.template, tokenizer, vocabulary)
     kind = kind or records.kind_of(found[0], config)
-    encoder = Encoder(chosen, config, kind)
+    form = cache.Form(2 if kind == "pairs" else 1, config.extras, keep_rows or kind == "prompts", kind == "prompts")
+    encoder = Encoder(chosen, config, kind, form.rows)
 
     def build(write: cache.Write) -> tuple[str | None, Stats]:
         items = _at_least_one(encoder.items(found), encoder.stats)
@@ -67,25 +70,30 @@ def read(source: Any, tokenizer: Any, config: DataConfig, kind: Kind | None, pro
                 advance(len(some))
         return encoder.template_source, encoder.stats
 
-    form = cache.Form(2 if kind == "pairs" else 1, config.extras, kind == "prompts")
     digests = [each.digest and each.digest() for each in found]
     reading = config.of_the_rows
     if None in digests:
         dataset = cache.in_memory(build, form)
     else:
         libraries = version("transformers"), version("tokenizers")
-        name = cache.key(digests, vocabulary.digest(), chosen.source, asdict(reading), kind, libraries)
+        name = cache.key(digests, vocabulary.digest(), chosen.source, asdict(reading), form, libraries)
         dataset = _renamed(cache.cached(name, build, form), [each.name for each in found])
     return replace(dataset, tokenizer=tokenizer, config=reading)
 
 
 def prepare(
-    config: DataConfig, tokenizer: Any, *, seed: int, kind: Kind | None = "examples", progress: bool = False
+    config: DataConfig,
+    tokenizer: Any,
+    *,
+    seed: int,
+    kind: Kind | None = "examples",
+    progress: bool = False,
+    keep_rows: bool = False,
 ) -> tuple[Dataset, Dataset | None]:
     """The training set and the held-out set that `config` names."""
 
     def own(source: Any) -> Dataset:
-        return read(source, tokenizer, config.of_the_rows, kind, progress)
+        return read(source, tokenizer, config.of_the_rows, kind, progress, keep_rows)
 
     if config.path:
         train, held_out = own(config.path), None

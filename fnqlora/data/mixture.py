@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fnqlora import checksums
 from fnqlora.data import cache
 from fnqlora.data.dataset import Dataset
 from fnqlora.data.stats import Stats, Tally, joined
@@ -51,8 +52,9 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
             before += len(part.store.sources)
         return next(iter(templates), None), Stats()
 
-    name = cache.key([(part.fingerprint, part.template, len(part.store.sources)) for part in parts])
-    whole = cache.cached(name, build, cache.Form(len(first[0]), tuple(first.extras), first.holds_prompts))
+    form = cache.Form(len(first[0]), tuple(first.extras), first.store.rows is not None, first.holds_prompts)
+    rows = [(len(p.store.sources), checksums.of_bytes([p.store.rows[0].data])) for p in parts if p.store.rows]
+    whole = cache.cached(cache.key([(part.fingerprint, part.template) for part in parts], rows), build, form)
     sources = tuple(source for part in parts for source in part.store.sources)
     return replace(whole, store=replace(whole.store, sources=sources), tokenizer=first.tokenizer)
 
@@ -60,6 +62,6 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
 def _entries(part: Dataset, sources_before: int) -> Iterator[cache.Entry]:
     columns = list(part.extras.values())
     for i, item in enumerate(part):
-        row = part.row(i) if part.holds_prompts else None
+        row = part.row(i) if part.store.rows else None
         row = row and row._replace(source=sources_before + row.source)
         yield cache.Entry(item, [column[i] for column in columns], row)

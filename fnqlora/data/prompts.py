@@ -1,15 +1,16 @@
 """What inference needs from training: a prompt's tokens, and the token that ends a reply."""
 
 import contextlib
+import functools
 import re
 from bisect import bisect_right
 from operator import itemgetter
 from typing import Any
 
 from fnqlora.data import shapes, template
-from fnqlora.data.messages import Chat, turn
+from fnqlora.data.messages import Chat, as_context, turn
 from fnqlora.data.rows import JSON, BadRow, as_row
-from fnqlora.data.spans import SpanFinder
+from fnqlora.data.spans import Rendered, SpanFinder
 from fnqlora.data.vocabulary import Vocabulary
 from fnqlora.errors import UserError
 
@@ -40,28 +41,45 @@ def user_turn(text: str, prompt_template: str) -> str:
     raise UserError(f"The run's prompts were {prompt_template!r}. Pass their columns as the prompt: '{{{example}}}'.")
 
 
-def of_text(tokenizer: Any, text: str) -> list[int]:
-    vocabulary = Vocabulary(tokenizer)
-    ids, bos = vocabulary.encode([text])[0].ids, vocabulary.bos_id
-    return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+class Prompter:
+    """Prompts as a run's model knows them."""
 
+    def __init__(self, tokenizer: Any, as_trained: bool, system: str | None = None, tools: Any = None) -> None:
+        """With `as_trained`, a chat ends in what stood before a reply in training, which a generation prompt may not.
 
-def of_chat(tokenizer: Any, system: str | None, user: str, as_trained: bool, tools: Any = None) -> list[int]:
-    """With `as_trained`, the tokens that stood before a reply in training, which a generation prompt may not be."""
-    turns = [*([turn("system", system)] if system else []), turn("user", user)]
-    try:
-        chosen = _template(tokenizer)
-        whole = SpanFinder(chosen)(Chat([*turns, turn("assistant", _REPLY)], tools))
-        prompted = chosen.render([each.message for each in turns], tools, prompt=True)
-    except BadRow as fault:
-        cure = " Leave the system turn out." if system else ""
-        raise UserError(f"The prompt cannot be built: {str(fault).partition(' Pass `')[0]}{cure}") from None
-    trained, asked = chosen.vocabulary.encode([whole.text, prompted])
-    if not as_trained:
-        return asked.ids
-    first_target = bisect_right(trained.offsets, whole.spans[0][0], key=itemgetter(1))
-    same = [a == b for a, b in zip(trained.ids, asked.ids, strict=False)]
-    return trained.ids[: max(first_target, [*same, False].index(False))]
+        `system` and `tools` are for chats that have none.
+        """
+        self._tokenizer, self._as_trained, self._system, self._tools = tokenizer, as_trained, system, tools
+        self.vocabulary = Vocabulary(tokenizer)
+
+    @functools.cached_property
+    def _find_spans(self) -> SpanFinder:
+        return SpanFinder(_template(self._tokenizer))
+
+    def of_text(self, text: str) -> list[int]:
+        ids, bos = self.vocabulary.encode([text])[0].ids, self.vocabulary.bos_id
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+    def of_chat(self, chat: Chat) -> list[int]:
+        whole, prompted = self._render(chat)
+        trained, asked = self.vocabulary.encode([whole.text, prompted])
+        if not self._as_trained:
+            return asked.ids
+        first_target = bisect_right(trained.offsets, whole.spans[-1][0], key=itemgetter(1))
+        same = [a == b for a, b in zip(trained.ids, asked.ids, strict=False)]
+        return trained.ids[: max(first_target, [*same, False].index(False))]
+
+    def text_of_chat(self, chat: Chat) -> str:
+        whole, prompted = self._render(chat)
+        return whole.text[: whole.spans[-1][0]] if self._as_trained else prompted
+
+    def _render(self, chat: Chat) -> tuple[Rendered, str]:
+        """With a reply, and with the generation prompt."""
+        has_system = any(each.message["role"] == "system" for each in chat.turns)
+        turns = [*([turn("system", self._system)] if self._system and not has_system else []), *as_context(chat.turns)]
+        tools, messages = chat.tools or self._tools, [each.message for each in turns]
+        whole = self._find_spans(Chat([*turns, turn("assistant", _REPLY)], tools))
+        return whole, self._find_spans.template.render(messages, tools, prompt=True)
 
 
 def end_of_turn(tokenizer: Any) -> list[int]:

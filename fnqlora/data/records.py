@@ -17,7 +17,7 @@ class Read(NamedTuple):
     record: shapes.Record
     extras: list[float]
     unused: list[str]  # the names of fields
-    columns: dict[str, Any]  # all of them, beside a prompt
+    columns: Mapping[Any, Any]  # the row itself
 
 
 def read(
@@ -37,10 +37,12 @@ def read(
             record = value if isinstance(value, Passage) and shape.name == "text" else record
             extras = [as_number(row.require(fold(name)), name) for name in config.extras]
             _check_flags(record, config)
-            unused, columns = unread.names(row, kind == "prompts" or shape.name in ("table", "text")), {}
-            if kind == "prompts":
-                unused, columns = [], {str(name): row.get(fold(name)) for name in getattr(value, "keys", tuple)()}
-            yield place, Read(shape.name, record, extras, unused, columns)
+            unused = unread.names(row, kind == "prompts" or shape.name in ("table", "text"))
+            if kind == "prompts":  # Rewards read every column.
+                unused.clear()
+                for name in row.values:
+                    row.get(name)
+            yield place, Read(shape.name, record, extras, unused, {} if isinstance(value, Passage) else value)
         except BadRow as fault:
             yield place, fault
 

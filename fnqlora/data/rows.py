@@ -38,6 +38,9 @@ class Unreadable:
     def __init__(self, reason: str) -> None:
         self.reason = reason
 
+    def __str__(self) -> str:
+        return ""
+
 
 class _Written(float):
     """A number that remembers how its file wrote it, as 1.50."""
@@ -186,6 +189,11 @@ def as_text(value: Any, field: str, default: str | None = None) -> str:
     if isinstance(value, Mapping | bytes) or is_list(value) or not has_text:
         raise BadRow(f"field {field!r} is {kind(value)}, where text belongs. Write it as a string.")
     return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def as_plain(value: Any) -> Any:
+    """For `json.dumps`: what it has no type for becomes a number, a list or text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def as_switch(value: Any) -> bool | None:

@@ -34,6 +34,12 @@ def names(row: Fields, chosen_by_user: bool) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def refuse_media(row: Fields) -> None:
+    for fields, name, value in row.unread():
+        if _MEDIA.fullmatch(name) and not isinstance(value, str | int | float):
+            raise BadRow(f"field {fields.name(name)!r} would not be seen: images, video and sound are not supported.")
+
+
 def _always(name: str, value: Any) -> str | None:
     if _MEDIA.fullmatch(name) and not isinstance(value, str | int | float):
         return _NO_MEDIA

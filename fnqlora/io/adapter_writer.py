@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core.checks import checked_lora
-from fnqlora.io import adapter_experts, adapter_keys, adapter_tables, files
+from fnqlora.io import adapter_experts, adapter_keys, adapter_tables, card, files
 from fnqlora.io.adapter import CONFIG, WEIGHTS
 from fnqlora.io.tokenizer import stop_tokens
 from fnqlora.models.experts import Router
@@ -45,6 +45,8 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
         (folder / CONFIG).write_text(json.dumps(_config(model) | of_tables, indent=2) + "\n")
         (folder / files.NOTES).write_text(json.dumps(notes, indent=2) + "\n")
+        if not (path / card.NAME).exists() or card.is_ours(path / card.NAME):
+            (folder / card.NAME).write_text(card.text("peft", model, notes), "utf-8")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         files.publish_into(folder, path)

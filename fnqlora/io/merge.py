@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core.checks import checked_lora
-from fnqlora.io import files, merged_weights, model_folder, tensor_files
+from fnqlora.io import card, files, merged_weights, model_folder, tensor_files
 from fnqlora.io.tensor_files import FLOATS, Stored
 from fnqlora.io.weights import Weights
 from fnqlora.models.model import Model
@@ -24,10 +24,12 @@ def save_merged(
     dequantized: bool,
     dtype: torch.dtype | None,
     stop: list[int],
+    notes: dict[str, Any],
 ) -> None:
     """Every stored tensor keeps its name, a vision tower's too. `dtype=None` keeps its dtype as well.
 
     `stop` are the base's end tokens, and the one that ends a turn in the template that was trained with.
+    `notes` are the adapter's.
     """
     skeleton = model.skeleton
     entries, merged = merged_weights.plan(model, weights, checked_lora(model, lora), dequantized)
@@ -45,10 +47,13 @@ def save_merged(
     with files.staging(path.parent, path) as folder:
         tensor_files.write(folder, {key: _as(entry, dtype) for key, entry in entries.items()}, merged)
         into = "dequantized" if dequantized or model.prequantized is not None else "original"
+        name, revision = card.public_base(model)
+        remark = f"It was merged into the {into} weights."
+        (folder / card.NAME).write_text(card.text("merged", model, notes, remark), "utf-8")
         documents = {
             "config.json": config,
             model_folder.GENERATION: model_folder.generation_config(weights.folder) | {"eos_token_id": stop},
-            files.NOTES: {"merged_into": into, "base_model": model.name, "revision": model.revision},
+            files.NOTES: {"merged_into": into, "base_model": name or Path(model.name).name, "revision": revision},
         }
         model_folder.write_documents(folder, weights.folder, documents)
         tokenizer.save_pretrained(folder)

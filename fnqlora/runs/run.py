@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import filelock
 
+from fnqlora import settings
 from fnqlora.console import Console
 from fnqlora.errors import UserError
 from fnqlora.io import checkpoint, files
@@ -16,6 +17,7 @@ from fnqlora.ops.ranks import ALONE, Ranks
 from fnqlora.runs import metrics, record
 
 _LOCK = ".lock"
+_CHECKSUMS = ("model", "data", "lora.init_from")  # among the fixed values
 
 
 class Request(NamedTuple):
@@ -76,6 +78,16 @@ class Run:
         since = saved.held_out_since if (saved := self.read()) else 0
         rows = (row for row in metrics.read(self.path) if "eval_loss" in row and row["step"] >= since)
         return {row["step"]: math.inf if row["eval_loss"] is None else row["eval_loss"] for row in rows}
+
+    def summary(self, saved: record.Record, step: int | None = None) -> dict[str, Any]:
+        """For a model card: the settings, and the held-out result at a step, by default the last. It has no path."""
+        rows, fixed = metrics.read(self.path), settings.flatten(saved.fixed)
+        step = max((row["step"] for row in rows), default=saved.steps) if step is None else step
+        own = {name: value for name, value in fixed.items() if name not in _CHECKSUMS and value not in (None, [])}
+        scored = [row for row in rows if "eval_loss" in row and saved.held_out_since <= row["step"] <= step]
+        name = "reward" if "grpo" in saved.fixed else "loss"
+        held_out = [[row["step"], row[f"eval_{name}"]] for row in (*scored[:1], *scored[1:][-1:])]
+        return {"step": step, "settings": own, "held_out": {name: held_out}}
 
     def best_checkpoint(self, losses: Mapping[int, float]) -> int | None:
         """Not the best step only if that one's checkpoint could not be written, or was lost."""

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from fnqlora.core import tree
+from fnqlora.data.prompts import Prompter
 from fnqlora.errors import UserError
 from fnqlora.io import adapter, checkpoint, files, hub, load, tokenizer
 from fnqlora.models.lora_config import LoraConfig
@@ -31,6 +32,14 @@ class Trained:
     @property
     def chat(self) -> bool:
         return self.notes.get("chat", bool(self.tokenizer.chat_template))
+
+    def prompter(self, system: str | None = None) -> Prompter:
+        """The default `system` is the one that all the training data had."""
+        notes = self.notes
+        as_trained = "chat" in notes and not notes.get("sampled")
+        return Prompter(
+            self.tokenizer, as_trained, notes.get("system") if system is None else system, notes.get("tools")
+        )
 
     def open_base(self) -> tuple[Model, load.UnreadBase]:
         """Its files must be the ones that were trained on."""
@@ -66,14 +75,20 @@ def open_run(
 
     if saved is None or (saved.finished and step is None and run.adapter.exists()):
         model, lora = adapter.load_adapter(path, model)
+        notes |= {"training": run.summary(saved)} if saved else _summary_in(path)
     else:
-        model, lora = _from_checkpoint(run, saved, step, model)
+        model, lora, step = _from_checkpoint(run, saved, step, model)
+        notes |= {"training": run.summary(saved, step)}
     own = run.tokenizer if saved else path
     if (own / tokenizer.CONFIG).exists():
         return Trained(run, model, lora, tokenizer.load_tokenizer(own), saved, notes)
     of_the_base = tokenizer.load_tokenizer(name, revision=revision)
     of_the_base.chat_template = tokenizer.saved_template(own) or of_the_base.chat_template
     return Trained(run, model, lora, of_the_base, saved, notes)
+
+
+def _summary_in(folder: Path) -> dict[str, Any]:
+    return {name: value for name, value in files.read_notes(folder).items() if name == "training"}
 
 
 def _base(path: Path, saved: Record | None, name: str | None, revision: str | None) -> tuple[str, str | None]:
@@ -99,7 +114,7 @@ def _best(run: Run) -> int:
     return step
 
 
-def _from_checkpoint(run: Run, saved: Record, step: int | None, model: Model) -> tuple[Model, TensorDict]:
+def _from_checkpoint(run: Run, saved: Record, step: int | None, model: Model) -> tuple[Model, TensorDict, int]:
     chosen = checkpoint.choose(run.checkpoints, step, run.console.warn)
     if chosen is None:
         raise UserError(f"{run.path} has no checkpoint yet. Continue it with `resume=True, out={str(run.path)!r}`.")
@@ -107,4 +122,4 @@ def _from_checkpoint(run: Run, saved: Record, step: int | None, model: Model) ->
         run.console.warn(f"{run.path} is unfinished. Using its checkpoint of step {chosen} of {saved.steps}.")
     model = with_lora(model, LoraConfig(**{k: v for k, v in saved.fixed["lora"].items() if k != "init_from"}))
     leaves = checkpoint.read(run.checkpoints, chosen)
-    return model, tree.nest({leaf: leaves[f"lora.{leaf}"].to(model.device) for leaf in model.lora_shapes})
+    return model, tree.nest({leaf: leaves[f"lora.{leaf}"].to(model.device) for leaf in model.lora_shapes}), chosen

@@ -52,6 +52,12 @@ def text(tokenizer: Any, tokens: list[int], stop: list[int]) -> str:
     return tokenizer.decode(list(itertools.takewhile(lambda token: token not in stop, tokens))).strip()
 
 
+def before_the_last_reply(ids: list[int], mask: list[bool]) -> list[int]:
+    """All of them, if the mask does not tell a prompt from a reply."""
+    targets = np.array([False, *mask[1:]])
+    return _split(data.Example(np.array(ids), targets))[0] if targets.any() and not all(mask[1:]) else ids
+
+
 def _split(example: data.Example) -> tuple[list[int], list[int]]:
     """All that comes before an example's last run of targets, and that run."""
     start, stop = np.flatnonzero(np.diff(example.mask, append=False))[-2:] + 1

@@ -68,7 +68,8 @@ def end(
     if lora is not None:
         lora = tree.nest(checked_lora(model, lora))
         if run.ranks.first:
-            write_adapter(run.adapter, model, lora, answers.trained_tokenizer(dataset), record.notes)
+            notes = record.notes | {"training": run.summary(record)}
+            write_adapter(run.adapter, model, lora, answers.trained_tokenizer(dataset), notes)
         with run.console.attempting("Generating held-out answers for the report"):
             shown = _some_answers(model, base, lora, held_out) if held_out else []
     if run.ranks.first:

@@ -1,12 +1,17 @@
 """`generate`, `eval` and `export` use an adapter as it was trained."""
 
+import csv
+import dataclasses
 import json
 import shutil
 
 import pytest
+import yaml
 
 import fnqlora as fq
 from fnqlora.cli import main
+from fnqlora.core import generation
+from fnqlora.io import predictions
 from tests import families, helpers
 from tests.data.test_prompts import MARKED
 from tests.data.tiny import make_tokenizer
@@ -105,3 +110,119 @@ def test_what_differs_from_training_is_told(learned, sums, cli, tmp_path):
     assert "trained with --quantize none" in output and "another chat template" in output
     output = cli(*onward, "--quantize", "none", "--out", tmp_path / "b")
     assert "was trained with" not in output
+
+
+def read(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_each_row_gets_its_prediction_in_order(suffix, learned, cli, tmp_path):
+    """The replies differ in length, so rows finish out of order. No row has a label."""
+    rows = [{"id": f"{n:03}", "X": "ab"[n % 3 > 0], "prediction": "old"} for n in range(150)]
+    rows[7] = rows[7] | {"note": "é\u2028"}
+    source = helpers.write_jsonl(tmp_path / "new.jsonl", rows)
+    output = cli("generate", learned / "run", "--data.path", source, "--to", to := tmp_path / f"out{suffix}")
+    assert "Rows: 150/150" in output
+    renamed = [{"prediction_in_data" if name == "prediction" else name: x for name, x in row.items()} for row in rows]
+    expected = [row | {"prediction": REPLIES[row["X"]]} for row in renamed]
+    assert [{name: x for name, x in row.items() if x} for row in read(to)] == expected
+    assert "never overwritten" in cli("generate", learned / "run", "--data.path", source, "--to", to, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "flags"),
+    [
+        ("a.csv", "y;x\nno;a\n;b\n", []),
+        ("a.txt", "a\n\nb", []),
+        ("a.tsv", "other\tid\na\t1\nb\t2\n", ["--data.prompt", "Say {other}!"]),
+        (
+            "a.json",
+            json.dumps([{"messages": [{"role": "user", "content": f"Say {x}!"}]} for x in "ab"]),
+            ["--data.shape", "messages"],
+        ),
+    ],
+)
+def test_any_kind_of_file_is_labelled(name, text, flags, learned, cli, tmp_path):
+    (tmp_path / name).write_text(text)
+    cli("generate", learned / "exported", "--data.path", tmp_path / name, "--to", tmp_path / "out.jsonl", *flags)
+    assert [row["prediction"] for row in read(tmp_path / "out.jsonl")] == list(REPLIES.values())
+
+
+def test_a_bad_row_is_found_before_any_work_or_keeps_its_place(learned, cli, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"x": "a"}\n{"z": 1}\n{oops\n{"x": "b"}\n')
+    command = "generate", learned / "run", "--data.path", tmp_path / "a.jsonl", "--to", tmp_path / "out.jsonl"
+    assert "line 2: field 'x' is missing" in cli(*command, fails=True) and not (tmp_path / "out.jsonl").exists()
+    assert "No prediction for 2 rows" in cli(*command, "--data.skip-bad-rows")
+    assert [row["prediction"] for row in read(tmp_path / "out.jsonl")] == [REPLIES["a"], None, None, REPLIES["b"]]
+
+
+def test_an_interruption_keeps_whole_rows(learned, cli, tmp_path, monkeypatch):
+    passes, choose = iter(range(12)), generation._Chooser.choose
+
+    def interrupted(*args):
+        if next(passes, None) is None:
+            raise KeyboardInterrupt
+        return choose(*args)
+
+    monkeypatch.setattr(generation._Chooser, "choose", interrupted)
+    source = helpers.write_jsonl(tmp_path / "a.jsonl", [{"x": "b", "n": n} for n in range(2000)])
+    cli("generate", learned / "run", "--data.path", source, "--to", tmp_path / "out.jsonl", fails=True)
+    written = read(tmp_path / "out.jsonl")
+    assert 0 < len(written) < 2000 and written == [{"x": "b", "n": n, "prediction": "no"} for n in range(len(written))]
+
+
+def test_no_cell_becomes_a_formula(tmp_path):
+    dangerous, harmless = ["=1+1", " @SUM(A1)", "-2+3", "+cmd", "\tx"], ["-2.5", "a=b", 'x,"y"\nz']
+    with predictions.writing(tmp_path / "out.csv", ["=own"], ["prediction"]) as write:
+        for text in dangerous + harmless:
+            write({"=own": text}, {"prediction": text})
+    expected = [*(f"'{text}" for text in dangerous), *harmless]
+    assert read(tmp_path / "out.csv") == [{"'=own": text, "prediction": text} for text in expected]
+
+
+def test_eval_writes_each_row_and_shows_the_wrong_ones(learned, cli, tmp_path):
+    rows = [{"x": "b", "y": "no", "id": 1}, {"x": "b", "y": "maybe", "id": 2}]
+    source, to = helpers.write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out.jsonl"
+    output = cli("eval", learned / "run", "--data.path", source, "--predictions", to, "--no-base")
+    assert read(to) == [row | {"prediction": "no", "reference": row["y"], "correct": row["y"] == "no"} for row in rows]
+    assert "a.jsonl, line 2: 'Say b!'" in output and "line 1:" not in output.partition("wrong")[2]
+    assert "50.0%" in output and "\nbase" not in output
+
+
+@pytest.mark.parametrize("format", ["peft", "merged"])
+def test_a_card_has_the_result_and_nothing_private(format, flags, tmp_path, cli):
+    rows = [{"system": "SECRET", "question": f"SECRET {n}", "answer": "SECRET"} for n in range(10)]
+    flags += ["--data.path", helpers.write_jsonl(tmp_path / "SECRET.jsonl", rows), "--data.eval-fraction", 0.2]
+    cli("train", *flags, "--max-steps", 2, "--eval-every", 1, "--checkpoint.every", 1, "--out", run := tmp_path / "run")
+    cli("export", run, "--format", format, "--step", 1, "--to", tmp_path / "out")
+    cli("export", shutil.copytree(run / "adapter", tmp_path / "bare"), "--format", format, "--to", tmp_path / "last")
+    losses = [f"{row['eval_loss']:.4f}" for row in helpers.metrics(run, "eval_loss")]
+    for folder, step in (tmp_path / "out", 1), (tmp_path / "last", 2), (run / "adapter", 2):
+        card = (folder / "README.md").read_text()
+        assert "fnqlora" in yaml.safe_load(card.split("---\n")[1])["tags"] and "| `optim.lr` | `0.003` |" in card
+        assert [loss in card for loss in losses] == [True, step == 1, step == 2]
+        assert "SECRET" not in card and str(tmp_path.parent) not in card
+    if format == "merged":
+        assert not any(str(tmp_path.parent).encode() in file.read_bytes() for file in (tmp_path / "out").iterdir())
+
+
+def test_a_card_names_a_hub_base_and_spares_a_users_own(tmp_path):
+    model, base = fq.testing.tiny_model()
+    model, lora = dataclasses.replace(model, name="owner/name", revision="abc123"), fq.init_lora(fq.key(0), model, base)
+    fq.save_adapter(tmp_path, model, lora)
+    card = (tmp_path / "README.md").read_text()
+    assert yaml.safe_load(card.split("---\n")[1])["base_model"] == "owner/name" and "abc123" in card
+    (tmp_path / "README.md").write_text("mine")
+    fq.save_adapter(tmp_path, model, lora)
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+def test_missing_llama_cpp_is_explained_before_any_work(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    export = "export", tmp_path / "not even a run", "--format", "gguf", "--to", tmp_path / "out"
+    assert "git clone" in cli(*export, fails=True) and "llama-quantize" not in cli(*export, fails=True)
+    (tmp_path / "convert_hf_to_gguf.py").write_text("import a_missing_module")
+    assert "conda install" in cli(*export, "--gguf-type", "q4_k_m", fails=True)
+    assert "No module named 'a_missing_module'" in cli(*export, fails=True) and not (tmp_path / "out").exists()

@@ -6,6 +6,7 @@ import pytest
 
 import fnqlora as fq
 from fnqlora.data import DataConfig, load, prompts
+from fnqlora.data.messages import Chat, turn
 from fnqlora.errors import UserError
 from tests.data.tiny import CHATML_PROMPT, STYLES, chat, each_turn, make_tokenizer, prompt, shown
 
@@ -28,7 +29,10 @@ ENDS |= {"llama3": "<|eot_id|>", "llama3, always prompting": "<|eot_id|>", "no e
 def test_the_prompt_is_what_stood_before_the_reply_and_only_its_end_stops(style):
     tokenizer = make_tokenizer((STYLES | MORE)[style], adds_bos=True)
     (example,) = load([{"messages": chat("A", "Yes\nand no")}], tokenizer)[0]
-    assert prompts.of_chat(tokenizer, None, "A", True) == example.input_ids[: example.mask.argmax()].tolist()
+    assert (
+        prompts.Prompter(tokenizer, as_trained=True).of_chat(Chat([turn("user", "A")]))
+        == example.input_ids[: example.mask.argmax()].tolist()
+    )
     assert tokenizer.decode(prompts.end_of_turn(tokenizer)) == ENDS.get(style, "<|im_end|>")
 
 

@@ -1,0 +1,133 @@
+"""`fnqlora generate --data.path`: a prediction for each row of a file."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fnqlora.cli.flags import OF_QUESTIONS, GenerateFlags
+from fnqlora.cli.startup import CONSOLE
+from fnqlora.core import generation
+from fnqlora.data import questions, shapes
+from fnqlora.data.config import DataConfig
+from fnqlora.data.messages import Chat
+from fnqlora.data.prompts import Prompter
+from fnqlora.data.report import counted
+from fnqlora.data.rows import BadRow, fold
+from fnqlora.errors import UserError
+from fnqlora.io import predictions
+from fnqlora.io.tokenizer import stop_tokens
+from fnqlora.runs.trained import Trained
+from fnqlora.train import answers
+
+
+def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: generation.Sampling) -> None:
+    assert flags.to is not None
+    config = _with_the_runs_template(DataConfig(**{name: getattr(flags.data, name) for name in OF_QUESTIONS}), trained)
+
+    def rows(note: Callable[[str], None]) -> Iterator[tuple[questions.Question, list[int] | str]]:
+        """Each with its prompt, or with why it has none."""
+        for question in questions.read(config, note):
+            try:
+                yield question, _prompt(question, trained, prompter, flags.system is not None)
+            except BadRow as fault:
+                if not config.skip_bad_rows:
+                    raise UserError(
+                        f"{question.place}: {fault} (`skip_bad_rows` leaves its prediction empty.)"
+                    ) from None
+                yield question, f"bad input, such as: {fault}"
+
+    columns, count = _survey(rows(CONSOLE.warn))  # so that a bad row costs no work
+    model, unread = trained.open_base()
+    base, stop = unread.read(CONSOLE), stop_tokens(model, trained.tokenizer, trained.chat)
+    pending: dict[int, Any] = {}  # the columns of the rows that have been read and not written, in order
+    ready: dict[int, str | None] = {}
+    cut_off = 0
+
+    with predictions.writing(flags.to, columns, ["prediction"]) as write, CONSOLE.reporting("Rows", count) as advance:
+
+        def finish(index: int, text: str | None) -> None:
+            ready[index] = text
+            while (first := next(iter(pending), None)) in ready:
+                write(pending.pop(first), {"prediction": ready.pop(first)})
+                advance()
+
+        def requests() -> Iterator[tuple[int, list[int], int]]:
+            for index, (question, prompt) in enumerate(rows(lambda note: None)):
+                pending[index] = question.columns
+                if isinstance(prompt, str):
+                    finish(index, None)
+                else:
+                    yield index, prompt, flags.max_new_tokens
+
+        def emit(index: int, tokens: list[int], finished: bool) -> None:
+            nonlocal cut_off
+            if finished:
+                cut_off += tokens[-1] not in stop
+                finish(index, answers.text(trained.tokenizer, tokens, stop))
+
+        try:
+            generation.decode(model, base, trained.lora, requests(), sampling, stop, emit)
+        except KeyboardInterrupt:
+            CONSOLE.show(f"The rows so far are in {flags.to}")
+            raise
+    if cut_off:
+        CONSOLE.warn(f"{cut_off:,} of the predictions were cut off at `max_new_tokens={flags.max_new_tokens}`.")
+    CONSOLE.show(f"Wrote {counted(count, 'row')} to {flags.to}")
+
+
+def _with_the_runs_template(config: DataConfig, trained: Trained) -> DataConfig:
+    """Of several sources' templates, the one whose columns the file has."""
+    templates = trained.notes.get("prompts", [None])
+    if config.prompt is not None or config.shape != "auto":
+        return config
+    if len(templates) == 1:
+        return dataclasses.replace(config, prompt=templates[0])
+
+    def fits(template: str) -> bool:
+        first = next(questions.read(dataclasses.replace(config, prompt=template)), None)
+        return first is not None and set(shapes.placeholders(template)) <= set(map(fold, first.columns))
+
+    if len(fitting := [template for template in templates if template and fits(template)]) > 1:
+        raise UserError(
+            f"The run's sources had the prompts {' and '.join(map(repr, fitting))}. Pass one as --data.prompt."
+        )
+    return dataclasses.replace(config, prompt=next(iter(fitting), None))
+
+
+def _prompt(question: questions.Question, trained: Trained, prompter: Prompter, own_system: bool) -> list[int] | str:
+    """With `own_system`, the prompter's system turn replaces the row's."""
+    asked, model = question.asked, trained.model
+    if isinstance(asked, BadRow):
+        raise asked
+    if isinstance(asked, shapes.Tokens):
+        tokens = answers.before_the_last_reply(asked.ids, asked.mask)
+        if not all(0 <= token < model.vocab_size for token in tokens):
+            raise BadRow("field 'input_ids' holds a token that the model lacks. Tokenise with its own tokenizer.")
+    else:
+        turns = [turn for turn in asked.turns if not (own_system and turn.message["role"] == "system")]
+        if not turns or not turns[-1].message["content"].strip():
+            return "the prompt is empty"
+        text = turns[-1].message["content"]
+        tokens = prompter.of_chat(Chat(turns, asked.tools)) if trained.chat else prompter.of_text(text)
+    limit = model.skeleton.position_limit or getattr(model.config, "max_position_embeddings", None) or math.inf
+    return (
+        f"the prompt is over the model's {limit:,} tokens" if len(tokens) > limit else tokens or "the prompt is empty"
+    )
+
+
+def _survey(rows: Iterator[tuple[questions.Question, list[int] | str]]) -> tuple[list[Any], int]:
+    """The names of all columns, and the number of rows. Those that will have no prediction are warned of."""
+    columns: dict[Any, None] = {}
+    counts, first = collections.Counter[str](), {}  # type: ignore[var-annotated]
+    for question, prompt in rows:
+        columns |= dict.fromkeys(question.columns)
+        kind = prompt.partition(":")[0] if isinstance(prompt, str) else ""
+        counts[kind] += 1
+        first.setdefault(kind, f"{prompt} (first at {question.place})")
+    if not counts:
+        raise UserError("--data.path holds no rows.")
+    for kind in filter(None, counts):
+        CONSOLE.warn(f"No prediction for {counted(counts[kind], 'row')}: {first[kind]}")
+    return list(columns), counts.total()

@@ -1,0 +1,58 @@
+"""Every row of some files, in order, each with what it asks. Nothing is kept in memory or cached."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fnqlora.data import shapes, sources, unread
+from fnqlora.data.config import DataConfig
+from fnqlora.data.messages import Chat, turn
+from fnqlora.data.readers.common import Request, Rows
+from fnqlora.data.rows import BadRow, Fields, Passage, as_row
+from fnqlora.data.shapes import Prompt, Shape, Tokens
+
+
+class Question(NamedTuple):
+    place: str
+    columns: Mapping[Any, Any]
+    asked: Chat | Tokens | BadRow
+
+
+def read(config: DataConfig, note: Callable[[str], None] = lambda text: None) -> Iterator[Question]:
+    """Beside the prompts of GRPO, it reads a `text` column, token ids, and a document's lines."""
+    others = [Shape("text", ("text",), _text), *(shape for shape in shapes.SHAPES if shape.name == "token-ids")]
+    candidates = [shape for shape in others if shape.name == config.shape] or shapes.candidates(config, "prompts")
+    candidates += others * (config.shape == "auto" and config.prompt is None)
+    column = next(iter(shapes.placeholders(config.prompt)), "text")
+    for source in sources.resolve(config.path):
+        shape = None
+        rows = source.read(Request([each.needs for each in candidates], config.encoding, note))
+        for place, value in _by_line(rows, column):
+            asked: Any = value
+            try:
+                if not isinstance(value, BadRow):
+                    row = as_row(value)
+                    shape = shape or shapes.first_fitting(row, candidates)
+                    asked = shape.read(row)
+                    unread.refuse_media(row)
+            except BadRow as fault:
+                asked = fault
+            columns = value if isinstance(value, Mapping) else {}
+            yield Question(f"{source.name}, {place}", columns, asked.chat if isinstance(asked, Prompt) else asked)
+
+
+def _text(row: Fields) -> Prompt:
+    return Prompt(Chat([turn("user", row.text("text"))]), False, None)
+
+
+def _by_line(rows: Rows, column: str) -> Rows:
+    """A document becomes a row for each line that is not blank."""
+    rest, number = "", 0
+    for place, value in rows:
+        if not isinstance(value, Passage):
+            yield place, value
+            continue
+        *lines, rest = (rest + value.text + "\n" * value.last).split("\n")
+        for line in lines:
+            number += 1
+            if line.strip():
+                yield f"line {number}", {column: line}

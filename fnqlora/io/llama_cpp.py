@@ -1,0 +1,61 @@
+"""llama.cpp's converter and quantiser: finding them, and running them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from fnqlora.errors import UserError
+
+CONVERTER, QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
+_BY_THE_CONVERTER = ("q8_0", "f16", "bf16")
+_INSIDE = (".", "bin", "build/bin", "vendor/llama.cpp")  # a checkout, an installation, or llama-cpp-python's source
+_CURES = {
+    CONVERTER: "Run `git clone https://github.com/ggml-org/llama.cpp`, "
+    "which needs no build, and pass `llama_cpp='llama.cpp'`.",
+    QUANTIZER: "Run `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`, or build it in the checkout. "
+    "Or pass `gguf_type='q8_0'`, which needs only the converter.",
+}
+
+
+class Tools(NamedTuple):
+    converter: Path
+    quantizer: Path | None  # None if the converter writes the type itself
+    type: str
+
+
+def find(folder: Path | None, type: str) -> Tools:
+    """Under `folder`, or else on the PATH. Those that `type` needs must also start."""
+    if folder is not None and not folder.is_dir():
+        raise UserError(f"`llama_cpp` is {folder}, which is no folder. {_CURES[CONVERTER]}")
+    places = [*(folder / inside for inside in _INSIDE if folder), *map(Path, filter(None, os.get_exec_path()))]
+    names = [CONVERTER] if type in _BY_THE_CONVERTER else [CONVERTER, QUANTIZER]
+    found = {name: next((p.resolve() for place in places if (p := place / name).is_file()), None) for name in names}
+    if missing := [name for name in names if not found[name]]:
+        where = f"under {folder} or on the PATH" if folder else "on the PATH"
+        raise UserError(
+            "\n".join(f"GGUF needs llama.cpp's {name}, which is not {where}. {_CURES[name]}" for name in missing)
+        )
+    tools = Tools(found[CONVERTER], found.get(QUANTIZER), type)  # type: ignore[arg-type]
+    _run([sys.executable, tools.converter, "--help"], f"Use the script inside a whole checkout. {_CURES[CONVERTER]}")
+    return tools
+
+
+def convert(tools: Tools, source: Path, target: Path, name: str) -> None:
+    """From a Hugging Face folder. For the quantiser, a 16-bit file lies beside that folder for a while."""
+    first = source.with_name("16-bit.gguf") if tools.quantizer else target
+    options = "--outfile", first, "--outtype", "auto" if tools.quantizer else tools.type, f"--model-name={name}"
+    cure = "A newer llama.cpp may know this architecture and tokenizer. `format='merged'` needs neither."
+    _run([sys.executable, tools.converter, source, *options], cure)
+    if tools.quantizer:
+        _run([tools.quantizer, first, target, tools.type], "It may be older than the converter. Update it.")
+    if not target.is_file():
+        raise UserError(f"{tools.quantizer or tools.converter} wrote no file. Check that it is llama.cpp's own.")
+
+
+def _run(command: list[str | Path], cure: str) -> None:
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        last = "\n".join(f"  {line[:300]}" for line in (result.stderr or result.stdout).strip().splitlines()[-3:])
+        raise UserError(f"{command[command[0] == sys.executable]} failed:\n{last}\n{cure}")

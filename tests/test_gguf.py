@@ -1,0 +1,129 @@
+"""GGUF exports in llama.cpp itself, and in Ollama if that is there. docs/serving.md says how to run these."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+import transformers
+
+import fnqlora as fq
+from fnqlora import cli as commands
+from fnqlora.data import task
+from fnqlora.io.presets import PRESETS
+from tests import families, helpers
+from tests.llama_server import chat, free_port, llama_server, serving
+
+pytestmark = pytest.mark.gguf
+ROWS = task.generate()[1][:4]
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+LINEAR = {"head_dim": 128, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 2}
+LINEAR["rope_parameters"] = PRESETS["qwen3.5-2b"].config["rope_parameters"]
+EXPERTS = {"moe_intermediate_size": 64}
+# By the presets' model_type: the tiny family, its changes, and whether its tokenizer is SentencePiece's.
+TINY = {
+    "llama": ("llama3.1", {}, False),
+    "mistral": ("mistral", {"sliding_window": None}, True),
+    "gemma": ("gemma", {"head_dim": 32}, True),
+    "gemma3_text": (
+        "gemma3",
+        {"head_dim": 32, "query_pre_attn_scalar": 32, "layer_types": None, "sliding_window": 64},
+        True,
+    ),
+    "phi3": ("phi3", {"sliding_window": None}, True),
+    "qwen2": ("qwen2", {}, False),
+    "qwen3": ("qwen3", {"head_dim": 32}, False),
+    "qwen3_moe": ("qwen3-moe", EXPERTS | {"mlp_only_layers": []}, False),
+    "qwen3_5_text": ("qwen3.5", LINEAR, False),
+    "qwen3_5_moe_text": ("qwen3.5-moe", LINEAR | EXPERTS | {"shared_expert_intermediate_size": 64}, False),
+    "gpt_oss": ("gpt-oss", {"head_dim": 32, "sliding_window": 64, "swiglu_limit": 7.0}, False),
+}
+
+
+def turns(row):
+    return [{"role": "system", "content": row["system"]}, {"role": "user", "content": row["prompt"]}]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The real SmolLM2, taught the built-in task, and its answers."""
+    folder = tmp_path_factory.mktemp("gguf")
+    commands.main(["train", "--device", "cpu", "--optim.lr", "1e-3", "--max-steps", "16", "--out", str(folder / "run")])
+    rows = helpers.write_jsonl(folder / "rows.jsonl", ROWS)
+    commands.main(["generate", str(folder / "run"), "--data.path", str(rows), "--to", str(folder / "answers.jsonl")])
+    answers = [json.loads(line)["prediction"] for line in (folder / "answers.jsonl").read_text().splitlines()]
+    assert all(answer.startswith('{"item"') for answer in answers)
+    return folder / "run", answers
+
+
+@pytest.mark.parametrize("type", ["q8_0", "f16", "q4_k_m"])
+def test_llama_cpp_tokenises_answers_and_stops_as_we_do(type, run, tmp_path, cli):
+    cli("export", run[0], "--format", "gguf", "--gguf-type", type, "--base", "dequantized", "--to", tmp_path / "out")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["Modelfile", "README.md", "model.gguf", "out"]
+    assert str(tmp_path).encode() not in (tmp_path / "out" / "model.gguf").read_bytes()
+    tokenizer = fq.load_tokenizer(run[0] / "adapter")
+    with llama_server(tmp_path / "out" / "model.gguf") as ask:
+        for row in *ROWS, {"system": "Log it.", "prompt": "Envía 12 345 cajas  a São Paulo 🙂\n"}:
+            (example,) = fq.data.load([row | {"completion": "x"}], tokenizer)[0]
+            text = ask("apply-template", messages=turns(row))["prompt"]
+            tokens = ask("tokenize", content=text, add_special=True, parse_special=True)["tokens"]
+            assert tokens == example.input_ids[: example.mask.argmax()].tolist()
+        replies, endings = zip(*(chat(ask, turns(row)) for row in ROWS), strict=True)
+    assert set(endings) == {"stop"} and (type == "q4_k_m" or list(replies) == run[1])
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
+def test_ollama_prompts_answers_and_stops_as_we_do(run, tmp_path, cli):
+    cli("export", run[0], "--format", "gguf", "--base", "dequantized", "--to", tmp_path / "out")
+    port, tokenizer = free_port(), fq.load_tokenizer(run[0] / "adapter")
+    env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
+    env["OLLAMA_MODELS"] = str(tmp_path / "models")
+    with serving(["ollama", "serve"], port, "api/version", env=env) as ask:
+        subprocess.run(["ollama", "create", "mine", "--file", tmp_path / "out" / "Modelfile"], env=env, check=True)
+
+        def reply(messages):
+            return ask("api/chat", model="mine", messages=messages, stream=False, options={"num_predict": 48})
+
+        for row, expected in zip(ROWS, run[1], strict=True):
+            found = reply(turns(row)[1:])  # The system turn of training is its default.
+            assert (found["message"]["content"].strip(), found["done_reason"]) == (expected, "stop")
+        longer = [{"role": "system", "content": "Be brief."}, turns(ROWS[0])[1]]
+        longer += [{"role": "assistant", "content": "Done."}, turns(ROWS[1])[1]]
+        expected = tokenizer.apply_chat_template(longer, add_generation_prompt=True, return_dict=False)
+        assert reply(longer)["prompt_eval_count"] == len(expected)
+
+
+def sentencepiece_tokenizer(folder):
+    import sentencepiece
+
+    model, text = io.BytesIO(), (row["prompt"] + row["completion"] for row in task.generate()[0])
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=text, model_writer=model, vocab_size=400, model_type="bpe", byte_fallback=True, minloglevel=2
+    )
+    folder.mkdir()
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    return transformers.LlamaTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("model_type", sorted({preset.config["model_type"] for preset in PRESETS.values()}))
+def test_each_presets_family_predicts_in_llama_cpp_as_here(model_type, tmp_path, cli):
+    """The converter knows a BPE tokenizer by its output, so the tiny models have SmolLM2's."""
+    (family, changes, pieces), folder = TINY[model_type], tmp_path / "model"
+    tokenizer = sentencepiece_tokenizer(folder) if pieces else fq.load_tokenizer("smollm2-135m")
+    families.save(family, folder, vocab_size=len(tokenizer), **SIZES | changes)
+    tokenizer.save_pretrained(folder)
+    model, base = fq.load(folder, quantize="none", device="cpu")
+    fq.save_adapter(tmp_path / "adapter", model, lora := helpers.trained_lora(model, base), tokenizer)
+    cli("export", tmp_path / "adapter", "--format", "gguf", "--gguf-type", "f16", "--to", tmp_path / "out")
+
+    tokens = list(range(270, 290))
+    with llama_server(tmp_path / "out" / "model.gguf") as ask:
+        found = ask("completion", prompt=tokens, n_predict=1, n_probs=5, temperature=0, logit_bias=[[300, 100]])
+    likeliest = found["completion_probabilities"][0]["top_logprobs"]
+    ours = fq.apply(model, base, lora, fq.pack([tokens]))[-1].log_softmax(0)
+    torch.testing.assert_close(
+        ours[[x["id"] for x in likeliest]], torch.tensor([x["logprob"] for x in likeliest]), atol=0.1, rtol=0
+    )
