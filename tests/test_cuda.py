@@ -8,7 +8,7 @@ import torch
 import fnqlora as fq
 from fnqlora.ops import formats
 from fnqlora.ops.formats import nf4
-from tests import families, helpers
+from tests import families, helpers, quantized
 from tests.helpers import assert_close, examples, gradients, trained_lora
 
 pytestmark = pytest.mark.cuda
@@ -103,3 +103,27 @@ def test_sharding_over_the_gpus_that_there_are(tmp_path):
     """With one GPU, two ranks share it over gloo."""
     ranks = max(2, torch.cuda.device_count())
     assert "all equal" in helpers.finish(helpers.start("-m", "tests.sharding.ranks", tmp_path, "cuda", ranks=ranks))
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_a_quantised_checkpoint_equals_the_cpus(kind, tmp_path):
+    folder = quantized.save(kind, tmp_path)
+    on_cpu, on_gpu = fq.load(folder, device="cpu"), fq.load(folder, device="cuda", dtype="float32")
+    assert_close(fq.apply(*on_gpu, None, BATCH), fq.apply(*on_cpu, None, BATCH), 1e-3)
+
+
+def test_a_base_is_calibrated_and_trained_on(flags, tiny, sums, tmp_path, cli):
+    output = cli("quantize", "--model", tiny, "--data.path", sums, "--device", "cuda", "--to", tmp_path / "nf4")
+    assert "calibrated" in output and "did not help" not in output
+    grpo = "--loss", "grpo", "--grpo.reward", "valid-json", "--grpo.max-new-tokens", 4, "--grpo.beta", 0.1
+    cli("train", *flags, *grpo, "--model", tmp_path / "nf4", "--device", "cuda", "--out", tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_samples_equal_the_cpus(name, tmp_path):
+    folder = families.save(name, tmp_path, **{"hidden_size": 64} if "rope" not in name else {})
+    on_cpu, on_gpu = fq.load(folder, device="cpu"), fq.load(folder, device="cuda", dtype="float32")
+    lora, options = trained_lora(*on_cpu), {"max_new_tokens": 8, "key": fq.key(0), "repetition_penalty": 1.2}
+    assert fq.generate(*on_gpu, lora.to("cuda"), SEQUENCES, **options) == fq.generate(
+        *on_cpu, lora, SEQUENCES, **options
+    )

@@ -41,14 +41,15 @@ def workspace(tiny, sums, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, workspace, cli):
-    """Commands are run, and then the Python. `check`, and those that need a large model or ranks, are only parsed."""
+    """Commands are run, and then the Python. Those that need a large model, ranks or llama.cpp are only parsed."""
     for name, *flags in commands(page):
         config = parsing.parse(name, flags)
         files = config.data.path if hasattr(config, "data") else ()
-        small = getattr(config, "model", None) in (None, "smollm2-135m") and all(
+        model = getattr(config, "model", None) or "smollm2-135m"
+        small = (model == "smollm2-135m" or (workspace / model).is_dir()) and all(
             (workspace / f).exists() for f in files
         )
-        if name == "plan" or (small and name != "check" and "--placement.shard" not in flags):
+        if name == "plan" or (small and name != "check" and not {"--placement.shard", "gguf"} & set(flags)):
             cli(name, *flags)
     namespace = {}
     for block in blocks(page, "python"):
@@ -57,8 +58,11 @@ def test_examples_run(page, workspace, cli):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], anchor
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
