@@ -9,6 +9,7 @@ from tests.helpers import ROOT
 
 ORDER = ["cli", "train", "runs", "quantizer", "planner", "testing", "io", "data", "sharding", "core", "models", "ops"]
 ORDER += ["compat", "console", "settings", "checksums", "errors"]
+OF_OTHER_PROGRAMS = "io/card.py", "io/llama_cpp.py"  # whose flags these name
 ONLY_IN = {"orbax": "io/orbax_worker.py", "torch.distributed.fsdp": "sharding/units.py"}
 
 
@@ -50,7 +51,7 @@ def test_other_libraries_private_names_are_only_in_compat():
 
 def test_only_the_command_line_names_flags():
     """A config's docstrings are its flags' help, and a finished run says which command to type next."""
-    for name, nodes in sources("cli/", "train/notices.py"):
+    for name, nodes in sources("cli/", "train/notices.py", *OF_OTHER_PROGRAMS):
         docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
         texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and id(node) not in docstrings]
         assert not [text for text in texts if re.search(r"(?<![\w-])--(?!nproc)[a-z]", text)], name

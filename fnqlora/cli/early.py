@@ -33,9 +33,10 @@ def refuse(flags: Any) -> None:
         _refuse_for_predictions(flags.to, "--to")
     if isinstance(flags, EvalFlags) and flags.predictions:
         _refuse_for_predictions(flags.predictions, "--predictions")
-    if isinstance(flags, EvalFlags | QuantizeFlags):
-        sampled = isinstance(flags, EvalFlags) and record.notes_of(flags.run).get("sampled")
-        loading.check_first_rows(flags.data, "prompts" if sampled else None)
+    if isinstance(flags, EvalFlags):
+        loading.check_first_rows(flags.data, "prompts" if record.notes_of(flags.run).get("sampled") else None)
+    if isinstance(flags, QuantizeFlags):
+        loading.kind_for_any_use(flags.data)
     if isinstance(flags, TrainFlags):
         for config in flags.data, *(own for own, _ in flags.data.each_source()):
             loading.check_first_rows(config, LOSSES.get(flags.loss))

@@ -24,7 +24,7 @@ from fnqlora.runs.trained import Trained
 from fnqlora.train import answers, objectives
 
 _AT_ONCE, _ANSWERED_AT_ONCE = 32, 1024  # examples
-_MICRO_TOKENS = 4096
+_MICRO_TOKENS, _TOKENS_TO_READ = 4096, 256
 _SHOWN, _WIDTH = 3, 100  # wrong answers, and characters of each text
 
 
@@ -35,6 +35,8 @@ def main(flags: EvalFlags) -> None:
     prompted = dataset
     if generates and flags.data.train_on_all and dataset.template:  # Only so are the replies told from the prompts.
         prompted = _examples(dataclasses.replace(flags.data, train_on_all=False), trained, keep_rows=True)
+    if flags.predictions and prompted.stats.shapes == ["text"]:
+        raise UserError("Plain text has no prompts to answer. Leave --predictions out.")
     model, unread = trained.open_base()
     base, division = unread.read(CONSOLE), Division(_MICRO_TOKENS, model.can_share_prefixes, not model.skeleton.packed)
     results, wrong = {}, []  # type: ignore[var-annotated]
@@ -65,12 +67,12 @@ def _examples(config: data.DataConfig, trained: Trained, keep_rows: bool) -> dat
     dataset = _dataset(config, trained, keep_rows)
     if not dataset.holds_prompts:
         return dataclasses.replace(dataset, store=dataclasses.replace(dataset.store, index=dataset.store.index[:, :1]))
-    if not (rows := dataset.conversations()):
-        raise UserError("These rows have no reference to score. A run's held-out reward is in its metrics.jsonl.")
-    if len(rows) < len(dataset):
-        CONSOLE.warn(f"{len(dataset) - len(rows):,} of the {len(dataset):,} rows have no reference, and are left out.")
     own = data.DataConfig(max_length=config.max_length, overlong=config.overlong, template=config.template)
-    return loading.read(rows, dataset.tokenizer, own, "examples", keep_rows=keep_rows)
+    if (scored := loading.with_references(dataset, own)) is None:
+        raise UserError("These rows have no reference to score. A run's held-out reward is in its metrics.jsonl.")
+    if len(scored) < len(dataset):
+        CONSOLE.warn(f"Only {len(scored):,} of the {len(dataset):,} rows have a reference that can be scored.")
+    return scored
 
 
 def _dataset(config: data.DataConfig, trained: Trained, keep_rows: bool) -> data.Dataset:
@@ -128,6 +130,7 @@ def _matches(
 ) -> tuple[int, list[str]]:
     """How many replies are right, and the first that are wrong, in words."""
     right, wrong = 0, []  # type: ignore[var-annotated]
+    room = _TOKENS_TO_READ if to else 0  # A wrong answer is cut short, unless someone will read it.
     with contextlib.ExitStack() as stack:
         advance = stack.enter_context(CONSOLE.counting("Generating", len(dataset)))
         if to:
@@ -136,7 +139,9 @@ def _matches(
         for first in range(0, len(dataset), _ANSWERED_AT_ONCE):
             items = range(first, min(first + _ANSWERED_AT_ONCE, len(dataset)))
             examples = [dataset[i][0] for i in items]
-            found = answers.answer(*policy[:3], trained.tokenizer, trained.chat, examples, advance=advance)
+            found = answers.answer(
+                *policy[:3], trained.tokenizer, trained.chat, examples, advance=advance, least_tokens=room
+            )
             for row, (prompt, expected, given) in zip(map(dataset.row, items), found, strict=True):
                 right += given == expected
                 if given != expected and len(wrong) < _SHOWN:

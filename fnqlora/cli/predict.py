@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,7 +29,7 @@ def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: g
 
     def rows(note: Callable[[str], None]) -> Iterator[tuple[questions.Question, list[int] | str]]:
         """Each with its prompt, or with why it has none."""
-        for question in questions.read(config, note):
+        for question in questions.read(config, trained.notes.get("shapes", ()), note):
             try:
                 yield question, _prompt(question, trained, prompter, flags.system is not None)
             except BadRow as fault:
@@ -78,20 +79,23 @@ def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: g
 
 
 def _with_the_runs_template(config: DataConfig, trained: Trained) -> DataConfig:
-    """Of several sources' templates, the one whose columns the file has."""
+    """The one whose columns the file has, as the run's sources may have had several."""
     templates = trained.notes.get("prompts", [None])
     if config.prompt is not None or config.shape != "auto":
         return config
-    if len(templates) == 1:
-        return dataclasses.replace(config, prompt=templates[0])
 
     def fits(template: str) -> bool:
-        first = next(questions.read(dataclasses.replace(config, prompt=template)), None)
-        return first is not None and set(shapes.placeholders(template)) <= set(map(fold, first.columns))
+        rows = itertools.islice(questions.read(dataclasses.replace(config, prompt=template)), 100)
+        return any(set(shapes.placeholders(template)) <= set(map(fold, row.columns)) for row in rows)
 
     if len(fitting := [template for template in templates if template and fits(template)]) > 1:
         raise UserError(
             f"The run's sources had the prompts {' and '.join(map(repr, fitting))}. Pass one as --data.prompt."
+        )
+    if not fitting and all(templates):
+        raise UserError(
+            f"The run's prompts were {' or '.join(map(repr, templates))}, and {config.path[0]} has no rows with those "
+            "columns. Rename its columns, or say how to read it with --data.prompt or --data.shape."
         )
     return dataclasses.replace(config, prompt=next(iter(fitting), None))
 

@@ -13,7 +13,7 @@ from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import format_bytes
 from fnqlora.core.batch import Batch
 from fnqlora.core.checks import check_length, check_tokens
-from fnqlora.data import report
+from fnqlora.data import loading, report
 from fnqlora.errors import UserError
 from fnqlora.io import hub, load, preflight, quantized_folder, tokenizer
 from fnqlora.io.presets import PRESETS
@@ -56,7 +56,7 @@ def main(flags: QuantizeFlags) -> None:
 
 def _batches(flags: QuantizeFlags, model: Model) -> tuple[Batch, Batch]:
     own = tokenizer.load_tokenizer(model.name, revision=model.revision)
-    dataset, held_out = values.datasets(flags.data, own, flags.seed, None, CONSOLE)
+    dataset, held_out = values.datasets(flags.data, own, flags.seed, loading.kind_for_any_use(flags.data), CONSOLE)
     CONSOLE.say(*report.summary(dataset), *report.of_held_out(dataset, held_out))
     tokens = flags.tokens or _TOKENS[model.device.type]
     batches = examples.choose(dataset, held_out, tokens, flags.seed, model.can_share_prefixes)

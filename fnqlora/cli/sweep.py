@@ -41,7 +41,7 @@ def main(flags: SweepFlags) -> None:
             except Diverged as error:
                 sweep.console.warn(str(error))
         if sweep.ranks.first:
-            _rank(sweep, runs, by_best=bool(flags.patience))
+            _rank(sweep, runs, bool(flags.patience), inputs.objective.headline)
 
 
 def _combinations(flags: SweepFlags) -> dict[str, TrainFlags]:
@@ -60,7 +60,7 @@ def _combinations(flags: SweepFlags) -> dict[str, TrainFlags]:
     return runs
 
 
-def _rank(sweep: Run, runs: dict[str, Run], by_best: bool) -> None:
+def _rank(sweep: Run, runs: dict[str, Run], by_best: bool, headline: str) -> None:
     """By each run's last held-out loss. But a run that ran out of patience ends past its best."""
 
     def final_loss(run: Run) -> float:
@@ -70,11 +70,12 @@ def _rank(sweep: Run, runs: dict[str, Run], by_best: bool) -> None:
         return min(losses.values()) if by_best else losses[max(losses)]
 
     results = sorted((final_loss(run), name) for name, run in runs.items())
-    ranking = [(name, f"{loss:.4f}" if loss < math.inf else "diverged") for loss, name in results]
-    report.write_sweep(sweep, ranking)
+    sign = 1 if headline == "loss" else -1
+    ranking = [(name, f"{sign * loss + 0:.4f}" if loss < math.inf else "diverged") for loss, name in results]
+    report.write_sweep(sweep, ranking, headline)
     sweep.console.show(
         "",
-        f"Held-out loss{' at --step best' * by_best}, the best first:",
+        f"Held-out {headline}{' at --step best' * by_best}, the best first:",
         *(f"  {loss:>9}  {runs[name].path}" for name, loss in ranking),
     )
     sweep.console.show(f"Their curves are in {sweep.report}")

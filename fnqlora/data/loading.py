@@ -1,5 +1,6 @@
 """From what the user names to datasets."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -116,6 +117,22 @@ def prepare(
     return train.select(np.sort(order[size:])), train.select(np.sort(order[:size]))
 
 
+def with_references(prompts: Dataset, config: DataConfig) -> Dataset | None:
+    """Those of the prompts that have a reference, as examples that end in it. They keep their rows."""
+    if not (conversations := prompts.conversations()):
+        return None
+    rows = [row for row in map(prompts.row, range(len(prompts))) if row.reference]
+    numbered = [conversation | {"id": number} for number, conversation in enumerate(conversations)]
+    examples = read(numbered, prompts.tokenizer, config, "examples", keep_rows=True)
+
+    def build(write: cache.Write) -> tuple[str | None, Stats]:
+        write(cache.Entry(item, (), rows[examples.row(i).columns["id"]]) for i, item in enumerate(examples))
+        return examples.template, replace(examples.stats, unused={})
+
+    dataset = replace(cache.in_memory(build, cache.Form(1, (), rows=True)), tokenizer=prompts.tokenizer)
+    return replace(dataset, store=replace(dataset.store, sources=prompts.store.sources))
+
+
 def _renamed(dataset: Dataset, names: list[str]) -> Dataset:
     store = replace(dataset.store, sources=tuple(names))
     return replace(dataset, store=store, stats=replace(dataset.stats, sources=names))
@@ -143,3 +160,15 @@ def check_first_rows(config: DataConfig, kind: Kind | None) -> None:
             excused = config.skip_bad_rows and (len(found) > 1 or len(first) == _ROWS_CHECKED)
             if first and all(isinstance(row, BadRow) for _, row in first) and not excused:
                 raise UserError(f"{source.name}, {first[0][0]}: {first[0][1]}")
+
+
+def kind_for_any_use(config: DataConfig) -> Kind | None:
+    """Prompts, if the rows can be read as nothing else."""
+    try:
+        check_first_rows(config, None)
+    except UserError:
+        with contextlib.suppress(UserError):
+            check_first_rows(config, "prompts")
+            return "prompts"
+        raise
+    return None

@@ -1,7 +1,7 @@
 """Every row of some files, in order, each with what it asks. Nothing is kept in memory or cached."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 from fnqlora.data import shapes, sources, unread
 from fnqlora.data.config import DataConfig
@@ -17,11 +17,17 @@ class Question(NamedTuple):
     asked: Chat | Tokens | BadRow
 
 
-def read(config: DataConfig, note: Callable[[str], None] = lambda text: None) -> Iterator[Question]:
-    """Beside the prompts of GRPO, it reads a `text` column, token ids, and a document's lines."""
+def read(
+    config: DataConfig, trained_on: Collection[str] = (), note: Callable[[str], None] = lambda text: None
+) -> Iterator[Question]:
+    """Beside the prompts of GRPO, it reads preference pairs, a `text` column, token ids, and a document's lines.
+
+    Of several shapes that fit, it takes one that was `trained_on`, or else the one that training would.
+    """
     others = [Shape("text", ("text",), _text), *(shape for shape in shapes.SHAPES if shape.name == "token-ids")]
     candidates = [shape for shape in others if shape.name == config.shape] or shapes.candidates(config, "prompts")
-    candidates += others * (config.shape == "auto" and config.prompt is None)
+    if config.shape == "auto" and config.prompt is None:
+        candidates = [Shape("preference", ("chosen", "rejected"), _before_the_pair), *candidates, *others]
     column = next(iter(shapes.placeholders(config.prompt)), "text")
     for source in sources.resolve(config.path):
         shape = None
@@ -31,13 +37,24 @@ def read(config: DataConfig, note: Callable[[str], None] = lambda text: None) ->
             try:
                 if not isinstance(value, BadRow):
                     row = as_row(value)
-                    shape = shape or shapes.first_fitting(row, candidates)
+                    shape = shape or shapes.first_fitting(row, _by_preference(candidates, row, trained_on))
                     asked = shape.read(row)
                     unread.refuse_media(row)
             except BadRow as fault:
                 asked = fault
             columns = value if isinstance(value, Mapping) else {}
             yield Question(f"{source.name}, {place}", columns, asked.chat if isinstance(asked, Prompt) else asked)
+
+
+def _by_preference(candidates: list[Shape], row: Fields, trained_on: Collection[str]) -> list[Shape]:
+    labelled = {shape.name for shape in shapes.SHAPES if all(name in row for name in shape.needs)} - {"text"}
+    return sorted(candidates, key=lambda shape: (shape.name not in trained_on, shape.name not in labelled))
+
+
+def _before_the_pair(row: Fields) -> Prompt:
+    (shape,) = shapes.candidates(DataConfig(), "pairs")
+    chat = cast(shapes.Pair, shape.read(row)).chosen
+    return Prompt(chat._replace(turns=chat.turns[:-1]), True, None)
 
 
 def _text(row: Fields) -> Prompt:

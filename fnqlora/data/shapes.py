@@ -272,7 +272,7 @@ def first_fitting(row: Fields, shapes: list[Shape]) -> Shape:
     """For prompts."""
     if len(shapes) == 1:
         return _recognise(row.values, shapes)
-    if shape := next((shape for shape in shapes if shape.needs[0] in row), None):
+    if shape := next((shape for shape in shapes if all(name in row for name in shape.needs)), None):
         return shape
     columns = [name for name in row.values if not METADATA.fullmatch(name)]
     template = "{" + next(name for name in (*_ASKS, *columns, "COLUMN") if name in (*columns, "COLUMN")) + "}"

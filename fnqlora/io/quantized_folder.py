@@ -31,6 +31,7 @@ def beyond_the_layout(model: Model, weights: Weights) -> list[str]:
     skeleton, outline = model.skeleton, stock.outline(model.skeleton.config)
     sources, never = weights.sources(skeleton), compat.never_quantized(outline)
     plain = {name for name, module in outline.named_modules() if families.bitsandbytes_replaces(module)}
+    plain -= {name for name in plain if name.endswith("weight")}  # which its loader takes for the tensor's name
     return [
         name
         for name in skeleton.block_linears

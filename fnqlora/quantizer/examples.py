@@ -52,4 +52,6 @@ def _first(examples: Iterable[Example], tokens: int, share: bool) -> list[Exampl
 
 
 def _packed(examples: list[Example], share: bool) -> Batch:
-    return pack([x.input_ids for x in examples], [x.mask for x in examples], share_prefixes=share)
+    """Bare prompts have no targets, and are measured on all their tokens."""
+    masks = [x.mask for x in examples] if examples[0].mask.any() else None
+    return pack([x.input_ids for x in examples], masks, share_prefixes=share)

@@ -25,6 +25,7 @@ class Record:
     held_out: str | None = None  # the fingerprint of the held-out set
     held_out_since: int = 0  # Earlier evaluations were of another set.
     common: list[str] = dataclasses.field(default_factory=list)  # see `Stats.common`
+    shapes: list[str] = dataclasses.field(default_factory=list)  # that the rows were read as
     revision: str | None = None  # the commit of a hub model
     identity: str | None = None  # tells it from an earlier run at the same path
 
@@ -43,6 +44,7 @@ class Record:
             "system": system,
             "tools": json.loads(tools or "null"),
             "prompts": list(dict.fromkeys(source["prompt"] for source in sources)),
+            "shapes": self.shapes or [data["shape"]],
             "data": {name: data[name] for name in OF_THE_ROWS if name in data},
         }
 

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Iterable, Sequence
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,13 @@ def write_run(run: Run, record: Record, defaults: dict[str, Any], answers: Seque
     _write(run.report, sections)
 
 
-def write_sweep(sweep: Run, ranking: Sequence[tuple[str, str]]) -> None:
+def write_sweep(sweep: Run, ranking: Sequence[tuple[str, str]], headline: str) -> None:
     """`ranking` pairs each run's folder name with its result."""
     runs = {name: metrics.read(sweep.path / name) for name, _ in ranking}
     losses = {title: charts.USUAL[title] for title in ("Loss", "Held-out loss")}
-    _write(sweep.report, [_table(["Run", "Held-out loss"], ranking), charts.draw(runs, losses)])
+    if headline != "loss":
+        losses = {name: methodcaller("get", name) for name in (headline, f"eval_{headline}")}
+    _write(sweep.report, [_table(["Run", f"Held-out {headline}"], ranking), charts.draw(runs, losses)])
 
 
 def _summary(record: Record, rows: list[metrics.Row], losses: dict[int, float]) -> Iterable[str]:

@@ -30,18 +30,18 @@ def trained_tokenizer(dataset: data.Dataset) -> Any:
 
 def answer(
     model: Model, base: Any, lora: TensorDict | None, tokenizer: Any, chat: bool, examples: Sequence[data.Example],
-    most_tokens: int | None = None, advance: Callable[[], None] = lambda: None,
+    most_tokens: int | None = None, advance: Callable[[], None] = lambda: None, least_tokens: int = 0,
 ) -> list[Answer]:  # fmt: skip
-    """Greedily. An answer that `most_tokens` cuts short ends in an ellipsis."""
+    """Greedily. There is room for the longest reply, and an answer that is cut short ends in an ellipsis."""
     pairs, stop = list(map(_split, examples)), stop_tokens(model, tokenizer, chat)
-    enough = max(len(reply) for _, reply in pairs) + 4  # the same text may take more tokens
+    enough = max(least_tokens, *(len(reply) + 4 for _, reply in pairs))  # the same text may take more tokens
     requests = ((i, prompt, min(enough, most_tokens or enough)) for i, (prompt, _) in enumerate(pairs))
     given = generation.complete(model, base, lora, requests, generation.Sampling(), stop, advance)
     return [
         Answer(
             tokenizer.decode(prompt),
             text(tokenizer, reply, stop),
-            text(tokenizer, given[i], stop) + " ..." * (len(given[i]) == most_tokens and given[i][-1] not in stop),
+            text(tokenizer, given[i], stop) + " ..." * (given[i][-1] not in stop and reply != given[i]),
         )
         for i, (prompt, reply) in enumerate(pairs)
     ]

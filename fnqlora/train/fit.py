@@ -123,6 +123,7 @@ def fit(
             from_python=run.request is None,
             held_out=held_out.fingerprint if held_out else None,
             common=dataset.stats.common,
+            shapes=dataset.stats.shapes,
             revision=model.revision,
             identity=secrets.token_hex(8),
         )

@@ -1,5 +1,6 @@
 """What a run tells its user: what it chose, and how it ended."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +46,7 @@ def doubt(run: Run, plan: Plan, config: FitConfig, optimizer: Any, steps: int, h
 
 def conclude(run: Run, step: int, steps: int, losses: Mapping[int, float], headline: str) -> None:
     """A `headline` other than the loss is its negative."""
-    if (best := best_step(losses)) is not None:
+    if (best := best_step(losses)) is not None and losses[best] < math.inf:
         if step < steps:
             run.console.say(f"Stopped early at step {step}, as `patience` ran out.")
         use = "" if best == step else " fnqlora eval, generate and export take it with --step best."

@@ -11,12 +11,18 @@ import yaml
 import fnqlora as fq
 from fnqlora.cli import main
 from fnqlora.core import generation
+from fnqlora.data import questions
 from fnqlora.io import predictions
 from tests import families, helpers
 from tests.data.test_prompts import MARKED
 from tests.data.tiny import make_tokenizer
 
 REPLIES = {"a": "yes\nsir", "b": "no"}
+
+
+def echo(model, base, lora, requests, sampling, stop, emit):
+    for index, prompt, _ in requests:
+        emit(index, prompt[1:], True)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +68,7 @@ def test_the_stops_are_the_same_in_python_and_in_a_merged_model(learned, cli, tm
 def test_the_system_turn_of_all_the_data_is_the_default(tiny, cli, tmp_path, monkeypatch):
     rows = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"system": "Be brief.", "prompt": "a", "completion": "b"}])
     cli("train", "--model", tiny, "--data.path", rows, "--out", tmp_path / "run")
-    monkeypatch.setattr("fnqlora.cli.generate.generate", lambda model, base, lora, prompts, **_: [prompts[0][1:]])
+    monkeypatch.setattr(generation, "decode", echo)
     for more, start in ([], "System: Be brief.\n\n"), (["--system", "Hm."], "System: Hm.\n\n"), (["--system", ""], ""):
         assert cli("generate", tmp_path / "run", "--prompt", "c", *more) == f"{start}User: c\n\nAssistant:\n"
 
@@ -93,7 +99,7 @@ def test_exact_match_compares_replies_even_if_everything_was_a_target(learned, c
 def test_the_tools_of_all_the_data_are_offered_again(tiny, cli, tmp_path, monkeypatch):
     rows = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"tools": [{"name": "f"}], "prompt": "a", "completion": "b"}])
     cli("train", "--model", tiny, "--data.path", rows, "--out", tmp_path / "run")
-    monkeypatch.setattr("fnqlora.cli.generate.generate", lambda model, base, lora, prompts, **_: [prompts[0][1:]])
+    monkeypatch.setattr(generation, "decode", echo)
     assert cli("generate", tmp_path / "run", "--prompt", "c").startswith('Tools: [{"name": "f"}]')
 
 
@@ -148,6 +154,25 @@ def test_any_kind_of_file_is_labelled(name, text, flags, learned, cli, tmp_path)
     (tmp_path / name).write_text(text)
     cli("generate", learned / "exported", "--data.path", tmp_path / name, "--to", tmp_path / "out.jsonl", *flags)
     assert [row["prediction"] for row in read(tmp_path / "out.jsonl")] == list(REPLIES.values())
+
+
+USER, REPLY = {"role": "user", "content": "asked"}, {"role": "assistant", "content": "reply"}
+
+
+@pytest.mark.parametrize(
+    ("row", "trained_on"),
+    [
+        ({"instruction": "asked", "output": "reply", "prompt": "asked reply"}, []),
+        ({"instruction": "asked", "prompt": "other"}, ["alpaca"]),
+        ({"prompt": "other", "messages": [USER, REPLY]}, []),
+        ({"chosen": [USER, REPLY], "rejected": [USER, REPLY | {"content": "no"}]}, ["preference"]),
+        ({"prompt": "asked"}, ["preference"]),
+        ({"text": "asked"}, ["messages"]),
+    ],
+)
+def test_a_row_asks_what_it_would_in_training(row, trained_on, tmp_path):
+    (question,) = questions.read(fq.data.DataConfig(helpers.write_jsonl(tmp_path / "a.jsonl", [row])), trained_on)
+    assert [turn.message for turn in question.asked.turns] == [USER]
 
 
 def test_a_bad_row_is_found_before_any_work_or_keeps_its_place(learned, cli, tmp_path):

@@ -47,7 +47,9 @@ def weights_of(folder):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama2", "phi3", "gemma4", "qwen3.5", "gpt2", "bloom", "qwen3-moe", "granite-moe", "gpt-oss", "smolvlm"]
+    "family",
+    ["llama2", "phi3", "gemma4", "qwen3.5", "gpt2", "bloom", "qwen3-moe", "granite-moe", "gpt-oss", "smolvlm"]
+    + ["qwen4"] * ("qwen4" in families.OTHERS),
 )
 def test_calibration_helps_and_transformers_serves_the_same_base(family, data, tmp_path, cli):
     source, folder = tmp_path / "source", tmp_path / "nf4"
@@ -95,6 +97,12 @@ def test_no_row_is_both_calibrated_and_measured_on(copies):
     batches = examples.choose(dataset, None, 10**6, 0, share=False)
     calibrated, measured = ({tuple(x.tolist()) for x in b.tokens.split(b.bounds[0].diff().tolist())} for b in batches)
     assert (len(calibrated), len(measured)) == (8, 2) and not calibrated & measured
+
+
+def test_bare_prompts_calibrate_too(tiny, tmp_path, cli):
+    prompts = helpers.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": row["question"]} for row in rows(60, 0)])
+    plain, calibrated = printed_kl(cli("quantize", "--model", tiny, "--to", tmp_path / "nf4", "--data.path", prompts))
+    assert calibrated < 0.7 * plain
 
 
 def test_without_data_it_is_plain_nf4(tiny, tmp_path, cli):

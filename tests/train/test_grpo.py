@@ -11,7 +11,7 @@ import fnqlora as fq
 from fnqlora.core import forward
 from fnqlora.data.steps import Division
 from fnqlora.planner import activations
-from fnqlora.train.grpo import built_in
+from fnqlora.train.grpo import built_in, rollout
 from fnqlora.train.objectives import Policy
 from tests import families, helpers
 from tests.helpers import assert_close
@@ -130,7 +130,9 @@ def test_the_reward_rises_is_logged_and_replies_are_in_the_report(grpo_flags, tm
     assert all(row["reward"] == pytest.approx(row["reward/low"] + row["reward/valid_json"]) for row in rows)
     assert rows[0]["reward_std"] > 0 and rows[0]["reply_length"] > 5 and rows[0]["cut_off"] > 0.5
     assert "Sampled replies" in (run / "report.html").read_text()
-    assert json.loads(cli("eval", run, "--exact-match", "--json"))["examples"] == 2
+    assert "rows.jsonl, line" in cli("eval", run, "--predictions", tmp_path / "scored.jsonl")
+    scored = list(map(json.loads, (tmp_path / "scored.jsonl").read_text().splitlines()))
+    assert len(scored) == 2 and all(row.items() > ROWS[int(row["reference"])].items() for row in scored)
     assert cli("generate", run, "--prompt", "Say 1", "--max-new-tokens", 4)
 
 
@@ -242,10 +244,19 @@ def test_what_is_refused(grpo_flags, tmp_path, cli):
         ("1,2,3", "3"),
         ("-$4", "-4"),
         ("a .5", "0.5"),
+        ("0.0000001", "1e-07"),
     ],
 )
 def test_the_last_number(text, number):
     assert built_in.last_number([text, text + " or 77", "none"], [f"2 + 2\n#### {number}"] * 3) == [1, 0, 0]
+
+
+def test_a_reply_keeps_the_special_tokens_that_its_row_has():
+    dataset, reply = (
+        prompts([{"prompt": "Hi", "answer": "<s>a"}]),
+        TOKENIZER.convert_tokens_to_ids(["<pad>", "<s>", "a"]),
+    )
+    assert rollout._text(TOKENIZER, {0: "<pad>", 1: "<s>"}, reply, dataset.row(0)) == "<s>a"
 
 
 def test_the_other_built_in_rewards():

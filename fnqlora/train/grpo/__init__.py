@@ -56,7 +56,8 @@ class _Grpo(Objective):
     on_policy: ClassVar[bool] = True
     headline: ClassVar[str] = "reward"
     without_gradient: ClassVar[str] = (
-        "Each prompt's replies had equal rewards, and only a difference teaches. If that lasts, add an easier reward."
+        "Each prompt's replies had equal rewards, or none, and only a difference teaches. "
+        "If that lasts, add an easier reward."
     )
 
     def check(self, model: Model, dataset: Dataset) -> None:

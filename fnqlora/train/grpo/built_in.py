@@ -7,7 +7,7 @@ from typing import Any
 
 # A minus after a word or a number is a dash. Commas count only between groups of three digits.
 _NUMBER = re.compile(
-    r"((?<![\w)])[-\u2212][$\u20ac\u00a3]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"((?<![\w)])[-\u2212][$\u20ac\u00a3]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(e[+-]?\d{1,3}\b)?"
 )
 
 
@@ -36,8 +36,8 @@ def number_in(text: str) -> Decimal | None:
     """The last one."""
     if not (found := _NUMBER.findall(text)):
         return None
-    minus, digits = found[-1]
-    return Decimal("-" * bool(minus) + digits.replace(",", ""))
+    minus, digits, exponent = found[-1]
+    return Decimal("-" * bool(minus) + digits.replace(",", "") + exponent)
 
 
 def _text(completion: Any) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fnqlora.core import generation, tree
 from fnqlora.core.checks import checked_lora
 from fnqlora.data import Dataset
+from fnqlora.data.dataset import KeptRow
 from fnqlora.errors import UserError
 from fnqlora.io.tokenizer import stop_tokens
 from fnqlora.models.base import ranks_of
@@ -94,7 +95,11 @@ def _scored(
 ) -> Rollout:  # fmt: skip
     count, logged = len(tokens) // len(own), collections.defaultdict(list)
     rows = [row for row in map(dataset.row, own) for _ in range(count)]
-    texts = [dataset.tokenizer.decode(x[:-1] if x[-1] in stop else x, skip_special_tokens=True) for x in tokens]
+    special = {i: token.content for i, token in dataset.tokenizer.added_tokens_decoder.items() if token.special}
+    texts = [
+        _text(dataset.tokenizer, special, x[:-1] if x[-1] in stop else x, row)
+        for x, row in zip(tokens, rows, strict=True)
+    ]
     columns = dict.fromkeys(name for item in items for name in dataset.row(item).columns)
     extras: dict[str, list[Any]] = {}
     arguments = {name: [row.columns.get(name) for row in rows] for name in columns} | {
@@ -120,3 +125,9 @@ def _scored(
         return Group(own[number], tokens[span], texts[span], cut_off, scores[span], noted)
 
     return Rollout(list(map(group, range(len(own)))), dict(logged))
+
+
+def _text(tokenizer: Any, special: dict[int, str], tokens: list[int], row: KeptRow) -> str:
+    """Without special tokens, as in TRL, but for those that the row itself has."""
+    own = "\n".join([row.reference or "", *(turn["content"] for turn in row.messages)])
+    return tokenizer.decode([token for token in tokens if special.get(token, "") in own])
