@@ -17,7 +17,7 @@ import fnqlora as fq
 from fnqlora.core import generation
 from fnqlora.io import hub
 
-NEW, ROUNDS = 64, 5
+NEW, ROUNDS = 64, 3
 folder = hub.folder(hub.canonical("smollm2-135m"), weights=True)
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
 theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -59,8 +59,8 @@ def after(context):
 
 harness.report({f"batch {batch}": race(batch) for batch in (1, 8, 32)}, None)
 harness.report({f"after {context} tokens": after(context) for context in (64, 1024, 4096)}, None)
-memory = torch.ones(2**27)
-rate, size = memory.nbytes / min(seconds(memory.sum) for _ in range(9)), fq.tree.nbytes([base, lora])
+memory = torch.randn(2**27)
+rate, size = memory.nbytes / statistics.median(seconds(memory.sum) for _ in range(9)), fq.tree.nbytes([base, lora])
 print(
     f"A token reads {size / 1e6:.0f} MB. At the {rate / 1e9:.0f} GB/s of a sum, that allows {rate / size:.0f} tokens/s."
 )

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-PROMPTS, SAMPLES, NEW, STEPS = 2, 8, 64, 4
+PROMPTS, SAMPLES, NEW, STEPS = 2, 8, 64, 3
 
 
 def variety(completion_ids, **_):
@@ -33,7 +33,7 @@ def main(data):
 
         flags = ["--model", model, "--data.path", ours, "--device", "cpu", "--batch-size", PROMPTS, "--loss", "grpo"]
         flags += ["--grpo.samples", SAMPLES, "--grpo.max-new-tokens", NEW, "--grpo.reward", f"{__file__}:variety"]
-        peers = {"TRL, NF4, batch 4": (), "TRL, NF4, batch 8": ("--micro-batch", 8), "TRL, float32": ("--dense",)}
+        peers = {"TRL, NF4": (), "TRL, float32": ("--dense",)}
         trainers = {"fnqlora": harness.ours(*flags, steps=STEPS, scratch=Path(name))}
         trainers |= {label: harness.Trainer("with_trl_grpo", model, in_our_order, *own) for label, own in peers.items()}
         results = harness.race(trainers, [1] * STEPS)

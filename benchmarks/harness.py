@@ -63,8 +63,9 @@ def ours(*flags: Any, steps: int, scratch: Path) -> Trainer:
 def race(trainers: dict[str, Trainer], tokens: list[int], warmup: int = 1) -> dict[str, dict[str, float]]:
     """Figures for each trainer. `ratio` is the median over steps of the first one's speed over its own."""
     for _ in tokens:
-        for trainer in trainers.values():
+        for name, trainer in trainers.items():
             trainer.step()
+            print(f"{name}: {trainer.seconds[-1]:.1f} s", file=sys.stderr)
     first, results = next(iter(trainers.values())), {}
     for name, trainer in trainers.items():
         trainer.stop()

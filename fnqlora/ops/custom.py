@@ -23,6 +23,16 @@ def traced(x: Tensor) -> bool:
     return type(x) is not Tensor or compat.in_transform() or compat.in_autocast()
 
 
+def apply(function: Any, *args: Any) -> Tensor:
+    """`function.apply`, which costs more than a small kernel does, and is needed only for a gradient."""
+    return function.apply(*args) if torch.is_grad_enabled() else function.forward(_Unkept(), *args)
+
+
+class _Unkept:
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        pass
+
+
 def loop_over_batch(op: Callable[..., Any]) -> Callable[..., Any]:
     """The `vmap` rule that calls `op` once for each element."""
 

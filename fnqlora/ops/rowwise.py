@@ -18,7 +18,7 @@ ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_pytorch_tanh": (math.sqrt(8 / math.pi),
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """`x / sqrt(mean(x^2) + eps) * (weight + offset)` along the last axis, for a frozen weight."""
     if _fused("norm", x, weight):
-        return _Norm.apply(x.contiguous(), weight.contiguous(), float(eps), float(offset))
+        return custom.apply(_Norm, x.contiguous(), weight.contiguous(), float(eps), float(offset))
     wide = x.float()
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.float() + offset)).to(x.dtype)
 
@@ -26,7 +26,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
 def gate(x: Tensor, activation: str) -> Tensor:
     """`activation(first half) * second half` along the last axis."""
     if _fused("gate", x):
-        return _Gate.apply(x.contiguous(), *ACTIVATIONS[activation])
+        return custom.apply(_Gate, x.contiguous(), *ACTIVATIONS[activation])
     z, up = x.chunk(2, -1)
     functional = torch.nn.functional
     return (functional.silu(z) if activation == "silu" else functional.gelu(z, approximate="tanh")) * up
@@ -38,7 +38,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, turned: int) -> Tensor:
     The tables are transformers': (tokens, width) with equal halves. They may be narrower than a head.
     """
     if _fused("rope", x, cos, sin):
-        return _Rope.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), turned)
+        return custom.apply(_Rope, x.contiguous(), cos.contiguous(), sin.contiguous(), turned)
     half = cos.shape[1] // 2
     cos, sin = cos[:, None, :half], sin[:, None, :half]
     first, second, rest = x[:, :turned].split([half, half, x.shape[2] - 2 * half], 2)

@@ -45,6 +45,7 @@ typedef struct {
     int64_t stride;
     const float *rows[BAND];
     int64_t depth;
+    const float *ahead; /* later rows, to fetch from memory meanwhile, or null */
 } Term;
 
 /* For `tokens` rows from `first`: out (+)= the sum of the terms. Only `live` columns exist. */
@@ -54,6 +55,7 @@ static inline __attribute__((always_inline)) void dot_products(
     for (const Term *term = terms; term < terms + 2; term++)
         for (int64_t k = 0; k < term->depth; k += 8) {
             __m256 x[TOKENS];
+            if (term->ahead) __builtin_prefetch(term->ahead + BAND * k), __builtin_prefetch(term->ahead + BAND * k + 16);
             PRAGMA(GCC unroll 3)
             for (int t = 0; t < tokens; t++) x[t] = _mm256_loadu_ps(term->x + (first + t) * term->stride + k);
             PRAGMA(GCC unroll 4)
@@ -101,9 +103,8 @@ static void multiply_layer(const Layer *layer, int64_t tokens, int64_t inner, co
                     decode_half_block(decoded[i] + k, w.data + (at + k) / 2, planes, scale);
                     decode_half_block(decoded[i] + k + 32, w.data + (at + k) / 2 + 16, planes, scale);
                 }
-                for (int64_t k = 0; k < terms[0].depth && !w.levels; k += 16)
-                    __builtin_prefetch(terms[0].rows[i] + BAND * inner + k);
             }
+            terms[0].ahead = w.levels ? 0 : terms[0].rows[0] + 2 * BAND * inner + (BAND - 1) * start;
             const int adds = accumulate || start;
             int64_t t = 0;
             for (; t + 3 <= tokens; t += 3) dot_products(3, t, terms, out + first, out_stride, live, adds);
