@@ -9,13 +9,14 @@ import harness
 import torch
 from torchao.quantization import to_nf4
 
-from fnqlora.ops import formats
+from fnqlora.ops import formats, matmul
 from fnqlora.ops.formats import bitsandbytes, nf4
 
 weight = torch.randn(4096, 4096, generator=torch.Generator().manual_seed(0))
 ours, theirs = nf4.encode(weight), to_nf4(weight)
 packed, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
 in_their_layout = bitsandbytes.encode(weight)
+x = torch.randn(600, 4096)
 JOBS = {  # each returns a new tensor
     "quantise": {
         "fnqlora": lambda: nf4.encode(weight),
@@ -28,6 +29,10 @@ JOBS = {  # each returns a new tensor
         "fnqlora, in bitsandbytes' layout": lambda: formats.dequantize(in_their_layout),
         "torchao": theirs.get_original_weight,
         "bitsandbytes": lambda: bnb.dequantize_4bit(packed, state),
+    },
+    "multiply": {
+        "fnqlora": lambda: matmul.forward(x, [(formats.frozen(ours), 4096)]),
+        "fnqlora, in bitsandbytes' layout": lambda: matmul.forward(x, [(formats.frozen(in_their_layout), 4096)]),
     },
 }
 

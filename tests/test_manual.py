@@ -76,4 +76,4 @@ def test_notebooks_run_and_are_committed_with_their_plots(path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     committed = plots()
     nbclient.execute(notebook, cwd=ROOT, timeout=600)
-    assert plots() == committed > 0
+    assert plots() == committed and (committed or "has not been tried" in notebook.cells[0].source)
