@@ -5,9 +5,9 @@ data:
   eval_fraction: 0.1 # of each source
   max_length: 512
   sources:
-    - path: tickets.csv
+    - path: examples/tickets.csv
       prompt: "Which category is this? {text}"
       completion: "{category}"
       weight: 0.5 # an epoch takes half of these rows
-    - path: train.jsonl
+    - path: train.jsonl # your own
       weight: 2 # and each of these twice

@@ -1,5 +1,6 @@
 """GGUF exports in llama.cpp itself, and in Ollama if that is there. docs/serving.md says how to run these."""
 
+import importlib
 import io
 import json
 import os
@@ -13,6 +14,7 @@ import transformers
 import fnqlora as fq
 from fnqlora import cli as commands
 from fnqlora.data import task
+from fnqlora.io import llama_cpp
 from fnqlora.io.presets import PRESETS
 from tests import families, helpers
 from tests.llama_server import chat, free_port, llama_server, serving
@@ -30,11 +32,17 @@ TINY = {
     "gemma": ("gemma", {"head_dim": 32}, True),
     "gemma3_text": (
         "gemma3",
-        {"head_dim": 32, "query_pre_attn_scalar": 32, "layer_types": None, "sliding_window": 64},
+        {
+            "head_dim": 32,
+            "query_pre_attn_scalar": 32,
+            "layer_types": None,
+            "num_hidden_layers": 6,
+            "sliding_window": 64,
+        },
         True,
     ),
     "phi3": ("phi3", {"sliding_window": None}, True),
-    "qwen2": ("qwen2", {}, False),
+    "qwen2": ("qwen2", {}, True),
     "qwen3": ("qwen3", {"head_dim": 32}, False),
     "qwen3_moe": ("qwen3-moe", EXPERTS | {"mlp_only_layers": []}, False),
     "qwen3_5_text": ("qwen3.5", LINEAR, False),
@@ -108,11 +116,23 @@ def sentencepiece_tokenizer(folder):
     return transformers.LlamaTokenizer.from_pretrained(folder)
 
 
+def qwens_tokenizer(monkeypatch):
+    """From the vocabulary that llama.cpp's checkout keeps for its own tests."""
+    checkout = llama_cpp.find(None, "f16").converter.parent
+    monkeypatch.syspath_prepend(checkout / "gguf-py")
+    fields = importlib.import_module("gguf").GGUFReader(checkout / "models" / "ggml-vocab-qwen35.gguf").fields
+    tokens, merges = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "merges"))
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    return transformers.Qwen3_5Tokenizer(vocab=vocabulary, merges=[tuple(pair.split(" ")) for pair in merges])
+
+
 @pytest.mark.parametrize("model_type", sorted({preset.config["model_type"] for preset in PRESETS.values()}))
-def test_each_presets_family_predicts_in_llama_cpp_as_here(model_type, tmp_path, cli):
+def test_each_presets_family_predicts_in_llama_cpp_as_here(model_type, tmp_path, cli, monkeypatch):
     """The converter knows a BPE tokenizer by its output, so the tiny models have SmolLM2's."""
     (family, changes, pieces), folder = TINY[model_type], tmp_path / "model"
     tokenizer = sentencepiece_tokenizer(folder) if pieces else fq.load_tokenizer("smollm2-135m")
+    if model_type == "qwen3_5_moe_text":  # for which transformers insists on its own kind
+        tokenizer = qwens_tokenizer(monkeypatch)
     families.save(family, folder, vocab_size=len(tokenizer), **SIZES | changes)
     tokenizer.save_pretrained(folder)
     model, base = fq.load(folder, quantize="none", device="cpu")

@@ -41,7 +41,7 @@ def main(flags: ExportFlags) -> None:
 
 def _merge(flags: ExportFlags, trained: Trained, to: Path, tokenizer: Any) -> str:
     """Returns a word on what the adapter was merged into."""
-    model, base = trained.open_base()
+    model, base = trained.open_base(to_run=False)
     if base.weights is None:
         raise UserError(f"{flags.run} ran on random weights, so there is nothing to merge into. Use --format peft.")
     weights, about = base.weights, _about_the_base(flags.base, trained.notes.get("quantize"))
@@ -72,7 +72,7 @@ def _to_gguf(flags: ExportFlags, trained: Trained, tools: llama_cpp.Tools) -> No
         (merged / card.NAME).unlink()  # The converter would copy its header into the file.
         CONSOLE.show(f"Converting to {tools.type} with {tools.converter}")
         folder.mkdir()
-        llama_cpp.convert(tools, merged, folder / _GGUF, flags.to.resolve().name)
+        llama_cpp.convert(tools, merged, folder / _GGUF, flags.to.resolve().name, trained.model.config)
 
         ends = files.read_json(merged / model_folder.GENERATION)["eos_token_id"]
         stops = [text for token in ends if (text := trained.tokenizer.decode([token]))]

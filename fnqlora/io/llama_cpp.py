@@ -4,9 +4,10 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fnqlora.errors import UserError
+from fnqlora.models import families
 
 CONVERTER, QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
 _BY_THE_CONVERTER = ("q8_0", "f16", "bf16")
@@ -23,6 +24,7 @@ class Tools(NamedTuple):
     converter: Path
     quantizer: Path | None  # None if the converter writes the type itself
     type: str
+    usage: str = ""  # the converter's
 
 
 def find(folder: Path | None, type: str) -> Tools:
@@ -38,14 +40,18 @@ def find(folder: Path | None, type: str) -> Tools:
             "\n".join(f"GGUF needs llama.cpp's {name}, which is not {where}. {_CURES[name]}" for name in missing)
         )
     tools = Tools(found[CONVERTER], found.get(QUANTIZER), type)  # type: ignore[arg-type]
-    _run([sys.executable, tools.converter, "--help"], f"Use the script inside a whole checkout. {_CURES[CONVERTER]}")
-    return tools
+    cure = f"Use the script inside a whole checkout. {_CURES[CONVERTER]}"
+    return tools._replace(usage=_run([sys.executable, tools.converter, "--help"], cure))
 
 
-def convert(tools: Tools, source: Path, target: Path, name: str) -> None:
+def convert(tools: Tools, source: Path, target: Path, name: str, config: Any) -> None:
     """From a Hugging Face folder. For the quantiser, a 16-bit file lies beside that folder for a while."""
     first = source.with_name("16-bit.gguf") if tools.quantizer else target
-    options = "--outfile", first, "--outtype", "auto" if tools.quantizer else tools.type, f"--model-name={name}"
+    options: list[Any] = ["--outfile", first, "--outtype", "auto" if tools.quantizer else tools.type]
+    options += [
+        f"--model-name={name}",
+        *["--no-mtp"] * (families.may_have_a_draft(config) and "--no-mtp" in tools.usage),
+    ]
     cure = "A newer llama.cpp may know this architecture and tokenizer. `format='merged'` needs neither."
     _run([sys.executable, tools.converter, source, *options], cure)
     if tools.quantizer:
@@ -54,8 +60,9 @@ def convert(tools: Tools, source: Path, target: Path, name: str) -> None:
         raise UserError(f"{tools.quantizer or tools.converter} wrote no file. Check that it is llama.cpp's own.")
 
 
-def _run(command: list[str | Path], cure: str) -> None:
+def _run(command: list[str | Path], cure: str) -> str:
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode:
         last = "\n".join(f"  {line[:300]}" for line in (result.stderr or result.stdout).strip().splitlines()[-3:])
         raise UserError(f"{command[command[0] == sys.executable]} failed:\n{last}\n{cure}")
+    return result.stdout

@@ -73,6 +73,11 @@ def makes_keys(name: str) -> bool:
     return name.endswith((".k_proj", ".kv_b_proj"))
 
 
+def may_have_a_draft(config: Any) -> bool:
+    """Whether llama.cpp expects layers that draft further tokens. They are not adapted, and some copies lack them."""
+    return config.get_text_config().model_type in ("qwen3_5_text", "qwen3_5_moe_text")
+
+
 def selects_keys(config: Any) -> bool:
     """Whether an indexer chooses each query's keys, and keeps to the examples' bounds if it is told them."""
     return config.get_text_config().model_type in ("qwen4_text", "qwen4_moe_text")

@@ -41,10 +41,11 @@ class Trained:
             self.tokenizer, as_trained, notes.get("system") if system is None else system, notes.get("tools")
         )
 
-    def open_base(self) -> tuple[Model, load.UnreadBase]:
+    def open_base(self, to_run: bool = True) -> tuple[Model, load.UnreadBase]:
         """Its files must be the ones that were trained on."""
         random_weights = bool(self.record and self.record.settings["random_weights"])
-        model, base = load.open_base(self.model, Placement().resolve(1), random_weights, self.run.console.warn)
+        tell = self.run.console.warn if to_run else lambda message: None
+        model, base = load.open_base(self.model, Placement().resolve(1), random_weights, tell)
         if not self.notes.get("random_weights") and self.notes.get("model") not in (None, model.fingerprint):
             fault = f"The weights of {model.name} are not those that were trained on."
             if self.record:
