@@ -56,6 +56,10 @@ class Prompter:
     def _find_spans(self) -> SpanFinder:
         return SpanFinder(_template(self._tokenizer))
 
+    @functools.cached_property
+    def _spans_of_a_reply(self) -> int:
+        return len(self._find_spans(Chat([turn("user", "a"), turn("assistant", _REPLY)])).spans)
+
     def of_text(self, text: str) -> list[int]:
         ids, bos = self.vocabulary.encode([text])[0].ids, self.vocabulary.bos_id
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
@@ -65,13 +69,13 @@ class Prompter:
         trained, asked = self.vocabulary.encode([whole.text, prompted])
         if not self._as_trained:
             return asked.ids
-        first_target = bisect_right(trained.offsets, whole.spans[-1][0], key=itemgetter(1))
+        first_target = bisect_right(trained.offsets, whole.spans[-self._spans_of_a_reply][0], key=itemgetter(1))
         same = [a == b for a, b in zip(trained.ids, asked.ids, strict=False)]
         return trained.ids[: max(first_target, [*same, False].index(False))]
 
     def text_of_chat(self, chat: Chat) -> str:
         whole, prompted = self._render(chat)
-        return whole.text[: whole.spans[-1][0]] if self._as_trained else prompted
+        return whole.text[: whole.spans[-self._spans_of_a_reply][0]] if self._as_trained else prompted
 
     def _render(self, chat: Chat) -> tuple[Rendered, str]:
         """With a reply, and with the generation prompt."""

@@ -29,7 +29,7 @@ def dequantized(folder):
     """transformers decodes FP8 and MXFP4 itself where there is no GPU."""
     config = transformers.AutoConfig.from_pretrained(folder)
     config.quantization_config["dequantize"] = True
-    return quantized.served(folder, config=config)
+    return quantized.served(folder, config=config).float()  # Older versions decode to bfloat16, which is exact.
 
 
 def assert_is_the_same_model(folder, reference, slack=1.02):
