@@ -13,7 +13,7 @@ import tyro
 
 from fnqlora.io import hub
 
-OURS = {"fnqlora": [], "fnqlora --compile on": ["--compile", "on"]}
+OURS = {"fnqlora": [], "fnqlora --quantize int8": ["--quantize", "int8"], "fnqlora --compile on": ["--compile", "on"]}
 VARIANTS = {
     "fnqlora": [],
     "fnqlora --share-prefixes off": ["--share-prefixes", "off"],

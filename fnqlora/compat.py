@@ -22,6 +22,8 @@ foreach_sqrt, foreach_norm = torch._foreach_sqrt, torch._foreach_norm
 foreach_copy_ = torch._foreach_copy_
 flatten_and_join = _flatten_dense_tensors
 
+int_mm = torch._int_mm  # of 8-bit matrices, with 32-bit sums
+
 # The kernels behind scaled_dot_product_attention, which gives no log-sum-exp and takes no packed examples.
 flash_attention = torch.ops.aten._flash_attention_forward.default
 flash_attention_backward = torch.ops.aten._flash_attention_backward.default

@@ -18,7 +18,7 @@ from fnqlora.runs import record
 from fnqlora.sharding.spec import Placement
 from fnqlora.train.config import FitConfig, GrpoConfig, OptimConfig, Switch
 
-Quantize = Literal["nf4", "none"]
+Quantize = Literal["nf4", "int8", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LOSSES: dict[str, Kind] = {"sft": "examples", "dpo": "pairs", "grpo": "prompts"}  # and what each reads
 OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows")  # the data flags that generate reads
@@ -91,8 +91,8 @@ class _Inputs:
     revision: str | None = None
     """A branch, a tag or a commit of a hub model. The commit is recorded, and the run keeps to it."""
     quantize: Quantize = "nf4"
-    """How the frozen base is stored. none is plain LoRA. A checkpoint that is quantised already stays as it is,
-    or with none is decoded."""
+    """How the frozen base is stored. int8 is twice nf4's size, but faster and nearly exact. none is plain LoRA.
+    A checkpoint that is quantised already stays as it is under nf4, and is converted under the others."""
     random_weights: bool = False
     """Use the model's true shapes with random values and no download. For benchmarks and dry runs."""
     lora: LoraFlags = dataclasses.field(default_factory=LoraFlags)

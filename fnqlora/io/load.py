@@ -46,8 +46,8 @@ def load(
     """The description of a preset, a hub id or a folder, and its frozen base.
 
     Args:
-        quantize: "nf4" or "none", for the blocks' linear weights. A checkpoint that is quantised already stays as it
-            is, or with "none" is decoded.
+        quantize: "nf4", "int8" or "none", for the blocks' linear weights. A checkpoint that is quantised already
+            stays as it is under "nf4", and is converted under the others.
         device: the default is a GPU if there is one.
         dtype: for computing: float32, bfloat16 or float16. The default is bfloat16 on a GPU that has it, float16
             on an older one for the families that tolerate it, and otherwise float32.
@@ -137,7 +137,7 @@ def describe(
     """The model, without reading a weight."""
     offload = (offload,) if isinstance(offload, str) else tuple(offload)
     if quantize not in formats.CHOICES:
-        raise UserError(f"`quantize` is {quantize!r}. Pass {' or '.join(formats.CHOICES)}.")
+        raise UserError(f"`quantize` is {quantize!r}. Pass one of {', '.join(formats.CHOICES)}.")
     if unknown := set(offload) - {"activations", "embedding"}:
         raise UserError(f"`offload` names {min(unknown)!r}. Pass 'activations', 'embedding' or both.")
     if not isinstance(compile, bool):

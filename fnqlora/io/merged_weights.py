@@ -20,7 +20,7 @@ def plan(
 ) -> tuple[dict[str, Stored], Callable[[str], Tensor]]:
     """Each key's dtype and shape, and the function that makes its tensor. Ask for the keys in this order."""
     skeleton, sources = model.skeleton, weights.sources(model.skeleton)
-    dequantized = dequantized and model.prequantized is None  # Those weights are read as their quantised values.
+    dequantized = dequantized and model.kept_leaves is None  # Those weights are read as their quantised values.
     leaves = {source: leaf for leaf, source in sources.items()}
     of_the_base = {source.group for source in leaves}
 

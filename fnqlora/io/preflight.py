@@ -6,13 +6,14 @@ from collections.abc import Callable
 from fnqlora.console import format_bytes
 from fnqlora.models import families
 from fnqlora.models.model import Model
-from fnqlora.ops import delta_rule, fast, verify
+from fnqlora.ops import delta_rule, fast, native, verify
 from fnqlora.ops.grouped import at_once
+from fnqlora.ops.integer import passes
 
 
 def choose_paths(model: Model, warn: Callable[[str], None] = warnings.warn) -> None:
     """Before training, with warnings about what will be slow, large or left out."""
-    for doubt in _missing_kernels, _unreached_experts, _dense_experts, _beyond_peft:
+    for doubt in _missing_kernels, _emulated_integers, _unreached_experts, _dense_experts, _beyond_peft:
         if message := doubt(model):
             warn(message)
     check_paths(model, warn)
@@ -22,7 +23,9 @@ def check_paths(model: Model, warn: Callable[[str], None]) -> None:
     """Each of the model's ranks calls this, and a path that fails on any of them is off on all."""
     sizes, skeleton = _attention_sizes(model), model.skeleton
     special = [name for name in fast.DECODERS if name in model.formats]
-    special += [at_once.NAME] * bool(skeleton.experts) + [delta_rule.NAME] * skeleton.recurrent
+    in_integers = "int8" in model.formats
+    special += [passes.KERNELS, passes.MATMUL] * in_integers + [delta_rule.NAME] * skeleton.recurrent
+    special += [passes.GROUPED if in_integers else at_once.NAME] * bool(skeleton.experts)
     while True:  # Turning a path off may bring another into use.
         own = dict(verify.failures(sizes, special, model.device, model.dtype))
         failures = {path: why for found in model.ranks.everyone(own) for path, why in found.items()}
@@ -46,6 +49,17 @@ def _missing_kernels(model: Model) -> str | None:
     return None if delta_rule.has_fla() else f"The fast fla kernels are missing, {slow}. Run: pip install fla-core"
 
 
+def _emulated_integers(model: Model) -> str | None:
+    if "int8" not in model.formats or passes.suits_matmul(model.device):
+        return None
+    if model.device.type == "cpu" and native.has_vectors():
+        return None
+    return (
+        "`quantize='int8'` is computed in floats here, which gives the same results but no gain in speed. "
+        "Integers need an x86 CPU with AVX2 and a C compiler, or a GPU from the T4 on."
+    )
+
+
 def _unreached_experts(model: Model) -> str | None:
     if not model.skeleton.has_foreign_experts:
         return None
@@ -56,10 +70,10 @@ def _unreached_experts(model: Model) -> str | None:
 
 
 def _dense_experts(model: Model) -> str | None:
-    if model.prequantized is None or model.quantize == "none":
+    if model.kept_leaves is None:
         return None
     stacks = [f"{name}.weight" for name in model.skeleton.experts]
-    if not stacks or not model.prequantized.keys().isdisjoint(stacks):
+    if not stacks or not model.kept_leaves.keys().isdisjoint(stacks):
         return None
     size = format_bytes(sum(model.base_shapes[name].nbytes for name in stacks))
     return (

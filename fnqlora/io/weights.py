@@ -136,7 +136,7 @@ class Weights:
         return quantized.unchanged(self.quantized, source.group, transposed)
 
     def read_leaf(self, model: Model, name: str, source: Source, device: torch.device) -> Tensor:
-        kept = model.prequantized is not None and formats.is_quantized(model.base_shapes[name])
+        kept = name in (model.kept_leaves or ())
         if kept and (make := self._unchanged(model.skeleton, name, source)) and (leaf := make(Stored.read)) is not None:
             leaf = formats.map_parts(lambda part: part.to(device, copy=True), leaf)
         else:

@@ -114,12 +114,17 @@ class Model:
         with torch.inference_mode(False):
             return {table: torch.tensor(rows.tokens, device=self.device) for table, rows in self.trained_rows.items()}
 
+    @property
+    def kept_leaves(self) -> Mapping[str, Tensor] | None:
+        """`prequantized`, unless another format than the default was asked for. Then the checkpoint is decoded."""
+        return self.prequantized if self.quantize == "nf4" else None
+
     @functools.cached_property
     def base_shapes(self) -> dict[str, Tensor]:
         """The base's leaves on the meta device."""
         shapes, format = self.skeleton.shapes, formats.FORMATS[self.quantize]
-        if self.prequantized is not None and self.quantize != "none":
-            return shapes | dict(self.prequantized)
+        if self.kept_leaves is not None:
+            return shapes | dict(self.kept_leaves)
         linears = (f"{name}.weight" for name in self.skeleton.block_linears)
         return shapes | {name: format.abstract(shapes[name]) for name in linears}
 

@@ -20,7 +20,8 @@ DECODERS = ("nf4", "bitsandbytes", "fp8", "mxfp4")  # each under its format's na
 KERNELS = (*DECODERS, "matmul", "norm", "gate", "rope", "dropout", "few rows", "cached attention")  # in C or Triton
 ATTENTION = ("C attention", "flash attention", "efficient attention", "Triton attention", "fused tiles")
 SPECIAL = ("grouped matmul", "fla")  # for experts, and for linear attention
-PATHS = (*KERNELS, *ATTENTION, *SPECIAL)
+INTEGER = ("int8", "integer matmul", "grouped int8")  # for an int8 base: our kernels, torch's matmul, and experts
+PATHS = (*KERNELS, *ATTENTION, *SPECIAL, *INTEGER)
 
 _off: set[tuple[str, str]] = set()  # a device's type, and a path that was found not to work on this machine
 _instead: contextvars.ContextVar[set[tuple[str, str]]] = contextvars.ContextVar("off")
@@ -31,7 +32,7 @@ def allowed(path: str, device: torch.device) -> bool:
 
 
 def usable(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether one of `KERNELS` can run here."""
+    """Whether a kernel of ours can run here."""
     if not allowed(kernel, device):
         return False
     if device.type == "cpu":
@@ -39,10 +40,12 @@ def usable(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "meta" or has_triton()
 
 
-def require(device: torch.device) -> None:
-    """Raise the reason why `KERNELS` cannot be built for the device, if one is known before they run."""
+def require(path: str, device: torch.device) -> None:
+    """Raise the reason why the path's kernels cannot be built for the device, if one is known before they run."""
+    if path not in (*KERNELS, "int8"):
+        return
     if device.type == "cpu":
-        native.library()
+        native.library(path)
     elif not has_triton():
         raise RuntimeError("Triton is not installed")
 
@@ -63,7 +66,7 @@ def only(*paths: str, device: torch.device) -> Iterator[None]:
         _instead.reset(token)
 
 
-def launch(name: str, grid: int | tuple[int, ...], first: Tensor, *args: Tensor | int | float) -> None:
+def launch(name: str, grid: int | tuple[int, ...], first: Tensor, *args: Tensor | int | float | None) -> None:
     """Run a kernel on contiguous tensors. One whose grid is a number of rows has the same signature in C and Triton."""
     if first.is_cpu and isinstance(grid, int):
         native.launch(name, grid, first, *args)
@@ -72,7 +75,7 @@ def launch(name: str, grid: int | tuple[int, ...], first: Tensor, *args: Tensor 
             launch_triton(name, grid, first, *args)
 
 
-def launch_triton(name: str, grid: int | tuple[int, ...], *args: Tensor | int | float) -> None:
+def launch_triton(name: str, grid: int | tuple[int, ...], *args: Tensor | int | float | None) -> None:
     kernels = _triton_kernels()
     kernel, grid, options = kernels.configure(name, grid, args)
     kernel[grid](*args, **options)

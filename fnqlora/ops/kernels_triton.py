@@ -12,6 +12,7 @@ from fnqlora.ops import generation_triton as generation
 from fnqlora.ops.attention import kernels_triton as attention
 from fnqlora.ops.formats import kernels_triton as decoders
 from fnqlora.ops.grouped import kernels_triton as grouped
+from fnqlora.ops.integer import kernels_triton as integer
 
 _COLUMNS_PER_PROGRAM = 1024
 
@@ -112,6 +113,8 @@ def configure(name: str, grid: Any, args: Sequence[Any]) -> tuple[Any, tuple[int
     """The kernel of a call, its grid, and its tiling."""
     if name.startswith("decode_"):
         return decoders.configure(name, grid, args)
+    if name.startswith("int8_"):
+        return integer.configure(name, grid, args)
     if name in ("few_rows", "cached_attention"):
         return getattr(generation, name), grid, {"num_warps": 4, "num_stages": 3}
     if name.startswith("grouped_"):

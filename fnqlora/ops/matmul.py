@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fnqlora.ops import few_rows, matmul_cpu, native
+from fnqlora.ops import few_rows, integer, matmul_cpu, native
 from fnqlora.ops.few_rows import Stack
 from fnqlora.ops.formats import FORMATS, dense
 
@@ -16,9 +16,13 @@ def forward(
     """`x @ W.T` for each weight, side by side. To one that has a `b`, the next of `u`'s matrices @ `b.T` is added."""
     widths = [rows for _, rows in weights]
     out = x.new_empty(x.shape[0], sum(widths)) if out is None else out
+    bs = bs or [None] * len(widths)
+    if integer.serves(weights):
+        integer.forward(x, weights, u, bs, out)
+        return out
     few = few_rows.suits(x, weights)
     if not few and matmul_cpu.supports(x, weights, x.shape[1], 0 if u is None else u.shape[2]):
-        matmul_cpu.forward(x, weights, u, bs or [None] * len(widths), out)
+        matmul_cpu.forward(x, weights, u, bs, out)
         return out
 
     if u is not None:  # the big product accumulates onto the small ones
@@ -37,6 +41,9 @@ def backward(
     grad: Tensor, weights: Stack, out: Tensor, accumulate: bool, du: Tensor | None = None, a: Tensor | None = None
 ) -> Tensor:
     """Write `grad @ W + du @ a` into `out`, or add it."""
+    if integer.serves(weights):
+        integer.backward(grad, weights, None if du is None or a is None else (du, a), out, accumulate)
+        return out
     if matmul_cpu.supports(grad, weights, out.shape[1], 0 if a is None else a.shape[0]):
         matmul_cpu.backward(grad, weights, du, a, out, accumulate)
         return out

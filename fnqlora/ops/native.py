@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_SOURCE = Path(__file__).parent / "c" / "kernels.c"
+_SOURCES = Path(__file__).parent / "c"
 
 
 class Weight(NamedTuple):
@@ -36,7 +36,7 @@ def decode(weight: Weight, out: Tensor, first: int) -> None:
 
 def launch(name: str, *args: Tensor | int | float | None) -> None:
     """Call a kernel with torch's number of threads. A tensor becomes its address, and None a null one."""
-    kernel = getattr(library(), name)
+    kernel = getattr(library(name), name)
     values: list[Any] = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in (torch.get_num_threads(), *args)]
     if kernel.argtypes is None:
         kernel.argtypes = [ctypes.c_double if isinstance(a, float) else ctypes.c_int64 for a in (0, *args)]
@@ -50,7 +50,7 @@ def as_word(value: Tensor | int | None) -> int:
 
 @functools.cache
 def available() -> bool:
-    return isinstance(_build(), ctypes.CDLL)
+    return isinstance(_build("kernels.c", _instructions()), ctypes.CDLL)
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def only_avx2() -> bool:
 @functools.cache
 def has_vectors() -> bool:
     """Whether the kernels that are written in AVX2 are there."""
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and available()
+    return bool(_instructions()) and available()
 
 
 @functools.cache
@@ -70,25 +70,49 @@ def has_tiles() -> bool:
     return has_vectors() and (only_avx2() or bool(library().made_by_amd()))
 
 
-def library() -> ctypes.CDLL:
-    if isinstance(built := _build(), str):
+@functools.cache
+def has_int8() -> bool:
+    return has_vectors() and isinstance(_build("int8.c", _best_instructions()), ctypes.CDLL)
+
+
+@functools.cache
+def has(instructions: str) -> bool:
+    """Whether the CPU has this extension of AVX-512, and torch was not told to leave those alone."""
+    return not only_avx2() and bool(torch.cpu.get_capabilities().get(instructions))
+
+
+def library(kernel: str = "") -> ctypes.CDLL:
+    """The one that holds a kernel. int8's are built apart, and only if they are used."""
+    built = (
+        _build("int8.c", _best_instructions()) if kernel.startswith("int8") else _build("kernels.c", _instructions())
+    )
+    if isinstance(built, str):
         raise RuntimeError(built)
     return built
 
 
 @functools.cache
-def _build() -> ctypes.CDLL | str:
+def _instructions() -> tuple[str, ...]:
+    return ("-mavx2", "-mfma") if torch.backends.cpu.get_cpu_capability().startswith("AVX") else ()
+
+
+@functools.cache
+def _best_instructions() -> tuple[str, ...]:
+    return ("-march=native", "-mno-avx512f") if only_avx2() else ("-march=native",)
+
+
+@functools.cache
+def _build(source: str, instructions: tuple[str, ...]) -> ctypes.CDLL | str:
     """The library, or why there is none."""
     compiler = os.environ.get("CC", "cc")
     # The last two let loops with a square root or a condition vectorise. Neither changes a value.
     flags = ["-O2", "-ftree-vectorize", "-fopenmp-simd", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math"]
-    flags += ["-mavx2", "-mfma"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []
     # On Linux the kernels join torch's OpenMP threads. Elsewhere a second runtime would abort the process.
     for threading in (["-fopenmp"], []) if sys.platform == "linux" else ([],):
         try:
             with tempfile.TemporaryDirectory() as folder:
                 path = str(Path(folder, "kernels.so"))
-                command = [compiler, *flags, *threading, str(_SOURCE), "-o", path, "-lm"]
+                command = [compiler, *flags, *instructions, *threading, str(_SOURCES / source), "-o", path, "-lm"]
                 subprocess.run(command, capture_output=True, check=True)
                 return ctypes.CDLL(path)
         except subprocess.CalledProcessError as error:

@@ -12,8 +12,10 @@ from fnqlora.ops import delta_rule, fast, few_rows, formats, grouped, linear, na
 from fnqlora.ops.attention import BACKENDS, Layout, attention, cached
 from fnqlora.ops.attention.problem import describe
 from fnqlora.ops.grouped import at_once
+from fnqlora.ops.integer import passes
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_TO_8_BITS = 3e-3  # A last bit that differs can send a value to the next code.
 _CPU = torch.device("cpu")
 _IN_C = "nf4", "bitsandbytes"  # the formats that the C kernels decode
 
@@ -41,6 +43,12 @@ def applies(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
         return BACKENDS[path].supports(q, q, describe(*layout[:2], 1.0, size.window, size.softcap))
     if path == at_once.NAME:
         return at_once.runs_on(device)
+    if path == passes.KERNELS:
+        return size.width % 64 == 0 and (not on_cpu or native.has_vectors())
+    if path == passes.MATMUL:
+        return size.width % 8 == 0 and passes.suits_matmul(device)
+    if path == passes.GROUPED:
+        return size.width % 64 == 0 and at_once.runs_on(device)
     if path == delta_rule.NAME:
         return delta_rule.suits_fla(device, dtype) and delta_rule.has_fla()
     if path == "fused tiles":
@@ -60,8 +68,7 @@ def compare(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
     with fast.only(device=_CPU):
         expected = trial(path, size, _CPU, torch.float32, rounded_to=dtype)()
     try:
-        if path in fast.KERNELS:
-            fast.require(device)
+        fast.require(path, device)
         with fast.only(path, device=device):
             found = [x.cpu().float() for x in trial(path, size, device, dtype, rounded_to=dtype)()]
         errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
@@ -71,7 +78,8 @@ def compare(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
         lines = str(error).strip().splitlines() or [""]
         return Verdict(None, f"{type(error).__name__}: {lines[0]:.300}")
     worst = float(torch.stack(errors).max())
-    return Verdict(worst, None if worst <= TOLERANCES[dtype] else f"its relative error is {worst:.2g}")
+    tolerance = max(TOLERANCES[dtype], _TO_8_BITS if path in fast.INTEGER else 0)
+    return Verdict(worst, None if worst <= tolerance else f"its relative error is {worst:.2g}")
 
 
 def failures(
@@ -79,7 +87,7 @@ def failures(
 ) -> Iterator[tuple[str, str]]:
     """Of the paths that are on, and that inputs like these would take, those that fail, and why.
 
-    `special` are those of `fast.DECODERS` and `fast.SPECIAL` that the model has a use for.
+    `special` are those of `fast.DECODERS`, `SPECIAL` and `INTEGER` that the model has a use for.
     """
     first_choices = (next((p for p in fast.ATTENTION if _taken(p, size, device, dtype)), None) for size in sizes)
     always = (path for path in fast.KERNELS if path not in fast.DECODERS)
@@ -103,10 +111,12 @@ def trial(
         f, inputs = _operation(path, size, draw)
         inputs = [x.requires_grad_() for x in inputs]
 
+    gradient = functools.cache(draw)
+
     def run() -> list[Tensor]:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
             out = f(*inputs)
-            return [out.detach(), *(torch.autograd.grad(out, inputs, out.detach().flip(-1)) if inputs else ())]
+            return [out.detach(), *(torch.autograd.grad(out, inputs, gradient(*out.shape)) if inputs else ())]
 
     return run
 
@@ -142,9 +152,10 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
         weight = draw(copies * width, width).cpu()
         return formats.map_parts(lambda part: part.to(x.device), formats.FORMATS[format].encode(weight, x.dtype))
 
-    if path == at_once.NAME:  # an expert for each example, and one with no rows
+    if path in (at_once.NAME, passes.GROUPED):  # an expert for each example, and one with no rows
         bounds = torch.tensor([0, *accumulate(size.lengths, initial=0)], dtype=torch.int32, device=x.device)
-        stacks = [formats.frozen(encoded(format, len(bounds) - 1)) for format in formats.CHOICES]
+        kinds = ("nf4", "none") if path == at_once.NAME else ("int8",)
+        stacks = [formats.frozen(encoded(format, len(bounds) - 1)) for format in kinds]
 
         def experts(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
             return torch.cat([grouped.project(x, bounds, stack, width, a / 8, b) for stack in stacks])
@@ -161,6 +172,14 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
             return linear.project(x, [linear.Layer(each, width, a, b) for each in weights])
 
         return project, [x, draw(8, width), draw(width, 8)]
+
+    if path in fast.INTEGER:
+        first, second = (formats.frozen(encoded("int8", copies)) for copies in (1, 2))
+
+        def in_integers(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+            return linear.project(x, [linear.Layer(first, width, a / 8, b / 8), linear.Layer(second, 2 * width)])
+
+        return in_integers, [x, draw(8, width), draw(width, 8)]
 
     if path == few_rows.NAME:
         frozen = (formats.frozen(encoded(format)) for format in _IN_C)

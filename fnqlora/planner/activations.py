@@ -42,7 +42,7 @@ def trace(model: Model, device: torch.device | None = None) -> Saved:
     skeleton = build(config, model.skeleton.attention, model.dtype, meta)
     model = dataclasses.replace(model, skeleton=skeleton, device=meta, remat=0, compile=False, offload=())
     try:  # The difference of two lengths leaves out the weights, which are saved too.
-        with fast.only(*kernels, *fast.ATTENTION, *fast.SPECIAL, device=meta):
+        with fast.only(*kernels, *fast.ATTENTION, *fast.SPECIAL, *fast.INTEGER, device=meta):
             short, long = _saved(model, _TOKENS), _saved(model, 2 * _TOKENS)
         sizes = {name: (long[name] - short[name]) // _TOKENS for name in long}
     except RuntimeError:  # The model needs values. Count what enters and leaves its linear layers.

@@ -1,14 +1,6 @@
-/* The CPU's kernels, in float32. native.py builds this file, and passes only int64_t, double and pointers. */
+/* The CPU's kernels, in float32. */
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-#include <sys/mman.h>
-
-#define PRAGMA(text) _Pragma(#text)
-/* Waking the other threads costs more than a small kernel does. */
-#define PARALLEL_FOR(work) PRAGMA(omp parallel for num_threads(threads) if ((work) > 1 << 15))
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#include "common.h"
 
 /* exp(t) = 2^n exp(t - n ln 2), in operations that vectorise, as libm's does not. It saturates at t = +-80. */
 static inline float exponential(float x) {

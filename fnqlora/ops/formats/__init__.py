@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fnqlora.ops import native
-from fnqlora.ops.formats import bitsandbytes, dense, fp8, mxfp4, nf4
+from fnqlora.ops.formats import bitsandbytes, dense, fp8, int8, mxfp4, nf4
 
 
 class Format(Protocol):
@@ -39,15 +39,15 @@ class Format(Protocol):
         """Whether all its values are."""
 
     def fits_kernels(self, parts: Sequence[Tensor]) -> bool:
-        """Whether our kernels multiply straight from the parts."""
+        """Whether our floating-point kernels multiply straight from the parts."""
 
     def kernel_arguments(self, parts: Sequence[Tensor]) -> native.Weight:
         """The weight as they take it. A format that never fits needs none."""
 
 
-_ALL: tuple[Any, ...] = nf4, dense, bitsandbytes, fp8, mxfp4
+_ALL: tuple[Any, ...] = nf4, dense, int8, bitsandbytes, fp8, mxfp4
 FORMATS: dict[str, Format] = {format.NAME: format for format in _ALL}
-CHOICES = nf4.NAME, dense.NAME  # of `quantize`. The others come with a checkpoint.
+CHOICES = nf4.NAME, int8.NAME, dense.NAME  # of `quantize`. The others come with a checkpoint.
 _BY_LEAF = {format.LEAF: format for format in FORMATS.values()}
 _QUANTIZED = [format for format in FORMATS.values() if format.NAME != dense.NAME]
 SLOTS = tuple(dict.fromkeys(part for format in FORMATS.values() for part in format.PARTS))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnqlora.ops import custom, fast
+from fnqlora.ops import custom
 from fnqlora.ops.formats import Frozen
 from fnqlora.ops.grouped import at_once, one_by_one
 
@@ -24,10 +24,9 @@ def project(
     return _Project.apply(x, dropped, a, b, bounds, weight.format, list(weight.parts), width)[0]
 
 
-def _backend(x: Tensor, bounds: Tensor) -> Any:
+def _backend(x: Tensor, bounds: Tensor, stack: Frozen) -> Any:
     """With fewer rows than experts, as in generation, decoding them all would cost more than one wait."""
-    together = x.shape[0] >= len(bounds) and at_once.runs_on(x.device) and fast.allowed(at_once.NAME, x.device)
-    return at_once if together else one_by_one
+    return at_once if x.shape[0] >= len(bounds) and at_once.supports(stack, len(bounds) - 1, x.device) else one_by_one
 
 
 def _allocate(x: Tensor, a: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
@@ -41,7 +40,8 @@ def _forward(
     """The output, and the thin product `u`."""
     x, (out, u) = x.contiguous(), _allocate(x, a, width)
     thin_input = x if dropped is None else dropped.contiguous()
-    _backend(x, bounds).forward(x, thin_input, a, b, bounds, Frozen(format, parts), out, u)
+    stack = Frozen(format, parts)
+    _backend(x, bounds, stack).forward(x, thin_input, a, b, bounds, stack, out, u)
     return out, u
 
 
@@ -58,7 +58,8 @@ def _backward(
     """With `apart`, the adapter's input was not `x`, and has a gradient of its own."""
     dx, d_dropped, da, db = _allocate_gradients(grad, a, b, columns, apart)
     saved = grad.contiguous(), None if thin_input is None else thin_input.contiguous(), u.contiguous(), a, b
-    _backend(grad, bounds).backward(*saved, bounds, Frozen(format, parts), dx, d_dropped if apart else None, da, db)
+    stack = Frozen(format, parts)
+    _backend(grad, bounds, stack).backward(*saved, bounds, stack, dx, d_dropped if apart else None, da, db)
     return dx, d_dropped, da, db
 
 

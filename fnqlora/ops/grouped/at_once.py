@@ -1,7 +1,7 @@
 """All experts in a few grouped matmuls, with no wait for the device. From Ampere on.
 
 The frozen product is torch's `grouped_mm` where that is one kernel: in bfloat16, on Hopper and newer datacentre GPUs.
-Elsewhere it would loop over the experts. Those products, and the thin ones of any rank, are our Triton kernels.
+Elsewhere it would loop over the experts. Those products, the thin ones of any rank and int8's are our Triton kernels.
 """
 
 import functools
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fnqlora.ops import fast
-from fnqlora.ops.formats import FORMATS, Frozen, dense
+from fnqlora.ops.formats import FORMATS, Frozen, dense, int8
+from fnqlora.ops.integer import passes
 
 NAME = "grouped matmul"
 _DECODED = 2**26  # weights at once, for our kernel
@@ -23,6 +24,14 @@ def runs_on(device: torch.device) -> bool:
     if device.type != "cuda":
         return device.type == "meta"
     return fast.has_triton() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def supports(stack: Frozen, experts: int, device: torch.device) -> bool:
+    if stack.format != int8.NAME:
+        return runs_on(device) and fast.allowed(NAME, device)
+    rows, columns = stack.parts[0].shape
+    whole_blocks = not (rows // experts % int8.BLOCK or columns % int8.BLOCK)
+    return whole_blocks and runs_on(device) and fast.allowed(passes.GROUPED, device)
 
 
 def forward(
@@ -69,6 +78,9 @@ def _frozen_product(x: Tensor, bounds: Tensor, stack: Frozen, out: Tensor, trans
     """`x @ W[e].T` or `x @ W[e]`."""
     rows, columns = (out.shape[1], x.shape[1]) if transpose else (x.shape[1], out.shape[1])
     shape = len(bounds) - 1, rows, columns
+    if stack.format == int8.NAME:
+        _integer_product(x, bounds, stack, shape, out, transpose)
+        return
     for first, weights in _dense_runs(stack, shape, x):
         weights = weights.mT if transpose else weights
         if _suits_torch(shape, x.device, x.dtype):
@@ -76,6 +88,16 @@ def _frozen_product(x: Tensor, bounds: Tensor, stack: Frozen, out: Tensor, trans
             out.set_(product)  # type: ignore[call-overload]
         else:
             _product(x, weights, bounds[first : first + len(weights) + 1], out)
+
+
+def _integer_product(
+    x: Tensor, bounds: Tensor, stack: Frozen, shape: tuple[int, int, int], out: Tensor, transpose: bool
+) -> None:
+    codes, scales, _ = int8.blocks(stack.parts, 0, shape[0] * shape[1])
+    owners = torch.bucketize(torch.arange(len(x), dtype=bounds.dtype, device=x.device), bounds[1:-1], right=True)
+    tokens, sums = passes.quantize(x, None if transpose else scales, owners), torch.empty_like(out, dtype=torch.int32)
+    _product(tokens.codes, codes.view(shape).mT if transpose else codes.view(shape), bounds, sums)
+    passes.restore(sums, tokens.steps, scales if transpose else None, out, False, owners)
 
 
 def _dense_runs(stack: Frozen, shape: tuple[int, int, int], like: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -24,13 +24,13 @@ def grouped_product(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live_row, live_column = row < tl.sum(tl.where(own, stops, 0), 0), column < width
 
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    total = tl.zeros([ROWS, COLUMNS], tl.int32 if X.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, depth, DEPTH):
         k = start + tl.arange(0, DEPTH)
         x = tl.load(X + row * depth + k[None, :], mask=live_row & (k[None, :] < depth), other=0.0)
         at = expert * expert_stride + k[:, None] * depth_stride + column * width_stride
         w = tl.load(W + at, mask=(k[:, None] < depth) & live_column, other=0.0)
-        total = tl.dot(x, w, total, input_precision="ieee")
+        total = tl.dot(x, w, total, input_precision="ieee", out_dtype=total.dtype)
     if ACCUMULATE:
         total += tl.load(Out + row * width + column, mask=live_row & live_column, other=0.0).to(tl.float32)
     tl.store(Out + row * width + column, total, mask=live_row & live_column)
