@@ -60,6 +60,16 @@ def ours(*flags: Any, steps: int, scratch: Path) -> Trainer:
     return Trainer("ours", *flags, "--max-steps", steps + 1, "--out", tempfile.mkdtemp(dir=scratch))
 
 
+def held_out_loss(*flags: Any, ranks: int = 1) -> float:
+    """At the end of a whole `fnqlora train`."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks] if ranks > 1 else []
+    with tempfile.TemporaryDirectory() as out:
+        command = sys.executable, *launcher, "-m", "fnqlora", "train", *flags, "--out", out
+        subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+        rows = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+        return [row["eval_loss"] for row in rows if "eval_loss" in row][-1]
+
+
 def race(trainers: dict[str, Trainer], tokens: list[int], warmup: int = 1) -> dict[str, dict[str, float]]:
     """Figures for each trainer. `ratio` is the median over steps of the first one's speed over its own."""
     for _ in tokens:

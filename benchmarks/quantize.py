@@ -7,19 +7,16 @@ trained on the first `--train` data sets, over the original, over plain NF4 and 
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import harness
 import torch
 
 import fnqlora as fq
-from fnqlora import cli
 from fnqlora.data import loading
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -54,12 +51,6 @@ def kl(loaded, batches):
     return f"{torch.cat([(p.exp() * (p - q)).sum(1) for p, q in pairs]).mean():.3f}"
 
 
-def trained_loss(file, out, *flags):
-    cli.main(["train", *map(str, flags), *data_flags(file), "--max-steps", str(args.steps), "--out", str(out)])
-    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    return [row["eval_loss"] for row in rows if "eval_loss" in row][-1]
-
-
 with tempfile.TemporaryDirectory() as scratch:
     results = {"plain NF4": {}}
     for name, file in files.items():
@@ -80,7 +71,8 @@ with tempfile.TemporaryDirectory() as scratch:
     for name, file in list(files.items())[: args.train]:
         bases = {"original": (args.model, "--quantize", "none"), "plain NF4": (args.model,)}
         bases["calibrated"] = (f"{scratch}/{name}",)
-        own = {base: trained_loss(file, Path(scratch, name + base), "--model", *flags) for base, flags in bases.items()}
+        common = *data_flags(file), "--max-steps", args.steps
+        own = {base: harness.held_out_loss("--model", *flags, *common) for base, flags in bases.items()}
         closed = (own["plain NF4"] - own["calibrated"]) / (own["plain NF4"] - own["original"])
         losses[name] = {base: f"{loss:.4f}" for base, loss in own.items()} | {"gap closed": f"{closed:.0%}"}
     harness.report(losses, None)

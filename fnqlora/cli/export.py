@@ -124,7 +124,7 @@ def _about_the_base(base: str, quantize: str | None) -> str:
     if quantize == "none":
         return "Its base is the original one, which was not quantised in training, so --base has no effect."
     if quantize == "int8":
-        return f"Its base is the {base} one. Training rounded weights and activations to 8 bits, so a few answers may differ."
+        return f"Its base is the {base} one. Training rounded activations to 8 bits too, so a few answers may differ."
     if base == "dequantized":
         return "Its base is the dequantized one, as in training. --base original is free of the quantisation's error."
     return (

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnqlora.ops import custom, few_rows, matmul, rowwise
-from fnqlora.ops.formats import Frozen
+from fnqlora.ops import custom, few_rows, integer, matmul, rowwise
+from fnqlora.ops.formats import Frozen, frozen
 
 
 class Layer(NamedTuple):
@@ -44,14 +44,24 @@ def prepare(layers: Sequence[Layer], columns: int, dtype: torch.dtype) -> Callab
     bs = [None if layer.b is None else pad(layer.b, (0, rank - layer.b.shape[1])).contiguous() for layer in layers]
     a, count = torch.cat(each_a) if each_a else None, len(each_a)
 
-    def general(x: Tensor) -> Tensor:
-        return matmul.forward(x, weights, None if a is None else _by_layer(torch.nn.functional.linear(x, a), count), bs)
-
     data = layers[0].weight.parts[0]
+    thin = None if a is None else _thin_product(a, same_bits=integer.serves(weights))
+
+    def general(x: Tensor) -> Tensor:
+        return matmul.forward(x, weights, None if thin is None else _by_layer(thin(x), count), bs)
+
     if not (data.is_cpu and few_rows.supports(weights, columns, data.device, dtype)):
         return general
     in_one_call, few = few_rows.OnCpu(weights, columns, a, bs), few_rows.FEW["cpu"]
     return lambda x: in_one_call(x) if x.shape[0] <= few else general(x)
+
+
+def _thin_product(a: Tensor, same_bits: bool) -> Callable[[Tensor], Tensor]:
+    """`x @ a.T`. torch's last bits depend on the number of rows, and rounding to 8 bits would magnify that."""
+    weights = [(frozen(a), len(a))]
+    if same_bits and a.is_cpu and few_rows.supports(weights, a.shape[1], a.device, a.dtype):
+        return few_rows.OnCpu(weights, a.shape[1])
+    return lambda x: torch.nn.functional.linear(x, a)
 
 
 def row_norms(weight: Frozen, a: Tensor, b: Tensor) -> Tensor:

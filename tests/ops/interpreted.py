@@ -13,6 +13,7 @@ from fnqlora.ops import fast, few_rows, formats, verify
 from fnqlora.ops.attention import cached, capped
 from fnqlora.ops.formats import bitsandbytes
 from fnqlora.ops.grouped import at_once
+from fnqlora.ops.integer import passes
 from tests import families, helpers
 
 CPU = torch.device("cpu")
@@ -39,6 +40,7 @@ def as_on_a_gpu():
     with (
         mock.patch.object(fast, "launch", launch),
         mock.patch.object(fast, "usable", lambda kernel, device, dtype: fast.allowed(kernel, device)),
+        mock.patch.object(passes, "suits_matmul", lambda *_: True),
         mock.patch.object(capped, "supports", lambda *_: True),
         mock.patch.object(at_once, "runs_on", lambda *_: True),
         mock.patch.object(at_once, "_DECODED", 6000),  # so that the experts are decoded in several runs
@@ -100,6 +102,24 @@ def generation():
     assert launched == {"few_rows", "cached_attention"}
 
 
+def integers():
+    cases = [(passes.KERNELS, verify.Size((3,), 1088)), (passes.GROUPED, verify.Size((5, 1, 3), 192))]
+    launched.clear()
+    for (path, size), dtype in itertools.product(cases, (torch.float32, torch.float16)):
+        with fast.only(device=CPU):
+            expected = verify.trial(path, size, CPU, torch.float32, dtype)()
+        with as_on_a_gpu(), pretending_not_to_be_on_the_cpu(), fast.only(path, passes.MATMUL, device=CPU):
+            found = verify.trial(path, size, CPU, dtype, dtype)()
+        helpers.assert_close([x.float() for x in found], expected, max(1e-3, verify.TOLERANCES[dtype]))
+    assert launched == {"int8_quantize", "int8_restore", "int8_transpose", "grouped_product", "grouped_outer"}
+
+    x = torch.randn(4, 192)
+    x[1], x[2, 100], x[3, 7] = 0, torch.nan, torch.inf
+    with as_on_a_gpu(), pretending_not_to_be_on_the_cpu():
+        codes, steps = passes.quantize(x)
+    assert steps.isfinite().tolist() == [True, True, False, False] and not codes[1].any()
+
+
 def model(folder):
     """Gemma 2 has every kernel's hardest case: an offset norm, GELU, a soft cap and a window."""
     model, base = fq.load(families.save("gemma2", folder), fq.LoraConfig(rank=2, dropout=0.6), device="cpu")
@@ -128,5 +148,6 @@ def mixture(folder):
 decoders()
 kernels()
 generation()
+integers()
 model(f"{sys.argv[1]}/dense")
 mixture(f"{sys.argv[1]}/mixture")

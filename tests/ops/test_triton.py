@@ -36,6 +36,11 @@ def launches(dtype, head_dim, softcap, monkeypatch):
     return calls
 
 
+def is_aligned(parameter, x):
+    sizes_too = type(x) is int and x % 16 == 0 and not (parameter.is_constexpr or parameter.do_not_specialize)
+    return torch.is_tensor(x) or sizes_too
+
+
 def build(name, grid, args, architecture):
     from triton.backends.compiler import GPUTarget
 
@@ -43,13 +48,15 @@ def build(name, grid, args, architecture):
 
     kernel, _, options = kernels_triton.configure(name, grid, args)
     values = dict(zip(kernel.arg_names, args, strict=False)) | {k: options.pop(k) for k in list(options) if k.isupper()}
-    constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr}
+    constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
     signature = {
         name: "constexpr" if name in constants else f"*{TYPES[x.dtype]}" if torch.is_tensor(x) else TYPES[type(x)]
         for name, x in values.items()
     }
     # A launch tells the compiler which addresses are aligned, and it then stages loads in shared memory.
-    aligned = {(i,): [["tt.divisibility", 16]] for i, x in enumerate(values.values()) if torch.is_tensor(x)}
+    aligned = {
+        (i,): [["tt.divisibility", 16]] for i, x in enumerate(values.values()) if is_aligned(kernel.params[i], x)
+    }
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
@@ -122,3 +129,37 @@ def test_the_kernels_of_generation_compile_and_fit(architecture, dtype, monkeypa
     assert [name for name, *_ in calls] == ["few_rows"] * 2 + ["cached_attention"] * 2
     for call in calls:
         assert build(*call, architecture).metadata.shared <= 1024 * SHARED_KIB[architecture]
+
+
+def int8_launches(preset, dtype, monkeypatch):
+    """One of each kind in a step of one block."""
+    config, calls = hub.load_config(hub.canonical(preset), shapes_suffice=True), {}
+    config.num_hidden_layers = 1
+    model = describe("", config, fq.LoraConfig(), "int8", torch.device("meta"), dtype)
+
+    def launch(name, grid, *args):
+        if name.startswith("int8") or args[0].dtype == torch.int8:
+            calls[name, *(x is None or x is True or (type(x) is int and x == 1) for x in args)] = name, grid, args
+
+    monkeypatch.setattr(fast, "launch", launch)
+    base = fq.tree.nest(model.base_shapes)
+    helpers.gradients(model, base, fq.init_lora(fq.key(0), model, base), fq.pack([[5] * 300]))
+    return list(calls.values())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "preset"),
+    [
+        (75, "float16", "llama2-7b"),
+        (90, "bfloat16", "qwen3-30b-a3b"),
+        pytest.param(89, "bfloat16", "qwen3-30b-a3b", marks=pytest.mark.slow),
+        pytest.param(90, "bfloat16", "llama3.1-70b", marks=pytest.mark.slow),
+    ],
+)
+def test_the_int8_kernels_compile_and_fit(architecture, dtype, preset, monkeypatch):
+    calls = int8_launches(preset, dtype, monkeypatch)
+    assert {"int8_quantize", "int8_restore", "int8_transpose"} <= {name for name, *_ in calls}
+    for call in calls:
+        compiled = build(*call, architecture)
+        assert compiled.metadata.shared <= 1024 * SHARED_KIB[architecture]
+        assert call[0] != "grouped_product" or ".s32.s8.s8" in compiled.asm["ptx"]  # on integer tensor cores

@@ -6,7 +6,7 @@
 #include "tile.h"
 
 #ifdef __AVX512BW__
-enum { LANES = 16, VECTORS = 4 }; /* The sums of a tile are TILE_ROWS x VECTORS registers. */
+enum { LANES = 16, VECTORS = 4 }; /* The sums of a tile fill VECTORS registers for each token. */
 #define WIDE(name) _mm512_##name
 typedef __m512i Register;
 #else
@@ -22,4 +22,5 @@ enum { BLOCK = 64, IN_BLOCK = BLOCK / LANES };
 #define UNROLL PRAGMA(GCC unroll 16)
 
 #include "int8_rows.h"
+
 #include "int8_matmul.h"

@@ -18,19 +18,13 @@ enum { ROWS = 6 };
 enum { ROWS = 5 };
 #endif
 
-#ifndef DEPTH_
-#define DEPTH_ 1536
-#endif
-#ifndef BAND_
-#define BAND_ 780
-#endif
-enum { DEPTH = DEPTH_, BAND = BAND_, LARGEST_RANK = 128, STRIPS = IN_BLOCK / VECTORS };
+enum { DEPTH = 1536, BAND = 780, LARGEST_RANK = 128, STRIPS = IN_BLOCK / VECTORS };
 typedef Words Panel[STRIPS][DEPTH / 4][VECTORS];
 typedef Words Sums[IN_BLOCK];
 
 /* Four codes, from the depth k on, for each of eight columns. */
 static inline void put(Panel panel, int k, int column, __m256i codes) {
-    __m256i *line = (__m256i *)panel[column / (VECTORS * LANES)][k / 4];
+    __m256i_u *line = (__m256i_u *)panel[column / (VECTORS * LANES)][k / 4];
     line[column % (VECTORS * LANES) / 8] = codes ^ _mm256_set1_epi8(-128);
 }
 
@@ -100,6 +94,44 @@ static __attribute__((noinline)) void add_tile(
     if (rows % 2) add_rows(1, sums + rows - 1, x + (rows - 1) * stride, stride, panel, depth);
 }
 
+/* What follows the sums of a task. Each pointer is to its first token and its first column. */
+typedef struct {
+    const float *steps, *scales, *u;
+    float *out;
+    int64_t rank, u_stride, out_stride, accumulate;
+    _Alignas(64) float v[LARGEST_RANK][BLOCK];
+} Ending;
+
+static ALWAYS_INLINE void finish(const Ending *e, int token, const Sums sums) {
+    Floats block[IN_BLOCK];
+    restore(block, sums, e->scales, e->steps[token]);
+    for (int k = 0; k < e->rank; k++)
+        UNROLL for (int j = 0; j < IN_BLOCK; j++) block[j] += e->u[token * e->u_stride + k] * ((Floats *)e->v[k])[j];
+    store_block(e->out + token * e->out_stride, block, e->accumulate);
+}
+
+static void run_task(int tokens, int64_t inner, const int8_t *x, const int32_t *first_sums, const int8_t *w,
+                     int64_t w_stride, int transpose, const Ending *e) {
+    _Alignas(64) Panel panel;
+    _Alignas(64) Sums kept[BAND];
+    for (int64_t start = 0; start < inner; start += DEPTH) {
+        const int depth = MIN(DEPTH, inner - start), is_last = start + depth == inner;
+        if (transpose) fill_from_rows(panel, w + start, w_stride, depth);
+        else fill_from_columns(panel, w + start * w_stride, w_stride, depth);
+
+        for (int row = 0; row < tokens; row += ROWS) {
+            const int live = MIN(ROWS, tokens - row);
+            Sums *sums = kept + (inner > DEPTH ? row : 0);
+            for (int i = 0; i < live && !start; i++)
+                UNROLL for (int j = 0; j < IN_BLOCK; j++) sums[i][j] = (Words){0} + first_sums[row + i];
+            for (int i = 0; i < live && is_last; i++)
+                UNROLL for (int j = 0; j < BLOCK; j += 16) __builtin_prefetch(e->out + (row + i) * e->out_stride + j, 1);
+            add_tile(live, sums, x + row * inner + start, inner, panel, depth);
+            for (int i = 0; i < live && is_last; i++) finish(e, row + i, sums[i]);
+        }
+    }
+}
+
 /* u is (tokens, rank) and v is (rank, width). `scales` are those of the output's columns, or null. */
 void int8_matmul(int64_t threads, int64_t tokens, int64_t inner, int64_t width, const int8_t *x, const float *steps,
                  const int8_t *w, const float *scales, int64_t transpose, int64_t rank, const float *u,
@@ -111,46 +143,22 @@ void int8_matmul(int64_t threads, int64_t tokens, int64_t inner, int64_t width, 
     const int64_t band_rows = (tokens + bands * ROWS - 1) / (bands * ROWS) * ROWS;
 
     PRAGMA(omp parallel num_threads(threads) if (inner * width * (tokens + 16) > 1 << 21))
-    {
-        _Alignas(64) Panel panel;
-        _Alignas(64) Sums kept[BAND];
-        _Alignas(64) float thin[LARGEST_RANK][BLOCK];
+    for (int64_t first = 0; first < tokens; first += band_rows) {
+        const int count = MIN(band_rows, tokens - first);
         int32_t first_sums[BAND];
-        int64_t first = -1;
+        int has_sums = 0;
         PRAGMA(omp for schedule(dynamic) nowait)
-        for (int64_t task = 0; task < panels * bands; task++) {
-            const int64_t column = task % panels * BLOCK, before = first;
-            first = task / panels * band_rows;
-            const int64_t last = MIN(tokens, first + band_rows);
-            for (int64_t row = first; row < last && first != before; row++) first_sums[row - first] = first_sum(x + row * inner, inner);
+        for (int64_t column = 0; column < width; column += BLOCK) {
+            for (int i = 0; i < count && !has_sums; i++) first_sums[i] = first_sum(x + (first + i) * inner, inner);
+            has_sums = 1;
+            Ending e;
+            e.steps = steps + first, e.scales = scales ? scales + column : 0, e.u = u + first * u_stride;
+            e.out = out + first * out_stride + column;
+            e.rank = rank, e.u_stride = u_stride, e.out_stride = out_stride, e.accumulate = accumulate;
             for (int k = 0; k < rank; k++)
-                for (int j = 0; j < BLOCK; j++) thin[k][j] = v[k * v_stride + (column + j) * v_step];
-
-            for (int64_t start = 0; start < inner; start += DEPTH) {
-                const int depth = MIN(DEPTH, inner - start), is_last = start + depth == inner;
-                if (transpose) fill_from_rows(panel, w + column * inner + start, inner, depth);
-                else fill_from_columns(panel, w + start * width + column, width, depth);
-
-                for (int64_t row = first; row < last; row += ROWS) {
-                    const int live = MIN(ROWS, last - row);
-                    Sums *sums = kept + (inner > DEPTH ? row - first : 0);
-                    for (int i = 0; i < live; i++) {
-#ifdef PF
-                        for (int k = 0; k < depth; k += BLOCK) __builtin_prefetch(x + (row + ROWS + i) * inner + start + k);
-#endif
-                        if (!start) UNROLL for (int j = 0; j < IN_BLOCK; j++) sums[i][j] = (Words){0} + first_sums[row + i - first];
-                        for (int j = 0; j < BLOCK && is_last; j += 16) __builtin_prefetch(out + (row + i) * out_stride + column + j, 1);
-                    }
-                    add_tile(live, sums, x + row * inner + start, inner, panel, depth);
-                    for (int i = 0; i < live && is_last; i++) {
-                        Floats block[IN_BLOCK];
-                        restore(block, sums[i], scales ? scales + column : 0, steps[row + i]);
-                        for (int k = 0; k < rank; k++)
-                            UNROLL for (int j = 0; j < IN_BLOCK; j++) block[j] += u[(row + i) * u_stride + k] * ((Floats *)thin[k])[j];
-                        store_block(out + (row + i) * out_stride + column, block, accumulate);
-                    }
-                }
-            }
+                for (int j = 0; j < BLOCK; j++) e.v[k][j] = v[k * v_stride + (column + j) * v_step];
+            const int8_t *own = w + column * (transpose ? inner : 1);
+            run_task(count, inner, x + first * inner, first_sums, own, transpose ? inner : width, transpose, &e);
         }
     }
 }

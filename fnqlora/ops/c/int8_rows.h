@@ -45,7 +45,7 @@ static inline Words larger(Words a, Words b) {
     return (Words)WIDE(max_epi32)((Register)(a & INT32_MAX), (Register)(b & INT32_MAX));
 }
 
-/* codes * steps = rotate(x) * scales, to 8 bits. `scales` may be null. */
+/* codes * steps = rotate(x) * scales, to 8 bits for each code and each pair's sum. `scales` may be null. */
 void int8_quantize(int64_t threads, int64_t tokens, const float *x, int64_t stride, int64_t width, const float *scales,
                    int8_t *codes, float *steps) {
     PARALLEL_FOR(tokens * width)
@@ -62,7 +62,7 @@ void int8_quantize(int64_t threads, int64_t tokens, const float *x, int64_t stri
                 peaks = larger(peaks, larger((Words)block[i], (Words)(block[i] + neighbours(block[i], 1))));
             }
         }
-        union { float value; int32_t bits; } peak = {8e-30f};
+        union { float value; int32_t bits; } peak = {8e-30f}; /* like the blocks, 8 times its value */
         for (int i = 0; i < LANES; i++) peak.bits = peaks[i] > peak.bits ? peaks[i] : peak.bits;
         steps[token] = peak.value / (8 * 127);
         for (int64_t i = 0; i < width / LANES; i += 4)
