@@ -5,6 +5,7 @@ import pytest
 import fnqlora as fq
 from benchmarks import launches
 from fnqlora.io import hub
+from fnqlora.ops.formats import int8
 from tests import families, helpers
 
 
@@ -24,6 +25,15 @@ def test_launches_of_a_step_of_llama2_7b(dropout, most):
     counts = launches.count(config, fq.LoraConfig(dropout=dropout), fq.pack([[5] * 200] * 8))
     assert counts["decode_nf4"] == 2 * 7 * 32 - 3 and counts["_flash_attention_forward"] == 32  # nothing goes uncounted
     assert counts.total() <= most, counts
+
+
+@pytest.mark.parametrize("preset", ["llama2-7b", "qwen3-30b-a3b"])
+def test_on_a_gpu_int8_is_never_decoded(preset, monkeypatch):
+    config = hub.load_config(hub.canonical(preset), shapes_suffice=True)
+    config.num_hidden_layers = 2
+    monkeypatch.setattr(int8, "rotate", None)
+    counts = launches.count(config, fq.LoraConfig(), fq.pack([[5] * 200]), quantize="int8")
+    assert counts["_int_mm"] == 2 * 2 * (7 if preset == "llama2-7b" else 4) - 3
 
 
 def test_the_launches_of_a_mixture_do_not_grow_with_its_experts():

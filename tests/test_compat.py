@@ -162,6 +162,11 @@ def test_tensors_are_copied_as_a_list():
     assert torch.equal(torch.stack(targets), torch.stack([A, B]))
 
 
+def test_bytes_are_multiplied_with_32_bit_sums():
+    a, b = torch.full((32, 64), 127, dtype=torch.int8), torch.full((8, 64), -127, dtype=torch.int8)
+    assert torch.equal(compat.int_mm(a, b.T), a.int() @ b.T.int())
+
+
 def test_what_experts_do_between_and_after_their_projections():
     plain, own = (
         stock.outline(families.config_of(name)).model.layers[0].mlp.experts for name in ("mixtral", "gpt-oss")

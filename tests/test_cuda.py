@@ -112,6 +112,20 @@ def test_a_quantised_checkpoint_equals_the_cpus(kind, tmp_path):
     assert_close(fq.apply(*on_gpu, None, BATCH), fq.apply(*on_cpu, None, BATCH), 1e-3)
 
 
+@pytest.mark.parametrize("width", [128, 72])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("name", "every"), [("llama2", {}), ("mixtral", {"num_experts_per_tok": 12})])
+def test_an_int8_base_equals_the_cpus(name, every, dtype, width, tmp_path):
+    folder = families.save(name, tmp_path, hidden_size=width, intermediate_size=2 * width, **every)
+    on_cpu = fq.load(folder, quantize="int8", device="cpu")
+    on_gpu = fq.load(folder, quantize="int8", device="cuda", dtype=dtype)
+    query = "model.layers.0.self_attn.q_proj.weight"
+    assert_close(*(formats.dequantize(fq.tree.named(base)[query]) for _, base in (on_gpu, on_cpu)))
+    lora = trained_lora(*on_cpu)
+    assert_close(gradients(*on_gpu, lora.to("cuda"), BATCH), gradients(*on_cpu, lora, BATCH), ROUNDING)
+    assert len(fq.generate(*on_gpu, lora.to("cuda"), SEQUENCES, max_new_tokens=3)) == len(SEQUENCES)
+
+
 def test_a_base_is_calibrated_and_trained_on(flags, tiny, sums, tmp_path, cli):
     output = cli("quantize", "--model", tiny, "--data.path", sums, "--device", "cuda", "--to", tmp_path / "nf4")
     assert "calibrated" in output and "did not help" not in output

@@ -11,7 +11,7 @@ from fnqlora.core import flat, tree
 from fnqlora.data.steps import Division
 from fnqlora.models.layers import MLP_SLICE
 from fnqlora.models.model import Model
-from fnqlora.ops import logprobs
+from fnqlora.ops import integer, logprobs
 from fnqlora.ops.grouped import at_once
 from fnqlora.planner import activations, machine
 from fnqlora.planner.workload import Work, Workload
@@ -139,6 +139,17 @@ class Plan:
             sizes.append(count * module.out_features * module.in_features)
         return max(sizes)
 
+    def _in_integers(self) -> int:
+        """The most bytes that an integer product works in on a GPU: 32-bit sums, codes, and a transposed weight."""
+        skeleton, rows, sizes = self.model.skeleton, self.work.rows, [0]
+        routed = rows * (getattr(self.model.config, "num_experts_per_tok", None) or 8)
+        for name in skeleton.block_linears:
+            module = skeleton.adaptable[name]
+            summed = routed if name in skeleton.experts else min(rows, integer.TOKENS_AT_ONCE)
+            widest = max(module.out_features, module.in_features)
+            sizes.append(5 * summed * widest + module.out_features * module.in_features)
+        return max(sizes)
+
     def _activations(self) -> int:
         model, rows, item = self.model, self.work.rows, self.model.dtype.itemsize
         vocabulary, width = model.vocab_size, model.skeleton.head_shape[1]
@@ -148,13 +159,15 @@ class Plan:
         inputs = 0 if on_host else model.remat * rows * width * item
         # One block's gradients in flight, and its activations if they are recomputed.
         working = (max(blocks) + MLP_SLICE * sliced) * (1.5 if model.remat else 0.5)
-        dense = self._decoded() * item if self.device == "cuda" else 0
+        if self.device == "cuda":
+            decoded = self._decoded() * item if model.quantize != "int8" or model.lora.dora else 0
+            working += max(decoded, self._in_integers() if model.quantize == "int8" else 0)
         working += 3 * rows * width * item if model.lora.dropout else 0  # a copy for each of q, k and v
         tile_rows, tile_columns = logprobs.tile_shape(torch.device(self.device), rows)
         per_logit = 20 if model.skeleton.head.name in (*model.targets, *model.trained_rows) else 10
         logits = per_logit * min(rows, tile_rows) * min(vocabulary, tile_columns)
         kept = sum(blocks[model.remat :]) + inputs
-        peak = kept + max(working + dense, rows * self.saved.outside + logits)
+        peak = kept + max(working, rows * self.saved.outside + logits)
         return int(peak * (1 if self.device == "cuda" else _HOST_SLACK))
 
 

@@ -43,7 +43,7 @@ def advice(plan: Plan) -> str:
 
 
 def _savings(plan: Plan) -> Iterator[dict[str, Any]]:
-    yield from ({"quantize": "nf4"}, {"reshard_after_forward": True}, {"remat": "all"})
+    yield from ({"quantize": "int8"}, {"quantize": "nf4"}, {"reshard_after_forward": True}, {"remat": "all"})
     if (ranks := plan.grid.world_size) > 1:
         yield from ({"shard": ranks, "replicate": 1}, {"adapters": "shard"})
     micro_tokens = plan.micro_tokens

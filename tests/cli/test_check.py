@@ -53,6 +53,20 @@ def test_a_path_that_differs_or_raises_is_named_and_left(kernel, raises, spoil, 
     helpers.assert_close(helpers.gradients(model, base, *arguments), expected)
 
 
+@pytest.mark.skipif(not native.has_vectors(), reason="needs AVX2")
+def test_int8_is_checked_for_a_run_that_uses_it(spoil, tiny, monkeypatch):
+    batch = fq.pack(*helpers.examples())
+    expected = fq.apply(*fq.load(tiny, quantize="int8", device="cpu"), None, batch)
+    monkeypatch.setitem(OUTPUTS, "int8_quantize", -1)
+    spoil("int8_quantize")
+    fq.load(tiny, device="cpu")
+    assert not fast._off
+    with pytest.warns(UserWarning, match="for int8 failed.*error is"):
+        loaded = fq.load(tiny, quantize="int8", device="cpu")
+    assert fast._off == {("cpu", "int8")}
+    helpers.assert_close(fq.apply(*loaded, None, batch), expected, 5e-3)
+
+
 def test_loading_checks_under_any_mode_and_leaves_no_trace(spoil, tiny):
     spoil(None)
     before = torch.get_rng_state()
@@ -81,6 +95,7 @@ def test_check_passes_offline(quick, cli):
     results = {row["name"]: row for row in report["results"]}
     assert report["ok"] and "torch" in report["machine"]["packages"]
     assert 0 < results["small gemma2, float16"]["gradient_error"] < 1e-2 and results["norm, float32"]["ms"] > 0
+    assert not native.has_vectors() or results["int8, float32"]["portable_ms"] > 0
     assert report["results"][-1]["tokens_per_second"] > 0
 
 

@@ -77,6 +77,13 @@ def test_less_memory_means_more_remat_and_the_advice_fits(plan, cli):
     assert plan(*flags, *shlex.split(plan(*flags)["advice"].partition("with: ")[2]))["fits"]
 
 
+def test_int8_takes_a_byte_for_each_weight_and_is_advised_before_nf4(plan):
+    plans = {quantize: plan("--model", "llama2-7b", "--quantize", quantize) for quantize in ("int8", "none")}
+    linears, rows = 32 * 4096 * (4 * 4096 + 3 * 11008), 32 * (5 * 4096 + 2 * 11008)
+    assert plans["none"]["memory_bytes"]["base"] - plans["int8"]["memory_bytes"]["base"] == linears - 4 * rows
+    assert "--quantize int8" in plan("--model", "llama2-7b", "--quantize", "none", "--memory-gb", 12)["advice"]
+
+
 def test_a_long_shared_prefix_gets_larger_micro_batches(plan, tiny, tmp_path):
     rows = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [5] * 500 + [6 + i] * 100} for i in range(8)])
     flags = "--model", tiny, "--device", "cpu", "--data.path", rows, "--memory-gb", 4

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fnqlora as fq
 from fnqlora.ops import fast, formats, linear
-from fnqlora.ops.formats import bitsandbytes, fp8, mxfp4, nf4
+from fnqlora.ops.formats import bitsandbytes, fp8, int8, mxfp4, nf4
 from tests.helpers import assert_close
 from tests.ops.test_nf4 import DTYPES, KINDS, weights
 
@@ -72,7 +72,7 @@ def test_products_with_any_run_of_rows_equal_dense_ones(format, paths, rows, col
         assert_close(*([y, *torch.autograd.grad(y, x, results[1].detach())] for y in results), 2e-5)
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.NAME)
+@pytest.mark.parametrize("format", [*FORMATS, int8], ids=lambda format: format.NAME)
 def test_a_leaf_is_copied_as_it_is_and_otherwise_acts_as_its_values(format):
     leaf = format.encode(weights(32, 64))
     for twin in (

@@ -11,9 +11,8 @@ from tests.helpers import assert_close
 
 CPU = torch.device("cpu")
 PATHS = pytest.mark.parametrize("paths", [fast.KERNELS, ()], ids=["fast", "portable"])
-LAYERS = st.tuples(
-    st.sampled_from([1, 6, 64, 259]), st.sampled_from(list(formats.FORMATS)), st.sampled_from([0, 3, 16])
-)
+IN_FLOATS = [name for name in formats.FORMATS if name != "int8"]
+LAYERS = st.tuples(st.sampled_from([1, 6, 64, 259]), st.sampled_from(IN_FLOATS), st.sampled_from([0, 3, 16]))
 
 
 @PATHS

@@ -39,6 +39,7 @@ def own_batches(items):
 
 def compare(folder, placement, lora=None, quantize="nf4", **options):
     lora = lora or fq.LoraConfig(rank=1, dropout=0.2)
+    tolerance = 3e-2 if quantize == "int8" else TOLERANCE  # Rounding to 8 bits magnifies a last bit that differs.
     common = {"quantize": quantize, "device": device, "dtype": "float32"}
     alone = fq.load(folder, lora, **common)
     model, base = fq.load(folder, lora, placement=placement, **common, **options)
@@ -53,15 +54,15 @@ def compare(folder, placement, lora=None, quantize="nf4", **options):
             whole = fq.pack([SEQUENCES[i] for i in items], [MASKS[i] for i in items], ids=items)
             expected, wanted = fq.train_step(alone[0], optimizer, alone[1], expected, [whole])
             state, metrics = fq.train_step(model, optimizer, base, state, own_batches(items))
-            assert_close(metrics, wanted, TOLERANCE)
+            assert_close(metrics, wanted, tolerance)
             assert not any(unit.gathered for unit in base.units)
-        assert_close(fq.gather(state.lora), expected.lora, TOLERANCE)
+        assert_close(fq.gather(state.lora), expected.lora, tolerance)
     assert not any(fq.tree.leaves(fq.tree.map(lambda a, b: (a == b.cpu()).all(), fq.gather(state.lora), first)))
 
     for seed in 1, 2:  # a call honours the adapter that it is passed, the second time too
         other = trained_lora(*alone, seed)
         assert_close(
-            gradients(model, base, fq.shard(model, other, placement), BATCH), gradients(*alone, other, BATCH), TOLERANCE
+            gradients(model, base, fq.shard(model, other, placement), BATCH), gradients(*alone, other, BATCH), tolerance
         )
     return model, base, state, alone
 
@@ -156,7 +157,10 @@ elif chosen == ["quantized"]:
         model, base, _, alone = compare(folder, fq.Placement(units="*", cpu_offload=kind == "fp8"), remat=1)
         assert base.nbytes < 1.05 * fq.tree.nbytes(alone[1]) / size
         assert fq.tree.equal(fq.gather(fq.shard(model, alone[1] if rank == 0 else None, fq.Placement())), alone[1])
+    compare(saved("llama2", hidden_size=128, intermediate_size=200), fq.Placement(adapters="shard"), quantize="int8")
+    compare(saved("mixtral", hidden_size=64), fq.Placement(units="*", cpu_offload=True), quantize="int8", remat=1)
 elif chosen == ["compiled"]:
+    compare(saved("llama2"), fq.Placement(), quantize="int8", compile=True)
     compare(saved("llama2"), fq.Placement(), fq.LoraConfig(dora=True), remat=1, compile=True)
 else:
     layouts()
