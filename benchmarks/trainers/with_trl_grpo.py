@@ -6,11 +6,8 @@ import tempfile
 from pathlib import Path
 
 import datasets
-import gate
-import peft
-import torch
-import transformers
 import trl
+import trl_common
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -23,19 +20,8 @@ parser.add_argument("--micro-batch", type=int, default=4)
 parser.add_argument("--dense", action="store_true")
 args = parser.parse_args()
 
-
-class Gate(transformers.TrainerCallback):
-    def on_step_begin(self, *args, **kwargs):
-        gate.wait()
-
-
-nf4 = transformers.BitsAndBytesConfig(
-    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.float32
-)
 trainer = trl.GRPOTrainer(
-    transformers.AutoModelForCausalLM.from_pretrained(
-        args.model, quantization_config=None if args.dense else nf4, dtype=torch.float32, device_map="cpu"
-    ),
+    trl_common.base(args.model, args.dense),
     variety,
     trl.GRPOConfig(
         tempfile.mkdtemp(dir=args.rows.parent),
@@ -45,18 +31,10 @@ trainer = trl.GRPOTrainer(
         gradient_accumulation_steps=PROMPTS * SAMPLES // args.micro_batch,
         gradient_checkpointing=False,
         shuffle_dataset=False,
-        learning_rate=3e-4,
-        bf16=False,
-        use_cpu=True,
-        save_strategy="no",
-        disable_tqdm=True,
         report_to="none",
+        **trl_common.SETTINGS,
     ),
     datasets.Dataset.from_json(str(args.rows), cache_dir=str(args.rows.parent)),
-    peft_config=peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
-    callbacks=[Gate()],
+    peft_config=trl_common.LORA,
 )
-for parameter in trainer.model.parameters():  # TRL puts adapters in bfloat16, which is slow on most CPUs
-    if parameter.requires_grad:
-        parameter.data = parameter.data.float()
-trainer.train()
+trl_common.train(trainer)

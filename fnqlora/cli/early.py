@@ -34,7 +34,7 @@ def refuse(flags: Any) -> None:
     if isinstance(flags, EvalFlags) and flags.predictions:
         _refuse_for_predictions(flags.predictions, "--predictions")
     if isinstance(flags, EvalFlags):
-        loading.check_first_rows(flags.data, "prompts" if record.notes_of(flags.run).get("sampled") else None)
+        loading.check_first_rows(flags.data, record.kind_of_rows(record.notes_of(flags.run)))
     if isinstance(flags, QuantizeFlags):
         loading.kind_for_any_use(flags.data)
     if isinstance(flags, TrainFlags):

@@ -15,11 +15,10 @@ from fnqlora.cli.startup import CONSOLE
 from fnqlora.core.checks import check_length
 from fnqlora.data import loading, report
 from fnqlora.data.dataset import KeptRow
-from fnqlora.data.shapes import Kind
 from fnqlora.data.steps import Division
 from fnqlora.errors import UserError
 from fnqlora.io import predictions
-from fnqlora.runs.record import OF_THE_ROWS, Record
+from fnqlora.runs.record import OF_THE_ROWS, Record, kind_of_rows
 from fnqlora.runs.trained import Trained
 from fnqlora.train import answers, objectives
 
@@ -80,10 +79,11 @@ def _dataset(config: data.DataConfig, trained: Trained, keep_rows: bool) -> data
     if config.eval_path or config.eval_fraction:
         raise UserError("eval scores all of --data.path. Leave out --data.eval-path and --data.eval-fraction.")
     if config.path:
+        kind = kind_of_rows(trained.notes)
         own = trained.record.settings["data"] if trained.record else {}
         if set(map(os.path.abspath, config.path)) <= {*own.get("path", ()), *own.get("eval_path", ())}:
             config = dataclasses.replace(config, encoding=config.encoding or own.get("encoding"))
-        return loading.read(config.path, trained.tokenizer, config, _kind(trained), True, keep_rows)
+        return loading.read(config.path, trained.tokenizer, config, kind, True, keep_rows)
     if (saved := trained.record) and saved.from_python and saved.held_out:
         own_rows = data.DataConfig(max_length=config.max_length)
         return loading.read(trained.run.held_out, trained.tokenizer, own_rows, "examples", keep_rows=keep_rows)
@@ -98,16 +98,15 @@ def _held_out(config: data.DataConfig, trained: Trained, saved: Record, keep_row
     own = dataclasses.replace(own, template=None)  # The run's tokenizer has it, even if its file is gone.
     asked = dataclasses.replace(own, **{name: getattr(config, name) for name in (*OF_THE_ROWS, "template")})
     asked = dataclasses.replace(asked, encoding=config.encoding or own.encoding)
+    kind = kind_of_rows(trained.notes)
     if own.eval_path and not own.sources:
-        held_out = loading.read(
-            own.eval_path, trained.tokenizer, asked.of_the_rows, _kind(trained), keep_rows=keep_rows
-        )
+        held_out = loading.read(own.eval_path, trained.tokenizer, asked.of_the_rows, kind, keep_rows=keep_rows)
         if asked == own and saved.held_out not in (None, held_out.fingerprint):
             CONSOLE.warn(f"{', '.join(own.eval_path)} has changed since the run scored it.")
         return held_out
 
     def read(flags: DataFlags) -> Any:
-        return values.datasets(flags, trained.tokenizer, saved.settings["seed"], _kind(trained), CONSOLE, keep_rows)
+        return values.datasets(flags, trained.tokenizer, saved.settings["seed"], kind, CONSOLE, keep_rows)
 
     cure = "so rows that were trained on could be scored. Pass --data.path with rows that were not"
     train, held_out = read(own)
@@ -119,10 +118,6 @@ def _held_out(config: data.DataConfig, trained: Trained, saved: Record, keep_row
     if len(other.store.index) != len(held_out.store.index):
         raise UserError(f"These data flags keep other rows than the run's did, {cure}.")
     return other
-
-
-def _kind(trained: Trained) -> Kind | None:
-    return "prompts" if trained.notes.get("sampled") else None
 
 
 def _matches(

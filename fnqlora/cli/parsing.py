@@ -46,7 +46,7 @@ def _as_in_training(words: Sequence[str], flags: EvalFlags, own: dict[str, Any])
 
     def reads(candidate: EvalFlags) -> bool:
         with contextlib.suppress(UserError):
-            loading.check_first_rows(candidate.data, "prompts" if record.notes_of(flags.run).get("sampled") else None)
+            loading.check_first_rows(candidate.data, record.kind_of_rows(record.notes_of(flags.run)))
             return True
         return False
 

@@ -98,14 +98,16 @@ class UnreadBase:
 
 
 def open_base(
-    model: Model, grid: Grid, random_weights: bool, tell: Callable[[str], None] = warnings.warn
+    model: Model, grid: Grid, random_weights: bool, tell: Callable[[str], None] | None = warnings.warn
 ) -> tuple[Model, UnreadBase]:
+    """Without `tell`, for a model that will not run, no fast path is checked."""
     weights = None
     if random_weights:
         model = dataclasses.replace(model, fingerprint=_RANDOM + model.name)
     else:
         model, weights = open_weights(model)
-    preflight.choose_paths(model, tell)
+    if tell:
+        preflight.choose_paths(model, tell)
     return model, UnreadBase(model, weights, grid)
 
 

@@ -77,7 +77,7 @@ def has_int8() -> bool:
 
 @functools.cache
 def has(instructions: str) -> bool:
-    """Whether the CPU has this extension of AVX-512, and torch was not told to leave those alone."""
+    """Whether the CPU has these, which are beyond AVX2, and `ATEN_CPU_CAPABILITY` does not hold torch to that."""
     return not only_avx2() and bool(torch.cpu.get_capabilities().get(instructions))
 
 

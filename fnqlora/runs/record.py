@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
 from fnqlora.io import files
 
@@ -76,3 +77,8 @@ def notes_of(folder: Path) -> dict[str, Any]:
     if folder.resolve().name == "adapter" and (saved := read(folder.resolve().parent / NAME)):
         return saved.notes
     return files.read_notes(folder)
+
+
+def kind_of_rows(notes: dict[str, Any]) -> Kind | None:
+    """What to read data for, to score what has these notes. A GRPO run's rows may be bare prompts."""
+    return "prompts" if notes.get("sampled") else None

@@ -42,9 +42,9 @@ class Trained:
         )
 
     def open_base(self, to_run: bool = True) -> tuple[Model, load.UnreadBase]:
-        """Its files must be the ones that were trained on."""
+        """Its files must be the ones that were trained on. Fast paths are checked only if it is `to_run`."""
         random_weights = bool(self.record and self.record.settings["random_weights"])
-        tell = self.run.console.warn if to_run else lambda message: None
+        tell = self.run.console.warn if to_run else None
         model, base = load.open_base(self.model, Placement().resolve(1), random_weights, tell)
         if not self.notes.get("random_weights") and self.notes.get("model") not in (None, model.fingerprint):
             fault = f"The weights of {model.name} are not those that were trained on."

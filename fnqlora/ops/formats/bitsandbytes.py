@@ -26,6 +26,7 @@ LEVELS = (
     *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
     *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+levels = functools.partial(packed.table, LEVELS)  # on a device
 
 
 class Payload(NamedTuple):
@@ -77,7 +78,9 @@ def _decode(payload: Payload, out: Tensor, first: int) -> None:
         native.decode(kernel_arguments(payload), out, first)
     else:
         codes = payload.codes.view(-1, block // 2)[first : first + blocks]
-        packed.look_up(_pairs(device), codes, payload.scales(first, first + blocks), out.view(blocks, block))
+        packed.look_up(
+            packed.pairs(LEVELS, device), codes, payload.scales(first, first + blocks), out.view(blocks, block)
+        )
 
 
 class BitsAndBytesWeight(packed.Packed):
@@ -148,13 +151,3 @@ def kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
     if not payload.nested:
         return native.Weight(codes, levels(codes.device), factors=factors)
     return native.Weight(codes, levels(codes.device), indices, table, factors, offsets, payload.group)
-
-
-@functools.cache
-def levels(device: torch.device) -> Tensor:
-    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
-
-
-@functools.cache
-def _pairs(device: torch.device) -> Tensor:
-    return packed.pairs(levels(device))

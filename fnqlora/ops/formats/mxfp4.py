@@ -19,6 +19,7 @@ PARTS: tuple[str, ...] = ("weight", "mxfp4_exponents")
 BLOCK = 32
 _MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 LEVELS = (*_MAGNITUDES, *(-x for x in _MAGNITUDES))
+_POWERS = (*(2.0 ** (exponent - 127) for exponent in range(255)), torch.inf)
 _LARGEST_EXPONENT = 252  # Above it 6 overflows float32, and 255 is NaN.
 
 
@@ -28,12 +29,13 @@ def decode_into(parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
 
 def _decode(parts: Sequence[Tensor], out: Tensor, first: int) -> None:
     codes, exponents = parts
-    blocks, (levels, pairs, powers) = len(out) // BLOCK, _tables(out.device)
+    blocks, levels, powers = len(out) // BLOCK, packed.table(LEVELS, out.device), packed.table(_POWERS, out.device)
     if not out.is_cpu and fast.usable(NAME, out.device, out.dtype):
         fast.launch("decode_mxfp4", blocks, codes, exponents, powers, levels, out, first, blocks, BLOCK)
     else:
         own = slice(first, first + blocks)
         scales = powers.index_select(0, exponents[own].int())[:, None]
+        pairs = packed.pairs(LEVELS, out.device, first_is_high=False)
         packed.look_up(pairs, codes.view(-1, BLOCK // 2)[own], scales, out.view(blocks, BLOCK))
 
 
@@ -52,7 +54,7 @@ def abstract(weight: Tensor) -> Tensor:
 
 @torch.no_grad()
 def encode(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    levels, _, powers = _tables(weight.device)
+    levels, powers = packed.table(LEVELS, weight.device), packed.table(_POWERS, weight.device)
     codes, exponents = [], []
     for piece in weight.reshape(-1).split(packed.piece(weight.device)):
         blocks = packed.in_rows(piece.float(), BLOCK)
@@ -69,11 +71,3 @@ def is_finite(parts: Sequence[Tensor]) -> bool:
 
 def fits_kernels(parts: Sequence[Tensor]) -> bool:
     return False
-
-
-@functools.cache
-def _tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The levels, their pairs, and each exponent's power of two."""
-    powers = [2.0 ** (exponent - 127) for exponent in range(255)]
-    levels, scales = (torch.tensor(x, dtype=torch.float32, device=device) for x in (LEVELS, [*powers, torch.inf]))
-    return levels, packed.pairs(levels, first_is_high=False), scales

@@ -27,6 +27,7 @@ LEVELS = (
     *(-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0),
     *(0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1.0),
 )
+levels = functools.partial(packed.table, LEVELS)  # on a device
 # Every midpoint of two levels is a multiple of 1 / _GRID, so a table over that grid finds the nearest.
 _GRID = 20_000
 
@@ -141,7 +142,9 @@ def decode(payload: Payload, out: Tensor, first: int = 0) -> Tensor:
         native.decode(kernel_arguments(payload), out, first)
     else:
         codes = payload.codes.view(-1, block // 2)[first : first + blocks]
-        packed.look_up(_pairs(device), codes, payload.scales(first, first + blocks), out.view(blocks, block))
+        packed.look_up(
+            packed.pairs(LEVELS, device), codes, payload.scales(first, first + blocks), out.view(blocks, block)
+        )
     return out
 
 
@@ -163,16 +166,6 @@ def fits_kernels(parts: Sequence[Tensor]) -> bool:
 def kernel_arguments(parts: Sequence[Tensor]) -> native.Weight:
     codes, scalers, factors, mean = parts
     return native.Weight(codes, levels(codes.device), scalers, None, factors, mean, scalers.numel() // factors.numel())
-
-
-@functools.cache
-def levels(device: torch.device) -> Tensor:
-    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
-
-
-@functools.cache
-def _pairs(device: torch.device) -> Tensor:
-    return packed.pairs(levels(device))
 
 
 @functools.cache

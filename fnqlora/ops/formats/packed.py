@@ -1,5 +1,6 @@
 """What the quantised formats share: a leaf that holds plain parts, and decoding by blocks, pieces and slabs."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
@@ -92,9 +93,15 @@ def by_whole_blocks(decode: Callable[[Tensor, int], Any], block: int, out: Tenso
         out.copy_(whole[skipped : skipped + len(out)])
 
 
-def pairs(levels: Tensor, first_is_high: bool = True) -> Tensor:
+@functools.cache
+def table(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+@functools.cache
+def pairs(levels: tuple[float, ...], device: torch.device, first_is_high: bool = True) -> Tensor:
     """For two 4-bit codes in a byte: the two levels of each byte, as one 64-bit integer."""
-    both = torch.cartesian_prod(levels, levels)
+    both = torch.cartesian_prod(table(levels, device), table(levels, device))
     return (both if first_is_high else both.flip(1)).contiguous().view(torch.int64).view(1, 256)
 
 

@@ -3,6 +3,7 @@
 For a stack of experts, `owners` says whose each token is, and the scales are those of the whole stack.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ def has_matmul(device: torch.device) -> bool:
     return fast.allowed(MATMUL, device) and suits_matmul(device)
 
 
+@functools.cache
 def suits_matmul(device: torch.device) -> bool:
     """Whether torch's integer matmul has instructions for it. Without them it is twenty times slower than float32."""
     if device.type == "cuda":
