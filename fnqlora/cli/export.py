@@ -106,6 +106,8 @@ def _instead_of_quantized(flags: ExportFlags, model: Model, weights: Weights) ->
     source = files.read_notes(weights.folder).get("source", {})
     if flags.base == "dequantized" or not (flags.original or source):
         other = "--base original" if source else "--original MODEL"
+        if model.quantize == "int8":
+            return model, weights, f"{_about_the_base('quantised', 'int8')} {other} merges into unquantised weights."
         return model, weights, f"Its base is the checkpoint's quantised values, as in training. {other} avoids them."
     cure = "Pass the unquantised model with --original, or merge into the quantised values with --base dequantized."
     try:

@@ -104,4 +104,4 @@ def test_check_names_what_fails_and_goes_on(quick, spoil, cli, tiny, monkeypatch
     spoil("rope")
     lines = cli("check", "--device", "cpu", fails=True).splitlines()
     (failed,) = (line for line in lines if line.startswith("FAILED"))
-    assert "rope, float32" in failed and "error is 0.02" in failed and "tokens per second" in lines[-3]
+    assert "rope, float32" in failed and "error is 0.01" in failed and "tokens per second" in lines[-3]

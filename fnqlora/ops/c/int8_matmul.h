@@ -124,8 +124,8 @@ static void run_task(int tokens, int64_t inner, const int8_t *x, const int32_t *
             Sums *sums = kept + (inner > DEPTH ? row : 0);
             for (int i = 0; i < live && !start; i++)
                 UNROLL for (int j = 0; j < IN_BLOCK; j++) sums[i][j] = (Words){0} + first_sums[row + i];
-            for (int i = 0; i < live && is_last; i++)
-                UNROLL for (int j = 0; j < BLOCK; j += 16) __builtin_prefetch(e->out + (row + i) * e->out_stride + j, 1);
+            for (int i = row; i < row + live && is_last; i++)
+                UNROLL for (int j = 0; j < BLOCK; j += 16) __builtin_prefetch(e->out + i * e->out_stride + j, 1);
             add_tile(live, sums, x + row * inner + start, inner, panel, depth);
             for (int i = 0; i < live && is_last; i++) finish(e, row + i, sums[i]);
         }

@@ -71,8 +71,7 @@ void int8_quantize(int64_t threads, int64_t tokens, const float *x, int64_t stri
 }
 
 /* rotate(sums * scales) * step, for one block of one token. */
-static ALWAYS_INLINE void restore(
-    Floats block[IN_BLOCK], const Words *sums, const float *scales, float step) {
+static ALWAYS_INLINE void restore(Floats block[IN_BLOCK], const Words *sums, const float *scales, float step) {
     UNROLL for (int i = 0; i < IN_BLOCK; i++) {
         block[i] = __builtin_convertvector(sums[i], Floats) * (step / 8);
         if (scales) block[i] *= ((Floats *)scales)[i];

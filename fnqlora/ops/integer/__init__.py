@@ -65,11 +65,7 @@ def _product(
         out.addmm_(*thin, beta=int(accumulate))
         thin, accumulate = None, True
     if fused:
-        low_rank = (len(thin[1]), thin[0], thin[0].stride(0), thin[1], *thin[1].stride()) if thin else (0,) * 6
-        weight = matrix, scales, matrix.stride(0) == 1
-        native.launch(
-            "int8_matmul", out.shape[0], *matrix.shape, *tokens, *weight, *low_rank, out, out.stride(0), accumulate
-        )
+        _fused(tokens, matrix, scales, thin, out, accumulate)
         return
 
     matrix = passes.arrange(matrix)
@@ -82,3 +78,14 @@ def _fuses(matrix: Tensor, out: Tensor) -> bool:
     if not out.is_cpu or not all(passes.has_kernels(out.device, size) for size in matrix.shape):
         return False
     return out.shape[0] <= _FEW or not (native.has("amx_int8") and passes.has_matmul(out.device))
+
+
+def _fused(
+    tokens: passes.Tokens, matrix: Tensor, scales: Tensor | None, thin: Thin, out: Tensor, accumulate: bool
+) -> None:
+    weight = matrix, scales, matrix.stride(0) == 1
+    low_rank: tuple[Tensor | int, ...] = (0,) * 6
+    if thin:
+        u, v = thin
+        low_rank = len(v), u, u.stride(0), v, *v.stride()
+    native.launch("int8_matmul", len(out), *matrix.shape, *tokens, *weight, *low_rank, out, out.stride(0), accumulate)
