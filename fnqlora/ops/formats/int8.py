@@ -99,7 +99,12 @@ def _rows_at_once(weight: Tensor) -> int:
 
 
 def _rotate_both(x: Tensor) -> Tensor:
-    return rotate(rotate(x.T).T)
+    """`H @ x @ H`."""
+    rows, width = x.shape
+    whole, x = rows - rows % BLOCK, rotate(x)
+    with compat.without_autocast():
+        head = (_hadamard(BLOCK, x.dtype, x.device) @ x[:whole].view(-1, BLOCK, width)).view(whole, width)
+        return head if whole == rows else torch.cat([head, _hadamard(rows - whole, x.dtype, x.device) @ x[whole:]])
 
 
 @functools.cache
