@@ -109,7 +109,7 @@ def _path(
     figures = {"error": max(verdict.error or 0.0 for verdict in verdicts.values())}
     if timed:
         run = verify.trial(path, _TIMED[device.type], device, dtype, dtype)
-        for name, paths in ("ms", [path]), ("portable_ms", []):
+        for name, paths in ("ms", verify.with_its_supports(path, sizes[0], device, dtype)), ("portable_ms", []):
             with fast.only(*paths, device=device):
                 figures[name] = 1000 * min(_seconds(run, device) for _ in range(4))
     return "ok", figures

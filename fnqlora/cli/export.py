@@ -21,6 +21,7 @@ from fnqlora.models.model import Model
 from fnqlora.runs.trained import Trained
 from fnqlora.train import process
 
+_IN_8_BITS = "Training rounded weights and activations to 8 bits, so a few answers may differ."
 _GGUF = "model.gguf"
 
 
@@ -106,9 +107,8 @@ def _instead_of_quantized(flags: ExportFlags, model: Model, weights: Weights) ->
     source = files.read_notes(weights.folder).get("source", {})
     if flags.base == "dequantized" or not (flags.original or source):
         other = "--base original" if source else "--original MODEL"
-        if model.quantize == "int8":
-            return model, weights, f"{_about_the_base('quantised', 'int8')} {other} merges into unquantised weights."
-        return model, weights, f"Its base is the checkpoint's quantised values, as in training. {other} avoids them."
+        about = f"Its base is the checkpoint's quantised values, as in training. {other} avoids them."
+        return model, weights, f"{about} {_IN_8_BITS}" if model.quantize == "int8" else about
     cure = "Pass the unquantised model with --original, or merge into the quantised values with --base dequantized."
     try:
         name = hub.canonical(flags.original or source["model"])
@@ -117,6 +117,8 @@ def _instead_of_quantized(flags: ExportFlags, model: Model, weights: Weights) ->
         raise UserError(f"The original of {model.name} cannot be opened. {cure}\n{error}") from error
     if original.prequantized is not None or source.get("fingerprint") not in (None, original.fingerprint):
         raise UserError(f"The weights of {name} are not those that {model.name} was made from. {cure}")
+    if model.quantize == "int8":
+        return original, weights, f"Its base is the original one, of which training had a quantised copy. {_IN_8_BITS}"
     return original, weights, _about_the_base("original", "a quantised copy of it")
 
 
@@ -126,7 +128,7 @@ def _about_the_base(base: str, quantize: str | None) -> str:
     if quantize == "none":
         return "Its base is the original one, which was not quantised in training, so --base has no effect."
     if quantize == "int8":
-        return f"Its base is the {base} one. Training rounded activations to 8 bits too, so a few answers may differ."
+        return f"Its base is the {base} one. {_IN_8_BITS}"
     if base == "dequantized":
         return "Its base is the dequantized one, as in training. --base original is free of the quantisation's error."
     return (

@@ -18,6 +18,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _TO_8_BITS = 3e-3  # A last bit that differs can send a value to the next code.
 _CPU = torch.device("cpu")
 _IN_C = "nf4", "bitsandbytes"  # the formats that the C kernels decode
+_BUILDS_ON = {passes.KERNELS: (passes.MATMUL,), passes.GROUPED: (passes.MATMUL, passes.KERNELS)}
 
 
 class Size(NamedTuple):
@@ -69,7 +70,7 @@ def compare(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
         expected = trial(path, size, _CPU, torch.float32, rounded_to=dtype)()
     try:
         fast.require(path, device)
-        with fast.only(path, device=device):
+        with fast.only(*with_its_supports(path, size, device, dtype), device=device):
             found = [x.cpu().float() for x in trial(path, size, device, dtype, rounded_to=dtype)()]
         errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
     except torch.OutOfMemoryError:  # which says nothing about the path
@@ -80,6 +81,12 @@ def compare(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> 
     worst = float(torch.stack(errors).max())
     tolerance = max(TOLERANCES[dtype], _TO_8_BITS if path in fast.INTEGER else 0)
     return Verdict(worst, None if worst <= tolerance else f"its relative error is {worst:.2g}")
+
+
+def with_its_supports(path: str, size: Size, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The path, and the sound ones that a run would join it with. Some of its kernels run only then."""
+    others = (other for other in _BUILDS_ON.get(path, ()) if applies(other, size, device, dtype))
+    return [path, *(other for other in others if not compare(other, size, device, dtype).failure)]
 
 
 def failures(
@@ -148,8 +155,8 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
 
         return scan, [*(draw(tokens, heads, dim) for _ in range(3)), *(draw(tokens, heads) for _ in range(2))]
 
-    def encoded(format: str, copies: int = 1) -> Tensor:
-        weight = draw(copies * width, width).cpu()
+    def encoded(format: str, copies: int = 1, columns: int = width) -> Tensor:
+        weight = draw(copies * width, columns).cpu()
         return formats.map_parts(lambda part: part.to(x.device), formats.FORMATS[format].encode(weight, x.dtype))
 
     if path in (at_once.NAME, passes.GROUPED):  # an expert for each example, and one with no rows
@@ -175,9 +182,13 @@ def _operation(path: str, size: Size, draw: Callable[..., Tensor]) -> tuple[Call
 
     if path in fast.INTEGER:
         first, second = (formats.frozen(encoded("int8", copies)) for copies in (1, 2))
+        ragged = formats.frozen(encoded("int8", columns=48))
 
         def in_integers(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-            return linear.project(x, [linear.Layer(first, width, a / 8, b / 8), linear.Layer(second, 2 * width)])
+            """Few tokens, and a size that 64 does not divide, have ways of their own."""
+            layers = [linear.Layer(first, width, a / 8, b / 8), linear.Layer(second, 2 * width)]
+            cases = (x, layers), (x[:3], layers[:1]), (x[:, :48], [linear.Layer(ragged, width)])
+            return torch.cat([linear.project(*case).flatten() for case in cases])
 
         return in_integers, [x, draw(8, width), draw(width, 8)]
 

@@ -147,7 +147,7 @@ class Plan:
             module = skeleton.adaptable[name]
             summed = routed if name in skeleton.experts else min(rows, integer.TOKENS_AT_ONCE)
             widest = max(module.out_features, module.in_features)
-            sizes.append(5 * summed * widest + module.out_features * module.in_features)
+            sizes.append(5 * summed * widest + self.model.base_shapes[f"{name}.weight"].numel())
         return max(sizes)
 
     def _activations(self) -> int:

@@ -67,6 +67,29 @@ def test_int8_is_checked_for_a_run_that_uses_it(spoil, tiny, monkeypatch):
     helpers.assert_close(fq.apply(*loaded, None, batch), expected, 5e-3)
 
 
+@pytest.mark.skipif(not native.has_vectors(), reason="needs AVX2")
+@pytest.mark.parametrize("amx", [False, True])
+def test_the_check_of_int8_runs_each_of_its_kernels(amx, monkeypatch):
+    launched, launch, has = set(), native.launch, native.has
+    monkeypatch.setattr(native, "launch", lambda name, *args: (launched.add(name), launch(name, *args)))
+    monkeypatch.setattr(native, "has", lambda name: amx if name == "amx_int8" else has(name))
+    assert not verify.compare.__wrapped__("int8", verify.Size(), torch.device("cpu"), torch.float32).failure
+    assert launched >= {"int8_quantize", "int8_matmul", "int8_restore"}
+
+
+@pytest.mark.parametrize("path", ["int8", "grouped int8"])
+def test_on_a_gpu_int8_is_checked_with_the_paths_that_a_run_joins_it_with(path, monkeypatch):
+    launched, case = set(), (path, verify.Size(), torch.device("meta"), torch.bfloat16)
+    monkeypatch.setattr(fast, "launch", lambda name, *args: launched.add(name))
+    monkeypatch.setattr(verify, "compare", lambda *_: verify.Verdict(0.0, None))
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.ones(x.shape))  # The meta device has no values.
+    with fast.only(*verify.with_its_supports(*case), device=torch.device("meta")):
+        verify.trial(*case, torch.bfloat16)()
+    assert launched >= {"int8_quantize", "int8_restore", "int8_transpose"}
+    monkeypatch.setattr(verify, "compare", lambda *_: verify.Verdict(None, "spoiled"))
+    assert verify.with_its_supports(*case) == [path]
+
+
 def test_loading_checks_under_any_mode_and_leaves_no_trace(spoil, tiny):
     spoil(None)
     before = torch.get_rng_state()

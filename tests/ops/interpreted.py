@@ -108,7 +108,7 @@ def integers():
     for (path, size), dtype in itertools.product(cases, (torch.float32, torch.float16)):
         with fast.only(device=CPU):
             expected = verify.trial(path, size, CPU, torch.float32, dtype)()
-        with as_on_a_gpu(), pretending_not_to_be_on_the_cpu(), fast.only(path, passes.MATMUL, device=CPU):
+        with as_on_a_gpu(), pretending_not_to_be_on_the_cpu(), fast.only(*fast.INTEGER, device=CPU):
             found = verify.trial(path, size, CPU, dtype, dtype)()
         helpers.assert_close([x.float() for x in found], expected, max(1e-3, verify.TOLERANCES[dtype]))
     assert launched == {"int8_quantize", "int8_restore", "int8_transpose", "grouped_product", "grouped_outer"}

@@ -36,6 +36,11 @@ def launches(dtype, head_dim, softcap, monkeypatch):
     return calls
 
 
+def is_constant(parameter, x):
+    """As a launch has it. A stride of 1 changes how loads are laid out."""
+    return parameter.is_constexpr or x is None or (type(x) is int and x == 1 and not parameter.do_not_specialize)
+
+
 def is_aligned(parameter, x):
     sizes_too = type(x) is int and x % 16 == 0 and not (parameter.is_constexpr or parameter.do_not_specialize)
     return torch.is_tensor(x) or sizes_too
@@ -48,7 +53,7 @@ def build(name, grid, args, architecture):
 
     kernel, _, options = kernels_triton.configure(name, grid, args)
     values = dict(zip(kernel.arg_names, args, strict=False)) | {k: options.pop(k) for k in list(options) if k.isupper()}
-    constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
+    constants = {p.name: values[p.name] for p in kernel.params if is_constant(p, values[p.name])}
     signature = {
         name: "constexpr" if name in constants else f"*{TYPES[x.dtype]}" if torch.is_tensor(x) else TYPES[type(x)]
         for name, x in values.items()
@@ -162,4 +167,5 @@ def test_the_int8_kernels_compile_and_fit(architecture, dtype, preset, monkeypat
     for call in calls:
         compiled = build(*call, architecture)
         assert compiled.metadata.shared <= 1024 * SHARED_KIB[architecture]
-        assert call[0] != "grouped_product" or ".s32.s8.s8" in compiled.asm["ptx"]  # on integer tensor cores
+        if call[0] == "grouped_product":  # on integer tensor cores, which are not fed byte by byte
+            assert ".s32.s8.s8" in compiled.asm["ptx"] and "ld.shared.b8" not in compiled.asm["ptx"]

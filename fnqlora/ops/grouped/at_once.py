@@ -96,7 +96,8 @@ def _integer_product(
     codes, scales, _ = int8.blocks(stack.parts, 0, shape[0] * shape[1])
     owners = torch.bucketize(torch.arange(len(x), dtype=bounds.dtype, device=x.device), bounds[1:-1], right=True)
     tokens, sums = passes.quantize(x, None if transpose else scales, owners), torch.empty_like(out, dtype=torch.int32)
-    _product(tokens.codes, codes.view(shape).mT if transpose else codes.view(shape), bounds, sums)
+    weights = codes.view(shape).mT if transpose else passes.arrange(codes).view(shape)
+    _product(tokens.codes, weights, bounds, sums)
     passes.restore(sums, tokens.steps, scales if transpose else None, out, False, owners)
 
 
