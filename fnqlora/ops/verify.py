@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.ops import delta_rule, fast, few_rows, formats, grouped, linear, native, rowwise
 from fnqlora.ops.attention import BACKENDS, Layout, attention, cached
 from fnqlora.ops.attention.problem import describe
@@ -121,7 +122,7 @@ def trial(
     gradient = functools.cache(draw)
 
     def run() -> list[Tensor]:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        with torch.inference_mode(False), torch.enable_grad(), compat.without_autocast():
             out = f(*inputs)
             return [out.detach(), *(torch.autograd.grad(out, inputs, gradient(*out.shape)) if inputs else ())]
 
