@@ -87,11 +87,14 @@ def launch_counts():
     batch, results = fq.pack([[5] * 200] * 8), {}
     for name in "llama2-7b", "llama3.1-8b":
         config = hub.load_config(hub.canonical(name), shapes_suffice=True)
-        cases = {"plain": (0.0, 0), "dropout": (0.1, 0), "remat": (0.0, "all")}
-        results[name] = {
-            f"launches, {case}": launches.count(config, fq.LoraConfig(dropout=dropout), batch, remat=remat).total()
-            for case, (dropout, remat) in cases.items()
+        plain, dropout = fq.LoraConfig(), fq.LoraConfig(dropout=0.1)
+        counts = {
+            "plain": launches.count(config, plain, batch),
+            "dropout": launches.count(config, dropout, batch),
+            "remat": launches.count(config, plain, batch, remat="all"),
+            "int8": launches.count(config, plain, batch, quantize="int8"),
         }
+        results[name] = {f"launches, {case}": count.total() for case, count in counts.items()}
     return results
 
 
