@@ -40,6 +40,21 @@ def learned(tmp_path_factory):
     return folder
 
 
+def test_an_answer_is_streamed_in_whole_characters(learned, capsys, monkeypatch):
+    text, shown = "Zoë 🙂 ok", []
+    tokens = fq.load_tokenizer(learned / "model").encode(text, add_special_tokens=False)
+
+    def decode(model, base, lora, requests, sampling, stop, emit):
+        capsys.readouterr()
+        for count in range(1, len(tokens) + 1):
+            emit(0, tokens[:count], count == len(tokens))
+            shown.append(capsys.readouterr().out)
+
+    monkeypatch.setattr(generation, "decode", decode)
+    main(["generate", str(learned / "run"), "--prompt", "a"])
+    assert "".join(shown[:-1]).startswith("Zoë 🙂") and "".join(shown) == text + "\n"
+
+
 @pytest.mark.parametrize("name", ["run", "run/adapter", "exported"])
 def test_every_form_of_it_answers_and_scores_alike(name, learned, cli):
     for prompt, reply in *REPLIES.items(), ("Say b!", "no"):

@@ -78,9 +78,7 @@ def _decode(payload: Payload, out: Tensor, first: int) -> None:
         native.decode(kernel_arguments(payload), out, first)
     else:
         codes = payload.codes.view(-1, block // 2)[first : first + blocks]
-        packed.look_up(
-            packed.pairs(LEVELS, device), codes, payload.scales(first, first + blocks), out.view(blocks, block)
-        )
+        packed.look_up(LEVELS, codes, payload.scales(first, first + blocks), out.view(blocks, block))
 
 
 class BitsAndBytesWeight(packed.Packed):

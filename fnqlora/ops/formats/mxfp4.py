@@ -35,8 +35,7 @@ def _decode(parts: Sequence[Tensor], out: Tensor, first: int) -> None:
     else:
         own = slice(first, first + blocks)
         scales = powers.index_select(0, exponents[own].int())[:, None]
-        pairs = packed.pairs(LEVELS, out.device, first_is_high=False)
-        packed.look_up(pairs, codes.view(-1, BLOCK // 2)[own], scales, out.view(blocks, BLOCK))
+        packed.look_up(LEVELS, codes.view(-1, BLOCK // 2)[own], scales, out.view(blocks, BLOCK), first_is_high=False)
 
 
 class Mxfp4Weight(packed.Packed):

@@ -142,9 +142,7 @@ def decode(payload: Payload, out: Tensor, first: int = 0) -> Tensor:
         native.decode(kernel_arguments(payload), out, first)
     else:
         codes = payload.codes.view(-1, block // 2)[first : first + blocks]
-        packed.look_up(
-            packed.pairs(LEVELS, device), codes, payload.scales(first, first + blocks), out.view(blocks, block)
-        )
+        packed.look_up(LEVELS, codes, payload.scales(first, first + blocks), out.view(blocks, block))
     return out
 
 

@@ -99,15 +99,15 @@ def table(values: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 @functools.cache
-def pairs(levels: tuple[float, ...], device: torch.device, first_is_high: bool = True) -> Tensor:
+def _pairs(levels: tuple[float, ...], device: torch.device, first_is_high: bool) -> Tensor:
     """For two 4-bit codes in a byte: the two levels of each byte, as one 64-bit integer."""
     both = torch.cartesian_prod(table(levels, device), table(levels, device))
     return (both if first_is_high else both.flip(1)).contiguous().view(torch.int64).view(1, 256)
 
 
-def look_up(pairs: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+def look_up(levels: tuple[float, ...], codes: Tensor, scales: Tensor, out: Tensor, first_is_high: bool = True) -> None:
     """The portable decoder of 4-bit codes, with a block in each row. One table look-up a byte gives two floats."""
-    rows = piece(codes.device) // codes.shape[1]
+    pairs, rows = _pairs(levels, codes.device, first_is_high), piece(codes.device) // codes.shape[1]
     for own, scale, values in zip(codes.split(rows), scales.split(rows), out.split(rows), strict=True):
         lanes = math.gcd(len(own), 64)  # gather shares its rows among threads; index_select uses one
         found = pairs.expand(lanes, -1).gather(1, own.view(lanes, -1).long())
