@@ -50,7 +50,7 @@ def test_flags_win_even_with_their_default_values(parse):
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("\nbatch_size: many", "line 2: batch_size is 'many'. Write a whole number"),
         ("\n\nlora: {rank: 0}", "line 3: `rank` is 0"),
-        ("quantize: int3", "line 1: quantize is 'int3'. Write one of nf4, none"),
+        ("quantize: int3", "line 1: quantize is 'int3'. Write one of nf4, int8, none"),
         ("data:\n  prompt: {text}", "line 2: data.prompt takes one value"),
         ("data:\n- weight: 2", "line 2: this source has no path"),
         ("data:\n- {path: a, weight: 0}", "`weight` is 0"),
