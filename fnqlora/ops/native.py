@@ -2,15 +2,13 @@
 
 import ctypes
 import functools
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from fnqlora.ops import c_library
 
 _SOURCES = Path(__file__).parent / "c"
 
@@ -103,20 +101,4 @@ def _best_instructions() -> tuple[str, ...]:
 
 @functools.cache
 def _build(source: str, instructions: tuple[str, ...]) -> ctypes.CDLL | str:
-    """The library, or why there is none."""
-    compiler = os.environ.get("CC", "cc")
-    # The last two let loops with a square root or a condition vectorise. Neither changes a value.
-    flags = ["-O2", "-ftree-vectorize", "-fopenmp-simd", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math"]
-    # On Linux the kernels join torch's OpenMP threads. Elsewhere a second runtime would abort the process.
-    for threading in (["-fopenmp"], []) if sys.platform == "linux" else ([],):
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                path = str(Path(folder, "kernels.so"))
-                command = [compiler, *flags, *instructions, *threading, str(_SOURCES / source), "-o", path, "-lm"]
-                subprocess.run(command, capture_output=True, check=True)
-                return ctypes.CDLL(path)
-        except subprocess.CalledProcessError as error:
-            reason = f"{compiler} failed: {error.stderr.decode(errors='replace')}"
-        except OSError as error:
-            reason = f"no working C compiler: {error}"
-    return reason
+    return c_library.load(_SOURCES / source, instructions)
