@@ -3,7 +3,9 @@
 Each command is a module of this package. Only here are flags known by name.
 """
 
+import atexit
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -31,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             early.refuse(flags)
             for message in early.doubts(flags):
                 warn(message)
-            importlib.import_module(f"fnqlora.cli.{name}").main(flags)  # last, because torch takes seconds
+            with _lasting_objects():
+                command = importlib.import_module(f"fnqlora.cli.{name}")  # last, because torch takes seconds
+            command.main(flags)
         except BrokenPipeError:
             raise SystemExit(1) from None
         except parsing.BadFlags as error:
@@ -42,6 +46,21 @@ def main(argv: Sequence[str] | None = None) -> None:
             reporter.fail("Interrupted.", 130)
         except Exception as error:
             reporter.fail(printable(failure.lost_rank(error) or traceback.format_exc()), 1)
+
+
+@contextlib.contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """What the libraries make as they load is never garbage. Searching it takes seconds, here and at exit."""
+    if "torch" in sys.modules:  # A program has called us, and its own garbage must not be kept.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)  # again, as training thaws them
 
 
 @contextlib.contextmanager
