@@ -5,7 +5,9 @@ import itertools
 import sys
 from unittest import mock
 
+import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 import fnqlora as fq
@@ -27,7 +29,16 @@ def with_loop_bounds(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def with_xor_in_numpy(self, tensors, reduce=interpreter.ReduceOps.generic_reduce):
+    """The interpreter takes an element at a time, which would be half of this file's time."""
+    if self.combine_fn is not tl.standard._xor_combine:
+        return reduce(self, tensors)
+    (x,) = tensors
+    return [self.to_tensor(np.bitwise_xor.reduce(x.handle.data, self.axis, keepdims=self.keep_dims), x.dtype)]
+
+
 interpreter._patch_lang_tensor = with_loop_bounds
+interpreter.ReduceOps.generic_reduce = with_xor_in_numpy
 
 
 def launch(name, *args):
