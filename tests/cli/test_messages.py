@@ -137,3 +137,18 @@ def test_no_control_code_reaches_the_terminal(tiny, cli, tmp_path):
         fq.load_adapter(f"no{code}", fq.testing.tiny_model()[0])
     outputs.append(str(caught.value))
     assert not set("".join(outputs)) & set("\x1b\x07\x9b")
+
+
+BARS = """
+import sys
+from fnqlora.cli import startup
+startup.start()
+import datasets, huggingface_hub, transformers
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+datasets.Dataset.from_dict({"a": [1]}).map(dict)
+list(huggingface_hub.utils.tqdm(range(1)))
+"""
+
+
+def test_off_a_terminal_other_libraries_draw_no_bars(tiny):
+    assert "%|" not in helpers.finish(helpers.start("-c", BARS, tiny))
