@@ -2,8 +2,10 @@ import csv
 import gzip
 import io
 import json
+import random
 import re
 import sys
+import tracemalloc
 
 import datasets
 import pyarrow
@@ -12,7 +14,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from fnqlora.data import DataConfig, load, readers
+from fnqlora.data import DataConfig, load, questions, readers
 from fnqlora.data.readers import json_rows, prose
 from fnqlora.data.readers.common import Request
 from fnqlora.data.report import summary
@@ -32,9 +34,9 @@ def table(cells=CELLS, header=("question", "answer"), **dialect):
     return file.getvalue()
 
 
-def parquet(rows):
+def parquet(rows, **options):
     file = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, **options)
     return file.getvalue()
 
 
@@ -66,6 +68,27 @@ def test_files_as_people_save_them_give_the_same_tokens(tokenizer, write, name):
     data = load(write(name, SAVED[name]), tokenizer)
     assert data.fingerprint == load(ROWS, tokenizer).fingerprint
     assert ("Windows-1252" in "".join(summary(data))) == (name == "windows.csv")
+
+
+LARGE = {
+    "lines.jsonl": jsonl,
+    "table.csv": lambda rows: table([row.values() for row in rows]),
+    "one group.parquet": parquet,
+    "many groups.parquet": lambda rows: parquet(rows, row_group_size=1000),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_file_is_not_held_in_memory(write, name):
+    draw = random.Random(0).randbytes
+    path = write(name, LARGE[name]([{"question": draw(500).hex(), "answer": "A"} for _ in range(30_000)]))
+    rows, before = questions.read(DataConfig(path=(str(path),))), pyarrow.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        held = [tracemalloc.get_traced_memory()[0] + pyarrow.total_allocated_bytes() - before for _ in rows]
+    finally:
+        tracemalloc.stop()
+    assert len(held) == 30_000 and max(held) < path.stat().st_size / 2
 
 
 def test_several_files_and_a_folder(tokenizer, write):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fnqlora.data.readers.common import Request, Rows, open_bytes
+from fnqlora.data.readers.common import CHUNK, Request, Rows, open_bytes
 from fnqlora.data.rows import JSON
 from fnqlora.errors import UserError
 
@@ -18,7 +18,8 @@ def read(path: Path, request: Request) -> Rows:
 
     try:
         with open_bytes(path) as file:
-            table = pyarrow.parquet.ParquetFile(file)
+            # By default it keeps every byte that it has read, and reads a whole group of rows at once.
+            table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=CHUNK)
             if twice := [name for name in table.schema_arrow.names if table.schema_arrow.names.count(name) > 1]:
                 raise UserError(f"{path} has the column {twice[0]!r} twice. Rename one.")
             stored = (row for batch in table.iter_batches(batch_size=1024) for row in batch.to_pylist())
