@@ -118,19 +118,20 @@ def test_running_out_inside_a_collective_ends_all_ranks_with_advice(flags, tmp_p
 
 ONE_WITHOUT_A_COMPILER = """
 import os, sys
+from pathlib import Path
 sys.path.insert(0, ".")
 if os.environ["RANK"] == "1":
     os.environ["CC"] = "no-such-compiler"
 from fnqlora import cli
 from fnqlora.ops import fast
 cli.main(sys.argv[1:])
-print("off:", sorted(fast._off), flush=True)
+Path(__file__).with_name(f"off-{os.environ['RANK']}").write_text(repr(sorted(fast._off)))
 """
 
 
 def test_all_ranks_leave_a_path_that_fails_on_one(flags, tmp_path):
     (script := tmp_path / "script.py").write_text(ONE_WITHOUT_A_COMPILER)
     output = finish(start(script, "train", *flags, "--memory-gb", 1e-4, "--out", tmp_path / "run", ranks=2))
-    first, second = (line for line in output.splitlines() if line.startswith("off:"))
+    first, second = ((tmp_path / f"off-{rank}").read_text() for rank in range(2))
     assert first == second and "rope" in first and output.count("no working C compiler") == 1
     assert "base sharded over 2" in output  # as it does not fit
