@@ -74,7 +74,7 @@ sys.path.insert(0, ".")
 from fnqlora import cli
 from fnqlora.train import loop
 def failing(*args, **kwargs):
-    print("failing at", time.time(), flush=True)
+    sys.stdout.write(f"failing at {time.time()}\\n")  # in one write, which the other rank cannot split
     raise ValueError("rank " + "one broke")
 if os.environ["RANK"] == "1":
     loop.train_step = failing
