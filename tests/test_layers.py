@@ -8,7 +8,7 @@ from fnqlora.ops import formats
 from tests.helpers import ROOT
 
 ORDER = ["cli", "train", "runs", "quantizer", "planner", "testing", "io", "data", "sharding", "core", "models", "ops"]
-ORDER += ["compat", "console", "settings", "checksums", "errors"]
+ORDER += ["compat", "console", "settings", "checksums", "folders", "errors"]
 OF_OTHER_PROGRAMS = "io/card.py", "io/llama_cpp.py"  # whose flags these name
 ONLY_IN = {"orbax": "io/orbax_worker.py", "torch.distributed.fsdp": "sharding/units.py"}
 

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
-from fnqlora import checksums
+from fnqlora import checksums, folders
 from fnqlora.data.dataset import Dataset, Example, KeptRow, Store
 from fnqlora.data.stats import Stats, Tally
 from fnqlora.errors import UserError
@@ -49,8 +49,7 @@ Build = Callable[[Write], tuple[str | None, Stats]]
 
 
 def root() -> Path:
-    user = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fnqlora"
-    return Path(os.environ.get("FNQLORA_CACHE") or user).expanduser() / "data"
+    return Path(os.environ.get("FNQLORA_CACHE") or folders.user_cache()).expanduser() / "data"
 
 
 def key(*parts: Any) -> str:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from fnqlora import checksums
+from fnqlora import checksums, folders
 
 # The last two let loops with a square root or a condition vectorise. Neither changes a value.
 _FLAGS = "-O2", "-ftree-vectorize", "-fopenmp-simd", "-fPIC", "-fno-math-errno", "-fno-trapping-math"
@@ -51,8 +51,8 @@ def _write(command: list[str], source: Path, path: Path) -> None:
 
 
 def _entry(key: str) -> Path:
-    """Never under FNQLORA_CACHE, which users may share: this is code. Without a home it is a RuntimeError."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnqlora", "kernels", key).expanduser()
+    """Never under FNQLORA_CACHE, which users may share: this is code."""
+    return folders.user_cache() / "kernels" / key
 
 
 def _digest(library: bytes) -> bytes:
