@@ -2,7 +2,7 @@
 
 import harness
 
-from fnqlora.cli.flags import PlanFlags
+from fnqlora.cli.flags.plan import PlanFlags
 from fnqlora.cli.plan import summarise
 from fnqlora.io.load.presets import PRESETS
 from fnqlora.sharding.spec import Placement

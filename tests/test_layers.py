@@ -4,7 +4,7 @@ import re
 import typing
 
 import fnqlora as fq
-from fnqlora.cli import flags
+from fnqlora.cli.flags import training
 from fnqlora.ops import formats
 from tests.helpers import ROOT
 
@@ -76,14 +76,14 @@ def test_the_manual_s_table_has_exactly_the_public_names():
 
 
 def test_the_command_line_offers_every_format():
-    assert set(typing.get_args(flags.Quantize)) == set(formats.CHOICES)
+    assert set(typing.get_args(training.Quantize)) == set(formats.CHOICES)
 
 
 def test_only_its_back_end_and_the_device_facts_name_cuda():
     """The flags' help says what to type."""
     for path in (ROOT / "fnqlora").rglob("*.py"):
         name = path.relative_to(ROOT / "fnqlora").as_posix()
-        text = re.sub(r'(?s)""".*?"""', "", path.read_text()) if name == "cli/flags.py" else path.read_text()
+        text = re.sub(r'(?s)""".*?"""', "", path.read_text()) if name.startswith("cli/flags/") else path.read_text()
         assert name.startswith(("ops/cuda/", "devices.py")) or not re.search("cuda", text, re.I), name
 
 

@@ -15,7 +15,8 @@ import transformers
 
 from fnqlora import data, devices
 from fnqlora.cli import values
-from fnqlora.cli.flags import CheckFlags, TrainFlags
+from fnqlora.cli.flags.check import CheckFlags
+from fnqlora.cli.flags.training import TrainFlags
 from fnqlora.cli.startup import start
 from fnqlora.console import format_bytes
 from fnqlora.core import keys, losses, tree

@@ -10,7 +10,7 @@ import typeguard
 import yaml
 
 from fnqlora import settings
-from fnqlora.cli.flags import SourceFlags
+from fnqlora.cli.flags.training import SourceFlags
 from fnqlora.errors import UserError
 
 _NOT_IN_FILES = ("config", "given", "rank_pattern", "alpha_pattern", "trainable_tokens", "vocab_size")

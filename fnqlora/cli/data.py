@@ -10,7 +10,7 @@ import rich.console
 from rich.text import Text
 
 from fnqlora.cli import values
-from fnqlora.cli.flags import ShowDataFlags
+from fnqlora.cli.flags.training import ShowDataFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import printable
 from fnqlora.data import Dataset, Example

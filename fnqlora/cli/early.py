@@ -4,18 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fnqlora.cli.flags import (
-    LOSSES,
-    OF_QUESTIONS,
-    SWEPT,
-    EvalFlags,
-    ExportFlags,
-    GenerateFlags,
-    QuantizeFlags,
-    RunFlags,
-    SweepFlags,
-    TrainFlags,
-)
+from fnqlora.cli.flags.export import ExportFlags
+from fnqlora.cli.flags.inference import OF_QUESTIONS, EvalFlags, GenerateFlags, RunFlags
+from fnqlora.cli.flags.quantize import QuantizeFlags
+from fnqlora.cli.flags.training import LOSSES, SWEPT, SweepFlags, TrainFlags
 from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError

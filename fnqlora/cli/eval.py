@@ -10,7 +10,8 @@ from typing import Any
 
 from fnqlora import data, settings
 from fnqlora.cli import values
-from fnqlora.cli.flags import DataFlags, EvalFlags
+from fnqlora.cli.flags.inference import EvalFlags
+from fnqlora.cli.flags.training import DataFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core.checks import check_length
 from fnqlora.data import loading, report

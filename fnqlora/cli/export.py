@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fnqlora.cli import values
-from fnqlora.cli.flags import ExportFlags
+from fnqlora.cli.flags.export import ExportFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.data import prompts
 from fnqlora.errors import UserError

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from fnqlora.cli import predict, values
-from fnqlora.cli.flags import GenerateFlags
+from fnqlora.cli.flags.inference import GenerateFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation, keys
 from fnqlora.core.checks import check_length

@@ -14,7 +14,9 @@ import tyro
 
 from fnqlora import settings
 from fnqlora.cli import config_file
-from fnqlora.cli.flags import COMMANDS, RECORDS, SWEPT, EvalFlags, TrainFlags
+from fnqlora.cli.flags import COMMANDS
+from fnqlora.cli.flags.inference import EvalFlags
+from fnqlora.cli.flags.training import RECORDS, SWEPT, TrainFlags
 from fnqlora.cli.spelling import as_flags
 from fnqlora.data import loading
 from fnqlora.data.config import DataConfig

@@ -8,7 +8,7 @@ import numpy as np
 
 from fnqlora import devices
 from fnqlora.cli import values
-from fnqlora.cli.flags import PlanFlags
+from fnqlora.cli.flags.plan import PlanFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import format_bytes
 from fnqlora.io.load import loader

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fnqlora.cli.flags import OF_QUESTIONS, GenerateFlags
+from fnqlora.cli.flags.inference import OF_QUESTIONS, GenerateFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation
 from fnqlora.data import questions, shapes

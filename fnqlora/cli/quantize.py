@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fnqlora import devices
 from fnqlora.cli import values
-from fnqlora.cli.flags import QuantizeFlags
+from fnqlora.cli.flags.quantize import QuantizeFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import format_bytes
 from fnqlora.core.batch import Batch

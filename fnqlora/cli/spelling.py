@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from fnqlora import settings
-from fnqlora.cli.flags import TrainFlags
+from fnqlora.cli.flags.training import TrainFlags
 
 # A user's own text, which messages quote, comes first, so that it stays as it is.
 _SPAN = re.compile(r"""(?<!\w)'[^'\n]*'(?!\w)|(?<!\w)"[^"\n]*"(?!\w)|`([^`\n]+)`""")

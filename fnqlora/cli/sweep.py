@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fnqlora import settings
 from fnqlora.cli import train
-from fnqlora.cli.flags import RECORDS, SWEPT, SweepFlags, TrainFlags
+from fnqlora.cli.flags.training import RECORDS, SWEPT, SweepFlags, TrainFlags
 from fnqlora.errors import UserError
 from fnqlora.runs import record, report
 from fnqlora.runs.run import Run

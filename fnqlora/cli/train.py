@@ -16,7 +16,7 @@ from tensordict import TensorDict
 
 from fnqlora import data
 from fnqlora.cli import startup, values
-from fnqlora.cli.flags import TrainFlags
+from fnqlora.cli.flags.training import TrainFlags
 from fnqlora.core.checks import check_length
 from fnqlora.data import report, task
 from fnqlora.io.adapters.reader import adapter_folder

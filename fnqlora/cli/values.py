@@ -11,7 +11,8 @@ from tensordict import TensorDict
 
 from fnqlora import data, settings
 from fnqlora.cli import startup
-from fnqlora.cli.flags import DataFlags, InferenceFlags, RunFlags, TrainFlags
+from fnqlora.cli.flags.inference import InferenceFlags, RunFlags
+from fnqlora.cli.flags.training import DataFlags, TrainFlags
 from fnqlora.console import Console
 from fnqlora.data import loading, mixture
 from fnqlora.data.shapes import Kind

@@ -1,11 +1,11 @@
-"""Each command's flags. They are apart from the commands, so that help and a mistyped flag do not wait for torch."""
+"""The flags of train, and of the commands that take them too."""
 
 import dataclasses
 import os
 from pathlib import Path
 from typing import Any, Literal
 
-from tyro.conf import Positional, Suppress
+from tyro.conf import Suppress
 
 from fnqlora import settings
 from fnqlora.data.config import DataConfig
@@ -21,7 +21,6 @@ from fnqlora.train.config import FitConfig, GrpoConfig, OptimConfig
 Quantize = Literal["nf4", "int8", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LOSSES: dict[str, Kind] = {"sft": "examples", "dpo": "pairs", "grpo": "prompts"}  # and what each reads
-OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows")  # the data flags that generate reads
 SWEPT = {"lrs": "optim.lr", "ranks": "lora.rank", "alphas": "lora.alpha", "dropouts": "lora.dropout"}
 RECORDS = {"train": record.NAME, "sweep": "sweep.json"}  # where each command that resumes keeps its flags
 
@@ -179,20 +178,6 @@ class ShowDataFlags(TrainFlags):
 
 
 @dataclasses.dataclass(frozen=True)
-class PlanFlags(TrainFlags):
-    """Predict the memory and traffic of train, without weights. --device cuda works without a GPU."""
-
-    devices: int = 1
-    """How many ranks to plan for."""
-    json: bool = False
-    """Print the plan as JSON."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(1, devices=self.devices)
-
-
-@dataclasses.dataclass(frozen=True)
 class SweepFlags(TrainFlags):
     """Train every combination of some settings over one copy of the base, and rank them."""
 
@@ -204,164 +189,3 @@ class SweepFlags(TrainFlags):
     """Values of --lora.alpha."""
     dropouts: tuple[float, ...] = ()
     """Values of --lora.dropout."""
-
-
-@dataclasses.dataclass(frozen=True)
-class CheckFlags:
-    """Test and time every fast path on this machine. It downloads nothing, and exits with 0 if all are right."""
-
-    device: str = "auto"
-    """cpu, cuda or cuda:N."""
-    json: bool = False
-    """Print the results as JSON."""
-
-
-@dataclasses.dataclass(frozen=True)
-class RunFlags:
-    run: Positional[Path]
-    """A run's folder, or a PEFT adapter's."""
-    step: int | Literal["best"] | None = None
-    """Use the checkpoint of this step, or of the lowest held-out loss. The default is the final state, or the
-    newest checkpoint."""
-    model: str | None = None
-    """Where the base model is now, if it has moved."""
-    revision: str | None = None
-    """Of a base on the hub. The default is the commit that was trained on."""
-
-
-@dataclasses.dataclass(frozen=True)
-class InferenceFlags(RunFlags):
-    quantize: Quantize | None = None
-    """How the base is stored. The default is as in training."""
-    device: str = "auto"
-    """cpu, cuda or cuda:N."""
-    dtype: Dtype = "auto"
-    """For computing."""
-    skip_kernels: tuple[str, ...] = ()
-    """Use the portable path in place of these fast ones, or of all. fnqlora check lists the names."""
-
-
-@dataclasses.dataclass(frozen=True)
-class EvalFlags(InferenceFlags):
-    """Loss and perplexity of the base and the adapter, on --data.path or the run's held-out set."""
-
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    exact_match: bool = False
-    """Also generate each last reply, and count those that equal the data's."""
-    predictions: Path | None = None
-    """Do that, and write each row to this new .jsonl or .csv file, with prediction, reference and correct."""
-    base: bool = True
-    """Score the base model too."""
-    json: bool = False
-    """Print the results as JSON."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerateFlags(InferenceFlags):
-    """Answer a prompt, or each row of a file, with a trained adapter. The templates are those of training."""
-
-    prompt: str | None = None
-    """The user's turn. It fills the run's --data.prompt. For one with several columns, write a JSON object."""
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    to: Path | None = None
-    """With --data.path, a new .jsonl or .csv file for its rows, each with its prediction."""
-    system: str | None = None
-    """A system turn before it. The default is the one that all the training data had, and "" is none."""
-    max_new_tokens: int = 256
-    """Stop after this many tokens, if the turn has not ended."""
-    temperature: float = 0.0
-    """0 is greedy. Above that, sample."""
-    top_p: float = 1.0
-    """Sample from the likeliest tokens that have this much probability together."""
-    top_k: int | None = None
-    """Sample from this many of the likeliest tokens."""
-    repetition_penalty: float = 1.0
-    """Above 1, tokens that the prompt or the answer has already become less likely."""
-    seed: int = 0
-    """For sampling."""
-    compare: bool = False
-    """Show the base model's answer too."""
-
-    def __post_init__(self) -> None:
-        if (self.prompt is None) != bool(self.data.path):
-            raise UserError("Pass either --prompt, or --data.path and --to.")
-        if bool(self.to) != bool(self.data.path):
-            raise UserError("--data.path and --to go together: the rows, and the file for their predictions.")
-        if self.compare and self.data.path:
-            raise UserError("--compare is for one --prompt. fnqlora eval compares the base and the adapter on a file.")
-        if SURROGATE.search((self.prompt or "") + (self.system or "")):
-            raise UserError("--prompt or --system holds a broken character. Set the terminal to UTF-8.")
-        require_at_least(1, max_new_tokens=self.max_new_tokens)
-        require_at_least(0, temperature=self.temperature)
-        if not 0 < self.top_p <= 1 or (self.top_p != 1 and not self.temperature):
-            raise UserError("--top-p must be above 0 and at most 1, and needs a --temperature above 0.")
-        if self.top_k is not None and (self.top_k < 1 or not self.temperature):
-            raise UserError("--top-k must be at least 1, and needs a --temperature above 0.")
-        require_positive(repetition_penalty=self.repetition_penalty)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ExportFlags(RunFlags):
-    """Write a run's adapter in PEFT's format, or merged into its base: as a Hugging Face model, or as GGUF."""
-
-    to: Path
-    """A new folder."""
-    format: Literal["peft", "merged", "gguf"] = "peft"
-    """The adapter alone, a whole model, or one for llama.cpp and Ollama."""
-    base: Literal["original", "dequantized"] = "original"
-    """What to merge into: the stored weights, or their quantised values, which reproduces the trained model."""
-    original: str | None = None
-    """If the base is a quantised checkpoint, the unquantised model to merge into. fnqlora quantize records it."""
-    dtype: Dtype = "auto"
-    """Of the merged weights. The default is the base's own."""
-    gguf_type: Literal["q8_0", "f16", "bf16", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None = None
-    """The default is q8_0. Those with fewer bits also need llama-quantize."""
-    llama_cpp: Path | None = None
-    """A folder that holds llama.cpp's converter and programs, if they are not on the PATH."""
-
-    def __post_init__(self) -> None:
-        if self.format == "peft" and (self.base, self.original, self.dtype) != ("original", None, "auto"):
-            raise UserError("--base, --original and --dtype apply to a merged model. Pass --format merged.")
-        if self.format != "gguf" and (self.gguf_type or self.llama_cpp):
-            raise UserError("--gguf-type and --llama-cpp apply to GGUF. Pass --format gguf.")
-        if self.original and self.base == "dequantized":
-            raise UserError("--original and --base dequantized name different weights to merge into. Keep one.")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class QuantizeFlags:
-    """Write a model as an NF4 base for --model, calibrated if given data. transformers and PEFT load it too."""
-
-    model: str
-    """A preset such as llama2-7b, a hub id or a folder."""
-    to: Path
-    """A new folder."""
-    revision: str | None = None
-    """A branch, a tag or a commit of a hub model."""
-    data: DataFlags = dataclasses.field(default_factory=DataFlags)
-    tokens: int | None = None
-    """About how many tokens to calibrate on. The default is 6,144 on a CPU and 16,384 on a GPU."""
-    seed: int = 0
-    """Chooses the rows. With --data.eval-fraction, the same seed holds out the same rows as in train."""
-    device: str = "auto"
-    """cpu, cuda or cuda:N. The default is a GPU if there is one."""
-    dtype: Dtype = "auto"
-    """What transformers will compute in. The default is that of train on this device. Calibration is in float32."""
-
-    def __post_init__(self) -> None:
-        require_at_least(1, tokens=self.tokens)
-        if not self.data.given and (self.tokens or self.data != DataFlags()):
-            raise UserError("--tokens and the --data flags are for calibration, which needs --data.path. Pass it.")
-
-
-COMMANDS: dict[str, type] = {  # Each has a module of its name, whose `main` takes these.
-    "train": TrainFlags,
-    "data": ShowDataFlags,
-    "plan": PlanFlags,
-    "quantize": QuantizeFlags,
-    "eval": EvalFlags,
-    "generate": GenerateFlags,
-    "export": ExportFlags,
-    "sweep": SweepFlags,
-    "check": CheckFlags,
-}
