@@ -1,4 +1,4 @@
-"""GGUF exports in llama.cpp itself, and in Ollama if that is there. docs/serving.md says how to run these."""
+"""GGUF exports in llama.cpp itself, and in Ollama if that is there. docs/export.md says how to run these."""
 
 import importlib
 import io
