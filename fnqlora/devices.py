@@ -4,11 +4,12 @@ Any other accelerator of torch's takes the portable path, and the cautious answe
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch import Tensor
 from fnqlora.errors import UserError
 
 CPU, META = torch.device("cpu"), torch.device("meta")
+AMPERE = 8, 0
 TUNED = "cpu", "cuda"  # the kinds that have a folder in `ops/`
 TORCH_HAS_GPU_LIBRARIES = bool(torch.version.cuda)  # which take host memory, even if no GPU is used
 HIDE_GPUS = {"CUDA_VISIBLE_DEVICES": ""}  # for the environment of a child process
@@ -40,9 +42,21 @@ def choose(name: str | torch.device | None) -> torch.device:
     return torch.device(kind, int(index) if index else int(os.environ.get("LOCAL_RANK", current)) % found)
 
 
-def choose_for_plan(name: str) -> torch.device:
-    """A plan may be for a GPU that this machine lacks."""
-    return torch.device("cuda") if name.startswith("cuda") and not torch.cuda.is_available() else choose(name)
+@dataclasses.dataclass(frozen=True)
+class _Described:
+    """Stands in for a `torch.device` where a dtype and kernels are chosen. Nothing can be put on it."""
+
+    capability: tuple[int, int]
+    type: ClassVar[str] = "cuda"
+
+
+def choose_for_plan(name: str, capability: tuple[int, int] | None = None) -> torch.device:
+    """A plan may be for a GPU that this machine lacks: one of that compute capability, or else an Ampere."""
+    if capability and name not in ("auto", "cuda"):
+        raise UserError(f"`device` is {name}, but the plan is for a GPU that is named. Leave one of them out.")
+    if capability or (re.fullmatch("cuda(:[0-9]+)?", name) and not torch.cuda.is_available()):
+        return cast(torch.device, _Described(capability or AMPERE))
+    return choose(name)
 
 
 def count(device: torch.device) -> int:
@@ -50,12 +64,12 @@ def count(device: torch.device) -> int:
 
 
 def is_present(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.is_available()
+    return not isinstance(device, _Described) and (device.type != "cuda" or torch.cuda.is_available())
 
 
 def is_gpu(device: torch.device | str) -> bool:
     """Whether it has a memory apart from the host's."""
-    return torch.device(device).type not in ("cpu", "meta")
+    return (torch.device(device) if isinstance(device, str) else device).type not in ("cpu", "meta")
 
 
 def make_current(device: torch.device) -> None:
@@ -72,10 +86,17 @@ def make_deterministic() -> None:
 # What it can do
 
 
+def capability(device: torch.device) -> tuple[int, int]:
+    """CUDA's compute capability. The meta device is taken to be an Ampere."""
+    if isinstance(device, _Described):
+        return device.capability
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and is_present(device) else AMPERE
+
+
 def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return torch.bfloat16 if capability(device) >= AMPERE else torch.float16
 
 
 def with_float64(device: torch.device) -> torch.device:

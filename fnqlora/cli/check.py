@@ -31,7 +31,7 @@ from fnqlora.ops import backend, formats, trials, verify
 from fnqlora.ops.backend import Backend
 from fnqlora.ops.trials import Shape
 from fnqlora.planner import machine
-from fnqlora.train import optimizers, planning
+from fnqlora.train import objectives, optimizers, planning
 
 _SHAPES = (
     Shape(out_features=256),
@@ -177,7 +177,8 @@ def _speed(preset: str, lengths: tuple[int, ...], kernels: Backend, device: torc
     config = values.model_config(flags, shapes_suffice=True)
     model = values.model(flags, config, device, loader.choose_dtype(flags.dtype, device, config))
     model = dataclasses.replace(model, backend=kernels)
-    plan = planning.make_plan(model, flags.placement.resolve(1), np.array(lengths), flags)
+    work = planning.workload(model, objectives.sft(), np.array(lengths), None, flags)
+    plan = planning.make_plan(model, [flags.placement.resolve(1)], work, flags, machine.measure(device, None))
     if not plan.fits:
         return "skipped", {"reason": f"it needs {format_bytes(plan.peak_bytes)}, which is more than is free"}
 

@@ -22,12 +22,13 @@ from fnqlora.data import report, task
 from fnqlora.io.adapters.reader import adapter_folder
 from fnqlora.io.load import loader
 from fnqlora.io.load.tokenizer import saved_template
+from fnqlora.planner import machine
 from fnqlora.runs import metrics
 from fnqlora.runs.record import Record, notes_of
 from fnqlora.runs.run import Run
 from fnqlora.sharding import world
 from fnqlora.sharding.base import units_of
-from fnqlora.train import answers, inputs
+from fnqlora.train import answers, inputs, planning
 from fnqlora.train.job import Job
 from fnqlora.train.objectives import Objective
 from fnqlora.train.recovery import OutOfMemory
@@ -75,7 +76,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
         dtype = torch.float32  # as it began
     model = dataclasses.replace(values.model(flags, model_config, device, dtype), ranks=run.ranks)
     model, start = values.adapter(flags, model)
-    objective, options = values.objective(flags, start), values.grids(flags.placement, run.ranks.size)
+    objective, options = values.objective(flags), values.grids(flags.placement, run.ranks.size)
     units_of(model, options[-1])
 
     dataset, held_out = values.datasets(
@@ -99,8 +100,9 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     options = [grid for grid in options if str(grid) == as_before] or options
     _, base = loader.open_base(model, options[0], flags.random_weights, run.console.warn)
     if len(options) > 1:
-        planned = objective.for_planning(dataset, config)
-        base.grid = values.first_fitting(options, base.model, *planned, run.ranks, device).grid
+        work = planning.workload(base.model, objective, dataset, held_out, config)
+        memory = machine.measure(device, config.memory_gb, run.ranks)
+        base.grid = planning.make_plan(base.model, options, work, config, memory, keeps_start=start is not None).grid
     return SharedInputs(base, dataset, held_out, objective)
 
 
@@ -130,7 +132,9 @@ def saying_how_to_resume(command: str, run: Run, more_to_do: bool) -> Iterator[N
     try:
         yield
     except OutOfMemory as error:
-        raise OutOfMemory(f"{error}\nAdd flags to: {_resume_command(command, run)}") from error
+        if not error.resumable:
+            raise
+        raise OutOfMemory(f"{error}\nAdd flags to: {_resume_command(command, run)}", resumable=True) from error
     except Stopped as stopped:
         if more_to_do or not stopped.finished:
             run.console.show(f"Saved step {stopped.step}. To go on, run:", f"  {_resume_command(command, run)}")

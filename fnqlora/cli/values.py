@@ -5,7 +5,6 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -21,13 +20,11 @@ from fnqlora.io.adapters.reader import adapter_folder, load_adapter
 from fnqlora.io.load import hub, loader, tokenizer
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model, with_lora
-from fnqlora.ops.ranks import Ranks
-from fnqlora.planner.plan import Plan
 from fnqlora.runs.record import Record
 from fnqlora.runs.run import Request, Run
 from fnqlora.runs.trained import Trained, open_run
 from fnqlora.sharding.spec import Grid, Placement
-from fnqlora.train import objectives, planning
+from fnqlora.train import objectives
 from fnqlora.train.config import FitConfig
 from fnqlora.train.grpo import grpo
 
@@ -82,14 +79,14 @@ def adapter(all_flags: TrainFlags, model: Model) -> tuple[Model, TensorDict | No
     return with_lora(model, dataclasses.replace(model.lora, dropout=flags.dropout)), start
 
 
-def objective(flags: TrainFlags, start: TensorDict | None = None) -> objectives.Objective:
+def objective(flags: TrainFlags) -> objectives.Objective:
     path, _, name = flags.loss.rpartition(":")
     if path:
         return objectives.of_file(Path(path).expanduser(), name)
     if name == "grpo":
         options = settings.fields_of(flags.grpo, flags.grpo)
         return objectives.of(grpo(*options.pop("reward"), **options))
-    return {"sft": objectives.sft(), "dpo": objectives.dpo(flags.dpo_beta, start)}[name]
+    return {"sft": objectives.sft(), "dpo": objectives.dpo(flags.dpo_beta)}[name]
 
 
 def request(flags: TrainFlags) -> Request:
@@ -137,17 +134,6 @@ def grids(placement: Placement, ranks: int) -> list[Grid]:
     if ranks == 1 or placement != Placement(adapters=placement.adapters):
         return [placement.resolve(ranks)]
     return [dataclasses.replace(placement, shard=1).resolve(ranks), placement.resolve(ranks)]
-
-
-def first_fitting(
-    options: list[Grid], model: Model, dataset: data.Dataset | np.ndarray, config: FitConfig, ranks: Ranks,
-    device: torch.device,
-) -> Plan:  # fmt: skip
-    """Or else the plan of the last."""
-    for grid in options:
-        if (plan := planning.make_plan(model, grid, dataset, config, ranks, device)).fits:
-            break
-    return plan
 
 
 def trained(flags: RunFlags) -> Trained:

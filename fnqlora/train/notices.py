@@ -2,9 +2,8 @@
 
 import math
 
-from fnqlora import devices
 from fnqlora.console import format_bytes
-from fnqlora.planner import savings
+from fnqlora.planner import advice
 from fnqlora.planner.plan import Plan
 from fnqlora.runs.run import best_step
 from fnqlora.train.job import Job
@@ -17,15 +16,16 @@ def announce(job: Job, plan: Plan) -> None:
         f"{job.steps:,} steps of {config.batch_size} {items} into {run.path}: {plan.grid}",
         f"  micro-batches of up to {plan.micro_tokens:,} tokens, remat {model.remat} of "
         f"{len(model.skeleton.blocks)} blocks, compile {'on' if model.compile else 'off'}, shared prefixes "
-        f"{'on' if plan.share_prefixes else 'off'}, predicted peak {format_bytes(plan.peak_bytes)}",
+        f"{'on' if plan.share_prefixes else 'off'}, predicted peak {format_bytes(plan.peak_bytes)}"
+        + (f", and {advice.host_memory(plan)}" if plan.offloads else ""),
     )
     if model.unties:
         run.console.warn(
             "The head and the embedding are tied, and the adapter makes them differ, so it cannot be merged "
             "into one tied weight. fnqlora export unties them; PEFT's own merge would be wrong."
         )
-    if plan.budget and (config.memory_gb or devices.is_gpu(model.device)) and not plan.fits:
-        run.console.warn(f"This run may not fit in {format_bytes(plan.budget)}. {savings.advice(plan)}")
+    if (config.memory_gb or plan.on_gpu) and not plan.fits:
+        run.console.warn(f"This run may not fit in {advice.room(plan)}. {advice.find(plan)}")
 
 
 def conclude(job: Job, step: int) -> None:

@@ -14,9 +14,9 @@ from fnqlora.data import Dataset, steps
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
 from fnqlora.models.model import Model
+from fnqlora.planner.workload import Replies
 from fnqlora.settings import Fixed
 from fnqlora.train import user_code
-from fnqlora.train.config import FitConfig
 
 Items = Sequence[int] | np.ndarray
 
@@ -82,23 +82,27 @@ class Objective:
         """The most tokens in each of the things that a step divides, for items of these lengths."""
         return of_items
 
-    def for_planning(self, data: Dataset | np.ndarray, config: FitConfig) -> tuple[Dataset | np.ndarray, FitConfig]:
-        """Only the user can say that a loss of theirs gives the same result when prefixes are shared."""
-        unsure = config.share_prefixes == "auto" and not self.knows_shared_prefixes
-        return data, dataclasses.replace(config, share_prefixes="off") if unsure else config
+    @property
+    def replies(self) -> Replies | None:
+        """For the plan: what it samples for each item, if it does."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Dpo(Objective):
     dpo_beta: Fixed[float]
 
+    def work(self, policy: Policy, dataset: Dataset, items: Items, division: steps.Division) -> Work:
+        """The reference is the adapter that the run began with."""
+        return Work(steps.divide(dataset, items, division), losses.dpo_loss(self.dpo_beta, policy.start))
+
 
 def sft() -> Objective:
     return Objective("sft", losses.cross_entropy, reads="examples", knows_shared_prefixes=True)
 
 
-def dpo(beta: float, reference: TensorDict | None) -> Objective:
-    return _Dpo("dpo", losses.dpo_loss(beta, reference), reads="pairs", knows_shared_prefixes=True, dpo_beta=beta)
+def dpo(beta: float) -> Objective:
+    return _Dpo("dpo", losses.dpo_loss(beta), reads="pairs", knows_shared_prefixes=True, dpo_beta=beta)
 
 
 def of(loss_fn: losses.LossFn | None) -> Objective:

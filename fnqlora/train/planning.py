@@ -1,49 +1,89 @@
 """From the loop's settings to a plan, with what they leave open filled in."""
 
-import numpy as np
-import torch
+import dataclasses
+from collections.abc import Sequence
 
+import numpy as np
+
+from fnqlora.console import format_bytes
+from fnqlora.core import optim
 from fnqlora.data import Dataset
 from fnqlora.errors import UserError
 from fnqlora.io.load.loader import count_remat
 from fnqlora.models.model import Model
-from fnqlora.ops.ranks import ALONE, Ranks
-from fnqlora.planner import activations, plan, workload
+from fnqlora.planner import activations, advice, machine
+from fnqlora.planner.machine import Machine
+from fnqlora.planner.plan import Plan, choose
+from fnqlora.planner.workload import Workload
 from fnqlora.sharding.spec import Grid
-from fnqlora.train.config import FitConfig
+from fnqlora.train.config import FitConfig, OptimConfig
+from fnqlora.train.job import Job
+from fnqlora.train.objectives import Objective
+
+_ERROR = 1.3  # No prediction has been measured to be higher than this times the true peak.
+
+
+def of_job(job: Job) -> Plan:
+    """The same on every rank."""
+    ranks, config = job.run.ranks, job.config
+    work = workload(job.model, job.objective, job.dataset, job.held_out, config)
+    memory = machine.measure(job.model.device, config.memory_gb, ranks)
+    may_donate = isinstance(job.optimizer, OptimConfig) or optim.is_elementwise(job.optimizer)
+    plan = make_plan(job.model, [job.grid], work, config, memory, job.start is not None, may_donate)
+    return plan.replace(**ranks.broadcast({"micro_tokens": plan.micro_tokens, "remat": plan.model.remat}))
+
+
+def workload(
+    model: Model, objective: Objective, data: Dataset | np.ndarray, held_out: Dataset | None, config: FitConfig
+) -> Workload:
+    """`data` may be just the lengths of its examples."""
+    share, padded = _shares_prefixes(model, objective, config), not model.skeleton.packed
+    return Workload(
+        data, held_out, config.batch_size, config.seed, config.total_steps, share, padded, objective.replies
+    )
 
 
 def make_plan(
-    model: Model, grid: Grid, data: Dataset | np.ndarray, config: FitConfig, ranks: Ranks = ALONE,
-    device: torch.device | None = None, may_donate: bool = True,
-) -> plan.Plan:  # fmt: skip
-    """The same on every rank. `data` may be just the examples' lengths, and `device` one that is not here."""
-    device, share = device or model.device, _shares_prefixes(model, config)
-    budget = min(filter(None, ranks.all_gather(plan.budget(config.memory_gb, device))), default=None)
-    if isinstance(data, Dataset):
-        steps, padded = config.total_steps(len(data)), not model.skeleton.packed
-        work = workload.of_data(data, config.batch_size, config.seed, steps, share, padded)
+    model: Model, grids: Sequence[Grid], work: Workload, config: FitConfig, memory: Machine,
+    keeps_start: bool = False, may_donate: bool = True,
+) -> Plan:  # fmt: skip
+    """On the first of `grids` where it fits, or else on the last."""
+    left_open = {"micro_tokens": config.micro_tokens is None, "remat": config.remat == "auto"}
+    automatic = frozenset(name for name, is_open in left_open.items() if is_open)
+    if "remat" not in automatic:
+        model = dataclasses.replace(model, remat=count_remat(config.remat, len(model.skeleton.blocks)))
+    saved = activations.trace(model)
+    first = Plan(model, grids[0], memory, saved, config.micro_tokens or 0, work, automatic, keeps_start, may_donate)
+    for grid in grids:
+        plan = choose(first.replace(grid=grid))
+        if plan.fits:
+            break
+    return plan
+
+
+def check_fits(plan: Plan) -> None:
+    """Refuse a run that needs more than there is, by more than the planner may be wrong.
+
+    A GPU that runs out says so, and the step is tried in less. A host has the process killed.
+    """
+    free, host = plan.machine.free, plan.machine.host
+    leanest = plan.replace(remat=len(plan.model.skeleton.blocks), micro_tokens=1) if plan.on_gpu else plan
+    if free is not None and leanest.peak_bytes > _ERROR * free:
+        problem = f"{format_bytes(plan.peak_bytes)} on the {plan.device} device, and {format_bytes(free)} is free"
+    elif host is not None and plan.host_bytes > _ERROR * host:
+        problem = f"{advice.host_memory(plan)}, and {format_bytes(host * plan.machine.local_ranks)} is free"
     else:
-        work = workload.of_lengths(data, config.batch_size)
-    first = plan.Plan(
-        model,
-        grid,
-        device.type,
-        activations.trace(model),
-        config.micro_tokens or 0,
-        share,
-        work,
-        budget,
-        may_donate,
-    )
-    first = first.replace(remat=0 if config.remat == "auto" else count_remat(config.remat, len(model.skeleton.blocks)))
-    best = plan.choose(first, micro_tokens=config.micro_tokens is None, remat=config.remat == "auto")
-    return best.replace(**ranks.broadcast({"micro_tokens": best.micro_tokens, "remat": best.model.remat}))
+        return
+    limit = plan.limit if free is None else free * plan.profile.headroom
+    raise UserError(f"This run needs {problem}. {advice.find(plan, limit, pin=plan.limit > limit)}")
 
 
-def _shares_prefixes(model: Model, config: FitConfig) -> bool:
+def _shares_prefixes(model: Model, objective: Objective, config: FitConfig) -> bool:
+    """Only the user can say that a loss of theirs gives the same result when prefixes are shared."""
     if config.share_prefixes == "on" and model.lora.dropout:
         raise UserError("`share_prefixes='on'` would change the result under `dropout`. Leave one of them out.")
     if config.share_prefixes == "on" and not model.can_share_prefixes:
         raise UserError(f"`share_prefixes='on'` would change the results of {model.name}. Leave it out.")
-    return config.share_prefixes != "off" and model.can_share_prefixes and not model.lora.dropout
+    if config.share_prefixes == "auto":
+        return objective.knows_shared_prefixes and model.can_share_prefixes and not model.lora.dropout
+    return config.share_prefixes == "on"

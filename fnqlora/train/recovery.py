@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import enum
 import gc
-import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -16,17 +15,23 @@ import numpy as np
 from fnqlora import compat, devices
 from fnqlora.errors import UserError
 from fnqlora.ops.backend import KernelError
-from fnqlora.planner import savings
+from fnqlora.planner import advice, savings
 from fnqlora.planner.plan import Plan
+from fnqlora.runs import checkpoint
 from fnqlora.runs.run import Run
 from fnqlora.sharding import world
 from fnqlora.train.config import FitConfig
 
 T = TypeVar("T")
+_AIM = 0.8  # After running out, the share of the predicted tensors that advice has to get below.
 
 
 class OutOfMemory(UserError):
-    pass
+    """`resumable` says whether the run can be resumed with the settings that the message advises."""
+
+    def __init__(self, message: str, resumable: bool = False) -> None:
+        super().__init__(message)
+        self.resumable = resumable
 
 
 class Cause(enum.IntEnum):
@@ -108,9 +113,27 @@ class Recovery:
                 self._run.write(dataclasses.replace(record, chosen=record.chosen | chosen))
 
     def _out_of_memory(self, despite: str = "") -> OutOfMemory:
-        budget = min(self.plan.budget or math.inf, 0.8 * self.plan.peak_bytes)  # The prediction was too low.
-        advice = savings.advice(self.plan.replace(budget=budget))
-        return OutOfMemory(f"The {self.plan.device} device ran out of memory{despite}. {advice}")
+        """The prediction was too low, so advice aims below it, and leaves nothing for the planner to choose again."""
+        plan, run = self.plan, self._run
+        runtime = plan.profile.runtime
+        limit = min(plan.limit, runtime + _AIM * (plan.peak_bytes - runtime))
+        problem = f"The {plan.device} device ran out of memory{despite}."
+        has_record, has_checkpoint = run.read() is not None, bool(checkpoint.steps(run.checkpoints))
+
+        cure = advice.find(plan, limit, pin=True, keep_result=has_checkpoint)
+        if has_checkpoint and not cure.fits:
+            problem += " No setting that resuming accepts is predicted to save enough."
+            cure = advice.find(plan.replace(keeps_start=True), limit, pin=True)
+        if not cure.fits:
+            return OutOfMemory(
+                f"{problem} End other programs that hold its memory, or use more devices. "
+                "A smaller `rank` or model needs a new run.",
+                resumable=has_record,
+            )
+        if has_record and cure.keeps_result:
+            return OutOfMemory(f"{problem} {cure}", resumable=True)
+        start = f", and with `lora={str(run.path)!r}` to go on from this one" if has_checkpoint else ""
+        return OutOfMemory(f"{problem} {cure}\nThat needs a new run: start it like this one, in a new `out`{start}.")
 
 
 def _cause(error: Exception) -> Cause | None:

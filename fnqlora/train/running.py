@@ -20,7 +20,6 @@ from fnqlora.runs.saver import Saver
 from fnqlora.sharding import move
 from fnqlora.sharding.base import place_adapter
 from fnqlora.train import inputs, notices, optimizers, outputs, planning, process, resuming, untrained
-from fnqlora.train.config import OptimConfig
 from fnqlora.train.job import Job
 from fnqlora.train.loop import loop
 from fnqlora.train.observers.checkpoints import Checkpoints
@@ -45,6 +44,8 @@ def run_job(job: Job) -> TrainState:
     metrics.check_installed(job.config.log_to)
     with run.claim(job.resume):
         record, plan, resumed = _decide(job)
+        if not resumed:
+            planning.check_fits(plan)
         notices.announce(job, plan)
         recovery = Recovery(run, plan, job.config)
         with recovery.advising():
@@ -73,9 +74,7 @@ def run_job(job: Job) -> TrainState:
 
 def _decide(job: Job) -> tuple[Record, Plan, int]:
     """The run's record and plan, and the step that it resumes from, or 0."""
-    may_donate = isinstance(job.optimizer, OptimConfig) or optim.is_elementwise(job.optimizer)
-    data, config = job.objective.for_planning(job.dataset, job.config)
-    plan = planning.make_plan(job.model, job.grid, data, config, job.run.ranks, may_donate=may_donate)
+    plan = planning.of_job(job)
     record = Record(
         settings=job.request.settings,
         fixed=resuming.fixed_values(job),

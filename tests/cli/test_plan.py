@@ -1,5 +1,6 @@
 import json
 import shlex
+import types
 
 import huggingface_hub
 import pytest
@@ -62,6 +63,7 @@ def test_a_plan_is_for_the_named_gpus_free_memory_and_dtype(name, dtype, plan, t
         "current_device": lambda: 0,
         "get_device_capability": lambda device: gpus[device.index][0],
         "mem_get_info": lambda device: (gpus[device.index][1] * 2**30, 80 * 2**30),
+        "get_device_properties": lambda device: types.SimpleNamespace(total_memory=80 * 2**30),
         "memory_reserved": lambda device: 0,
     }.items():
         monkeypatch.setattr(torch.cuda, function, stub)

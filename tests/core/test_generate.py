@@ -79,7 +79,7 @@ def test_the_cache_is_bounded_holds_a_shared_prompt_once_and_is_not_copied(monke
     assert max(sizes) <= 2 * (200 + engines.SLOTS * 10) and len(addresses) <= 2 * len(sizes) <= 6
 
     sizes.clear()
-    monkeypatch.setattr(engines, "_cell_budget", lambda model: 50)
+    monkeypatch.setattr(engines, "cell_budget", lambda *_: 50)
     replies = fq.generate(model, base, None, [[n] * 10 for n in range(40)], max_new_tokens=9, stop=[])
     assert max(sizes) <= 50 and [len(reply) for reply in replies] == [9] * 40
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from fnqlora.core import keys, operands
 from fnqlora.core.batch import integers
 from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_lora
-from fnqlora.core.generation.engines import SLOTS, Batched, Sequence, Single, Waiting
+from fnqlora.core.generation.engines import Batched, Sequence, Single, Waiting
+from fnqlora.core.generation.limits import SLOTS
 from fnqlora.core.generation.sampling import Sampling
 from fnqlora.errors import UserError, warn
 from fnqlora.models import bound, seam

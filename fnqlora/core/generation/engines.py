@@ -11,16 +11,11 @@ from torch import Tensor
 
 from fnqlora import devices
 from fnqlora.core.batch import shared_length
+from fnqlora.core.generation.limits import PROMPT_TOKENS, SLOTS, cell_budget, cells_to_allocate
 from fnqlora.models import families
 from fnqlora.models.bound import Bound
 from fnqlora.models.cache import Cache
-from fnqlora.models.model import Model
-from fnqlora.models.skeleton import Site
 from fnqlora.ops.packing import Layout, Pages
-
-SLOTS = 64  # sequences at once
-_PROMPT_TOKENS = 2048  # computed in one pass. With shared prefixes counted in full, eight times as many.
-_CPU_CACHE_BYTES, _SHARE_OF_A_GPU = 2**31, 0.25
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +45,8 @@ class Batched:
 
     def __init__(self, bound: Bound) -> None:
         self.live: list[Sequence] = []
-        self._bound, self._device, self._budget = bound, bound.model.device, _cell_budget(bound.model)
+        self._bound, self._device = bound, bound.model.device
+        self._budget = cell_budget(bound.model, devices.total_memory(self._device))
         self._cache = Cache(torch.empty(0), torch.empty(0))
         self._table = torch.zeros(SLOTS, 0, dtype=torch.int32, device=self._device)
         self._users: list[int] = []  # by cell
@@ -74,7 +70,7 @@ class Batched:
             fresh = sequence.length - sequence.borrowed
             computed, in_full = computed + fresh, in_full + sequence.length
             if (self.live and self._promised() + fresh + sequence.max_new_tokens > self._budget) or (
-                admitted and max(computed, in_full // 8) > _PROMPT_TOKENS
+                admitted and max(computed, in_full // 8) > PROMPT_TOKENS
             ):
                 break
             sequence.slot = min(set(range(SLOTS)) - {other.slot for other in self.live})
@@ -121,12 +117,11 @@ class Batched:
         return self._bound.packed(tokens, positions, None, self._cache)
 
     def _prepare(self, cells: Tensor, slots: Tensor) -> None:
-        """Room doubles when it runs out."""
         cache, longest = self._cache, max(s.length for s in self.live)
         cache.cells, cache.slots = cells, slots
         cache.slot_count = max(cache.slot_count, len(self.live))
         if len(self._users) > cache.cell_count:
-            cache.cell_count = max(len(self._users), min(2 * len(self._users), self._budget))
+            cache.cell_count = cells_to_allocate(len(self._users), self._budget)
         if longest > self._table.shape[1]:
             self._table = torch.nn.functional.pad(self._table, (0, longest))
 
@@ -174,15 +169,3 @@ class Single:
         output = self._bound.stock(input_ids=ids, use_cache=True, **self._state)
         self._state = {k: v for k, v in output.items() if k in ("cache", "past_key_values", "cache_params")}
         return output[0][:, -1]
-
-
-def _cell_budget(model: Model) -> int:
-    """It depends on the kind of device and not on what is free, so that a run repeats."""
-    total = devices.total_memory(model.device)
-    budget = _SHARE_OF_A_GPU * total if total else _CPU_CACHE_BYTES
-
-    def key_width(block: Site) -> int:
-        widths = (module.out_features for name, module in block.adaptable.items() if families.makes_keys(name))
-        return next(widths, 1 if block.recurrent else model.skeleton.head_shape[1])
-
-    return int(budget // (2 * sum(map(key_width, model.skeleton.blocks)) * model.dtype.itemsize))

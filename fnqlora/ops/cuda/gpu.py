@@ -12,13 +12,7 @@ from fnqlora import checksums, devices, folders
 from fnqlora.errors import first_line
 from fnqlora.ops.backend import KernelError
 
-_AMPERE = 8, 0
-
-
-@functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    """One that is only planned for is taken to be an Ampere."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.cuda.is_available() else _AMPERE
+capability = functools.cache(devices.capability)
 
 
 def has_flash_attention() -> bool:

@@ -14,8 +14,9 @@ from fnqlora.core.checks import check_length
 from fnqlora.data import Dataset, Example, cache, steps
 from fnqlora.data.stats import Stats
 from fnqlora.models.model import Model
+from fnqlora.planner.workload import Replies
 from fnqlora.settings import Fixed
-from fnqlora.train.config import FitConfig, GrpoConfig
+from fnqlora.train.config import GrpoConfig
 from fnqlora.train.grpo import rewards, rollout
 from fnqlora.train.grpo.rollout import ReplyGroup, Rollout
 from fnqlora.train.objectives import Items, Objective, Policy, Work
@@ -97,9 +98,9 @@ class _Grpo(Objective):
     def lengths(self, of_items: np.ndarray) -> np.ndarray:
         return np.repeat(of_items + self.grpo.max_new_tokens, self.grpo.samples)
 
-    def for_planning(self, data: Dataset | np.ndarray, config: FitConfig) -> tuple[Dataset | np.ndarray, FitConfig]:
-        lengths = self.lengths(data.lengths if isinstance(data, Dataset) else data)
-        return lengths, dataclasses.replace(config, batch_size=config.batch_size * self.grpo.samples)
+    @property
+    def replies(self) -> Replies:
+        return Replies(self.grpo.samples, self.grpo.max_new_tokens)
 
     def _metrics(self, result: Rollout) -> dict[str, float]:
         groups, scores = result.groups, np.concatenate([group.scores for group in result.groups])
