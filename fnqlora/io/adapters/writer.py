@@ -42,7 +42,7 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
         peft_keys.PREFIX + key: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for key, x in (tensors | _matrices(model, leaves)).items()
     }
-    with files.staging(path.parent, path) as folder:
+    with files.staging_for(path) as folder:
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
         (folder / CONFIG).write_text(json.dumps(_config(model) | of_tables, indent=2) + "\n")
         (folder / files.NOTES).write_text(json.dumps(notes, indent=2) + "\n")

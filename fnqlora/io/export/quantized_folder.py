@@ -49,7 +49,7 @@ def writing(
     beside = {f"{name}.weight" for name in unsupported_linears(model, weights)}
     spooled: dict[str, dict[str, Stored]] = {}  # A file's header comes first, and needs the sizes of all.
 
-    with files.staging(path.parent, path) as scratch:
+    with files.new_folder(path) as folder, files.staging(folder.parent, path) as scratch:
 
         def keep(name: str, leaf: Tensor) -> None:
             tensors = bitsandbytes.tensors(name if name in beside else sources[name].key, leaf, dtype)
@@ -58,7 +58,6 @@ def writing(
 
         yield keep
 
-        folder = scratch / "model"
         inside = {key: entry for name in spooled if name not in beside for key, entry in spooled[name].items()}
         _write_weights(folder, model, weights, inside, {name: spooled[name] for name in beside})
         if beside:
@@ -76,12 +75,11 @@ def writing(
         model_folder.write_documents(folder, weights.folder, documents)
         if tokenizer.is_in(weights.folder):
             tokenizer.load_tokenizer(weights.folder).save_pretrained(folder)
-        files.publish(folder, path)
 
 
 def _write(folder: Path, entries: Mapping[str, Tensor], make: ReadTensor) -> None:
     """The widest dtypes first, so that every tensor is aligned."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     model_folder.write_shards(folder, dict(sorted(entries.items(), key=lambda entry: -entry[1].itemsize)), make)
 
 
