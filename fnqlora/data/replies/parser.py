@@ -1,0 +1,108 @@
+"""Chooses the response template for a tokenizer, and parses tokens with it."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fnqlora.data import template
+from fnqlora.data.replies import markup, probes
+from fnqlora.data.replies.derive import derive
+from fnqlora.data.replies.layout import Layout
+from fnqlora.data.replies.markup import CONTENT, QUESTION, REASONING
+from fnqlora.data.replies.reader import Reader, Reply
+from fnqlora.data.rows import BadRow, DataRow
+from fnqlora.errors import UserError
+
+
+class ReplyParser:
+    """Parses replies as they are written under `tokenizer.chat_template`, or under `plain` if it has none.
+
+    >>> ReplyParser(tokenizer).parse(prompt_tokens, reply_tokens)
+    Reply(content='yes', reasoning='It is late.', tool_calls=[])
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        layout = _layout(tokenizer)
+        self._reader = _choose(layout, tokenizer)
+        self._backend = layout.template.vocabulary.backend
+        self._context = layout.template.vocabulary.encode(["a"])[0].ids
+        # A group of samples shares its prompt, and so does each prefix of a streamed reply.
+        self._prefill = functools.lru_cache(maxsize=64)(lambda tokens: self._reader.prefill(self._decode(tokens)))
+
+    def parse(
+        self,
+        prompt_tokens: Sequence[int],
+        reply_tokens: Sequence[int],
+        tools: list[DataRow] | None = None,
+        *,
+        partial: bool = False,
+    ) -> Reply:
+        """The reply, with whatever the prompt holds of it. Pass no prompt tokens for one that is not a chat.
+
+        A call that is malformed or cut off stays in `content`. `tools` give the types of arguments that the template
+        writes unquoted. With `partial`, more tokens are to come: text that may yet become markup is held back, so
+        that each field only ever grows.
+        """
+        # Some tokenizers drop a space that starts a text.
+        text = self._decode([*self._context, *reply_tokens]).removeprefix(self._decode(self._context))
+        if partial:
+            text = text.rstrip("\ufffd")  # a character whose bytes are not all there
+        return self._reader.read(self._prefill(tuple(prompt_tokens)) + text, tools, partial=partial)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode(list(tokens), skip_special_tokens=False)
+
+
+def response_template(tokenizer: Any) -> dict[str, Any] | None:
+    """What `tokenizer.parse_response` needs for this chat template, or None if that writes no replies."""
+    layout = _layout(tokenizer)
+    return _choose(layout, tokenizer).response_template if layout.writes_replies else None
+
+
+def _layout(tokenizer: Any) -> Layout:
+    found = template.find(None, tokenizer)
+    try:
+        return Layout(template.settle(found))
+    except (BadRow, UserError):  # Text can be continued without a template that works.
+        return Layout(found)
+
+
+def _choose(layout: Layout, tokenizer: Any) -> Reader:
+    """The tokenizer's own response template, unless the derived one reads more of the probes rightly."""
+    derived = Reader(derive(layout))
+    if not (own := getattr(tokenizer, "response_template", None)):
+        return derived
+    cases = list(_cases(layout))
+    try:
+        return max(Reader(own), derived, key=lambda reader: _score(reader, cases))
+    except (ValueError, AttributeError):  # It is for another version of transformers, or its calls have no opening.
+        return derived
+
+
+def _score(reader: Reader, cases: list[tuple[str, str, Reply]]) -> int:
+    return sum(reader.read(reader.prefill(prompt) + text, probes.TOOLS) == reply for prompt, text, reply in cases)
+
+
+def _cases(layout: Layout) -> Iterator[tuple[str, str, Reply]]:
+    """Prompts, what follows them, and the replies that those are."""
+    for message in probes.REPLIES:
+        calls = [{"type": "function", "function": call["function"]} for call in message.get("tool_calls", ())]
+        reply = Reply(message["content"], message.get("reasoning_content", ""), calls)
+        yield from _rendered(layout, message, reply)
+
+    block = f"<think>\n{REASONING}\n</think>\n\n{CONTENT}"
+    if not layout.thought:
+        yield from _rendered(layout, {"role": "assistant", "content": block}, Reply(CONTENT, REASONING, []))
+    mention = f"{CONTENT} <think> {CONTENT}"
+    yield from _rendered(layout, {"role": "assistant", "content": mention}, Reply(mention, "", []))
+
+
+def _rendered(layout: Layout, message: DataRow, reply: Reply) -> Iterator[tuple[str, str, Reply]]:
+    """With its last control token, as other programs may pass it, and without."""
+    text = probes.render(layout.template, message)
+    if header := re.match(rf"\s*{markup.pattern(layout.header)}\s*", text):
+        prompt = QUESTION + header[0]
+        written = text[header.end() :].rstrip()
+        yield prompt, written, reply
+        yield prompt, re.sub(rf"(?:{layout.template.vocabulary.control.pattern})\Z", "", written), reply
