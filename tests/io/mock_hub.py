@@ -16,18 +16,21 @@ class Hub(http.server.ThreadingHTTPServer):
         self.branches = {}  # the commit of each
         self.is_mirror = False  # which sends no error codes
         self.refusals = {}  # the status and the error code for a file's name, or under "*" for all
+        self.repo = REPO
+        self.asked = []  # the names of files, whether for their content or not
         self.downloads = []
 
     def answer(self, path):
         """A status and an error code, or else the commit and the file."""
         repo, resolves, rest = path.lstrip("/").partition("/resolve/")
         revision, _, name = rest.partition("/")
+        self.asked.append(name)
         commit = self.branches.get(revision, revision)
         if refusal := self.refusals.get(name) or self.refusals.get("*"):
             return refusal
         if not resolves:
             return 404, None
-        if repo != REPO:
+        if repo != self.repo:
             return (404, None) if self.is_mirror else (401, "RepoNotFound")
         if commit not in self.commits:
             return 404, "RevisionNotFound"

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 import time
 import warnings
@@ -220,3 +221,49 @@ def test_no_network_and_a_full_disk_have_their_own_cures(server, monkeypatch):
     server.server_close()
     with pytest.raises(fq.UserError, match="Check the network and any proxy"):
         fq.load(REPO)
+
+
+MLX = {"group_size": 64, "bits": 4}
+NVFP4 = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+UNSLOTHS = "Unsloth's 4-bit gpt-oss.*openai/gpt-oss-20b"
+PER_EXPERT = {"weight_map": {"model.layers.0.mlp.experts.gate_up_projs.0.weight": "model-00001-of-00004.safetensors"}}
+REFUSED = {  # what config.json gains, other files, and the message
+    "mlx": ({"quantization": MLX, "quantization_config": MLX}, {}, "MLX's 4-bit type"),
+    "older mlx": ({"quantization": MLX}, {}, "MLX's 4-bit type"),
+    "mlx of fp8": ({"quantization": MLX, "quantization_config": {"quant_method": "fp8"}}, {}, "MLX's 4-bit type"),
+    "modelopt": ({"quantization_config": NVFP4 | {"quant_method": "modelopt"}}, {}, "ModelOpt's NVFP4"),
+    "modelopt's file": ({}, {hub.MODELOPT_CONFIG: {"quantization": NVFP4}}, "ModelOpt's NVFP4"),
+    "compressed-tensors": (
+        {"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}},
+        {},
+        "compressed-tensors' NVFP4",
+    ),
+    "unsloth": ({"model_type": "gpt_oss", "quantization_config": NF4}, {hub.INDEX: PER_EXPERT}, UNSLOTHS),
+    "unsloth in one file": ({"model_type": "gpt_oss", "quantization_config": NF4, "unsloth_fixed": True}, {}, UNSLOTHS),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_kind_that_cannot_be_read_is_named_before_any_weight_is_asked_for(kind, server, tiny, sums, tmp_path, cli):
+    changes, others, message = REFUSED[kind]
+    folder = server.commits[OLD] = shutil.copytree(tiny, tmp_path / "quantised")
+    config = {"model_type": "llama"} | changes
+    for name, content in {"config.json": config, **others}.items():
+        (folder / name).write_text(json.dumps(content))
+    with pytest.raises(fq.UserError, match=message):
+        fq.load(REPO)
+    train = "train", "--data.path", sums, "--out", tmp_path / "run"
+    for command in train, ("plan",), ("quantize", "--to", tmp_path / "nf4"):
+        printed = " ".join(cli(*command, "--model", REPO, fails=True).split())
+        assert re.search(message, printed) and "Pass the original model" in printed
+    assert "config.json" in server.asked and not [name for name in server.asked if name.endswith(".safetensors")]
+
+
+def test_a_gguf_repository_is_named_though_it_has_a_config(server, tiny, tmp_path):
+    server.repo = "owner/model-GGUF"
+    server.commits[OLD] = shutil.copytree(tiny, tmp_path / "gguf", ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(fq.UserError, match="holds GGUF files"):
+        fq.load(server.repo)
+    server.commits[NEW], server.branches["main"] = tiny, NEW
+    assert loaded(server.repo) == loaded(tiny)

@@ -179,11 +179,28 @@ def test_a_run_is_planned_resumed_and_merged(kind, saved, flags, tmp_path, cli):
         assert_close(helpers.stock_logits(adapted, SEQUENCES), expected)
 
 
+def compressed(*schemes):
+    weights = [dict(zip(("type", "num_bits", "group_size"), scheme, strict=True)) for scheme in schemes]
+    groups = {f"group_{number}": {"weights": each} for number, each in enumerate(weights)}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "awq"}, "AWQ"),
         ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "GPTQ"),
+        ({"bits": 4, "group_size": 128, "desc_act": False}, "GPTQ"),
+        ({"quant_method": "exl2", "bits": 4.25}, "EXL2"),
+        ({"quant_method": "hqq"}, "HQQ"),
+        ({"quant_method": "torchao"}, "torchao"),
+        ({"quant_algo": "FP8", "producer": {"name": "modelopt"}}, "ModelOpt's FP8"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"mlp": {"quant_algo": "NVFP4"}}}, "NVFP4 in mixed"),
+        (compressed(("int", 4, 128)), "compressed-tensors' INT4"),
+        (compressed(("float", 8, None), ("float", 4, 16)), "compressed-tensors' FP8 and NVFP4"),
+        ({"bits": 4, "group_size": 16, "mode": "nvfp4"}, "MLX's NVFP4"),
+        ({"weights": "int4"}, "does not name"),
         ({"load_in_8bit": True}, "bitsandbytes' 8-bit"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes' FP4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 of the type E5M2"),

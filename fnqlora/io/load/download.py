@@ -100,6 +100,13 @@ def snapshot(repo: str, revision: str | None, names: Sequence[str]) -> Snapshot:
     return found
 
 
+def is_known_to_lack(repo: str, commit: str, name: str) -> bool:
+    try:
+        return not _exists(repo, commit, name, retry=False)
+    except Exception:  # The download will say why the hub cannot be asked.
+        return False
+
+
 def _resolve(repo: str, revision: str | None) -> Snapshot:
     """The commit that the hub gives for a revision. If it cannot be asked, the one that it gave last."""
     path = cached(repo, revision)

@@ -17,6 +17,7 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 BESIDE = "fnqlora"  # the subfolder for quantised weights that transformers cannot read
 GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
+MODELOPT_CONFIG = "hf_quant_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"  # which transformers reads only for a processor
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")  # A tokenizer has one at least.
 TOKENIZER_SOURCES = (  # what tokenizer.json is made from
@@ -24,7 +25,7 @@ TOKENIZER_SOURCES = (  # what tokenizer.json is made from
     *("merges.txt", "vocab.json", "vocab.txt"),
 )
 _SMALL_FILES = (
-    *("config.json", GENERATION_CONFIG, "adapter_config.json", INDEX, NOTES, f"{BESIDE}/{INDEX}"),
+    *("config.json", GENERATION_CONFIG, "adapter_config.json", INDEX, NOTES, f"{BESIDE}/{INDEX}", MODELOPT_CONFIG),
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", *TOKENIZER_SOURCES),
     *(TEMPLATE, PROCESSOR_TEMPLATE),
@@ -129,11 +130,11 @@ def load_config(name: str, revision: str | None = None, *, shapes_suffice: bool 
     if shapes_suffice and name in built_in and path is None:
         return transformers.AutoConfig.for_model(**copy.deepcopy(built_in[name]))
     path = path or folder(name, revision)
+    if _holds_only_gguf(name, path):
+        raise UserError(f"{name} holds GGUF files, which are made for llama.cpp. {_PASS_INSTEAD}")
     if not (path / "config.json").exists():
         if (path / "adapter_config.json").exists() or (path / "adapter" / "adapter_config.json").exists():
             raise _adapter_error(name, path)
-        if "gguf" in name.lower() or any(path.glob("*.gguf")):
-            raise UserError(f"{name} holds GGUF files, which are made for llama.cpp. {_PASS_INSTEAD}")
         raise UserError(f"{name} has no config.json. Pass a model in Hugging Face's format.")
     raw = read_json(path / "config.json")
     if "model_type" not in raw and (path / "adapter").is_dir():
@@ -147,6 +148,15 @@ def load_config(name: str, revision: str | None = None, *, shapes_suffice: bool 
         return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # each config class validates in its own way
         raise UserError(f"{path / 'config.json'} is not a valid config: {error}") from error
+
+
+def _holds_only_gguf(name: str, path: Path) -> bool:
+    """Many such repositories have a config.json too. The hub need not list files, so there it goes by the name."""
+    if any((path / file).exists() for file in (INDEX, SINGLE, "adapter_config.json", "adapter")):
+        return False
+    if os.path.isabs(name):
+        return any(path.glob("*.gguf"))
+    return "gguf" in name.lower() and download.is_known_to_lack(name, path.name, SINGLE)
 
 
 def weight_map(path: Path) -> dict[str, str]:

@@ -15,6 +15,7 @@ from fnqlora import devices
 from fnqlora.console import Console
 from fnqlora.errors import UserError
 from fnqlora.io.load import caveats, hub, quantized
+from fnqlora.io.load.quantized import kinds
 from fnqlora.io.load.weights import Weights, random_leaf
 from fnqlora.models import families, kernels, probe, stock
 from fnqlora.models.lora_config import LoraConfig
@@ -160,8 +161,7 @@ def describe(
     if kind := families.unknown_rope(config):
         version = transformers.__version__
         raise UserError(f"{name} has the RoPE type {kind!r}, which transformers {version} does not know. Upgrade that.")
-    if settings := quantized.settings_of(config):
-        quantized.method(name, settings)  # before the probe takes its time
+    kinds.require_readable(name, config)  # before the probe takes its time
     skeleton = build(config, probe.choose_attention(config), dtype, device)
     if shared := [name for name in skeleton.block_linears if f"{name}.weight" not in skeleton.shapes]:
         raise stock.refusal(config, f"its blocks share weights, such as {shared[0]}")
@@ -197,6 +197,7 @@ def open_instead(model: Model, name: str, revision: str | None) -> tuple[Model, 
     """The same model and adapter settings over another checkpoint, which must have its shapes."""
     other = dataclasses.replace(model, name=name, revision=hub.commit(name, revision))
     config = hub.load_config(name, other.revision)
+    kinds.require_readable(name, config)
     return open_weights(dataclasses.replace(other, skeleton=_same_skeleton(model, config, name)))
 
 

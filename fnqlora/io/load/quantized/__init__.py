@@ -1,4 +1,4 @@
-"""Checkpoints that are quantised already: which kinds are read, and how their tensors become leaves unchanged."""
+"""Checkpoints that are quantised already: how their tensors become leaves unchanged."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,41 +7,20 @@ import torch
 from torch import Tensor
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from fnqlora.errors import UserError
 from fnqlora.io.load.conversions import TensorGroup
-from fnqlora.io.load.quantized import bitsandbytes, floats
-from fnqlora.io.load.quantized.stored import PASS_INSTEAD, MakeLeaf, Quantized, ReadStored
+from fnqlora.io.load.quantized import bitsandbytes, floats, kinds
+from fnqlora.io.load.quantized.stored import MakeLeaf, Quantized, ReadStored
 from fnqlora.io.load.tensor_files import Stored
 from fnqlora.models import families, stock
 from fnqlora.models.skeleton import Skeleton
 from fnqlora.ops import formats
 
 
-def settings_of(config: Any) -> dict[str, Any]:
-    """Its `quantization_config`, which is empty for an ordinary checkpoint."""
-    found = (getattr(section, "quantization_config", None) for section in (config, config.get_text_config()))
-    return next(filter(None, found), {})
-
-
-def method(name: str, settings: Mapping[str, Any]) -> str:
-    """The format that a `quantization_config` stands for. Any other is refused."""
-    kind = settings.get("quant_method", "bitsandbytes")
-    if kind == "bitsandbytes" and (settings.get("load_in_8bit") or settings.get("_load_in_8bit")):
-        kind = "bitsandbytes' 8-bit type"
-    elif kind == "bitsandbytes" and (variant := settings.get("bnb_4bit_quant_type", "fp4")) != "nf4":
-        kind = f"bitsandbytes' {str(variant).upper()}"
-    elif kind == "fp8" and (variant := settings.get("fmt") or "e4m3") != "e4m3":
-        kind = f"FP8 of the type {str(variant).upper()}"
-    if kind not in ("bitsandbytes", "fp8", "mxfp4"):
-        raise UserError(f"{name} is already quantised, with {kind}, which cannot be trained on. {PASS_INSTEAD}")
-    return kind
-
-
 def expected(name: str, skeleton: Skeleton) -> dict[str, Tensor] | None:
     """The quantised leaves as the config describes them, for plans that are made before the weights are fetched."""
-    if not (settings := settings_of(skeleton.config)):
+    if (kind := kinds.require_readable(name, skeleton.config)) is None:
         return None
-    kind = method(name, settings)
+    settings = kinds.settings_of(skeleton.config)
     skipped = settings.get("llm_int8_skip_modules") or settings.get("modules_to_not_convert")
 
     def abstract(module: str) -> Tensor | None:
@@ -60,10 +39,10 @@ def expected(name: str, skeleton: Skeleton) -> dict[str, Tensor] | None:
 
 def find(name: str, stored: Mapping[str, Stored], config: Any) -> dict[str, Quantized]:
     """By the key that an ordinary checkpoint has for each."""
-    if not (settings := settings_of(config)):
+    if (kind := kinds.require_readable(name, config)) is None:
         return {}
-    if (kind := method(name, settings)) == "fp8":
-        return dict(floats.find_fp8(stored, settings.get("weight_block_size")))
+    if kind == "fp8":
+        return dict(floats.find_fp8(stored, kinds.settings_of(config).get("weight_block_size")))
     if kind == "mxfp4":
         return dict(floats.find_mxfp4(stored))
     modules = stock.outline(config).named_modules()

@@ -12,7 +12,8 @@ from fnqlora.ops import decoding, formats
 ReadStored = Callable[[Stored], Tensor]  # `Stored.read`, or `Stored.abstract`
 MakeLeaf = Callable[[ReadStored], Tensor | None]
 PASS_INSTEAD = (
-    "Pass the original model, which fnqlora quantises itself, or a copy in bitsandbytes' NF4, in FP8 or in MXFP4."
+    "Pass the original model, which fnqlora quantises itself, "
+    "or a copy whose quant_method is bitsandbytes (in NF4), fp8 or mxfp4."
 )
 
 
