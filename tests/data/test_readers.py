@@ -11,7 +11,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fnqlora.data import DataConfig, load, questions, readers
@@ -51,7 +51,6 @@ SAVED = {
     "zipped.JSONL.gz": gzip.compress(jsonl(ROWS).encode()),
     "clean.csv": table(),
     "crlf.csv": table().replace("\n", "\r\n"),
-    "windows.csv": table().encode("cp1252"),
     "semicolons.csv": table(delimiter=";") + ";\n\n",
     "title.csv": "Export, March\n\n" + table(),
     "names.csv": table(header=(" Question ", "ANSWER")),
@@ -67,7 +66,6 @@ SAVED = {
 def test_files_as_people_save_them_give_the_same_tokens(tokenizer, write, name):
     data = load(write(name, SAVED[name]), tokenizer)
     assert data.fingerprint == load(ROWS, tokenizer).fingerprint
-    assert ("Windows-1252" in "".join(summary(data))) == (name == "windows.csv")
 
 
 LARGE = {
@@ -120,7 +118,7 @@ def test_a_hub_dataset_without_the_extra(tokenizer, monkeypatch):
 BAD = {
     "broken.jsonl": (GOOD + '\n{"question": "A",\n' + GOOD, "line 3: broken JSON"),
     "missing.jsonl": (GOOD + '{"question": "A"}', "line 2: field 'answer' is missing"),
-    "byte.jsonl": (GOOD.encode() + b'{"question": "\xff", "answer": "B"}', "`encoding='utf-8'`"),
+    "byte.jsonl": (GOOD.encode() + b'{"question": "\xff", "answer": "B"}', "line 2: this is not UTF-8"),
     "deep.jsonl": (GOOD + '{"question": ' + "[" * 100_000, "line 2: the row is nested over"),
     "large.jsonl": (GOOD + jsonl([{"question": "a" * MAX_SIZE}]), "line 2: the row is over the limit"),
     "large.json": ('[\n{"question": "' + "a" * 3 * MAX_SIZE + '"}]', "line 2: the row is over the limit"),
@@ -161,6 +159,58 @@ def test_bad_rows_are_skipped_and_counted_on_request(tokenizer, write):
     assert re.fullmatch(r"Dropped 2 rows: bad input.*broken JSON.*\(first at line 1\)", summary(data)[-1])
 
 
+CHATS = [
+    [{"role": "user", "content": "Name a river."}, {"role": "assistant", "content": "The Tay."}],
+    [{"from": "human", "value": "Name a fruit."}, {"from": "gpt", "value": "A plum."}],
+]
+LISTS = {
+    "lines": (jsonl(CHATS), CHATS),
+    "lines and objects": (jsonl([CHATS[0], {"messages": CHATS[1]}]), CHATS),
+    "objects and lines": (jsonl([{"messages": CHATS[0]}, CHATS[1]]), CHATS),
+    "array": (json.dumps(CHATS), CHATS),
+    "indented array": (json.dumps(CHATS, indent=2), CHATS),
+    "array by lines": ("[\n" + ",\n".join(map(json.dumps, CHATS)) + "\n]", CHATS),
+    "indented lists": ("\n".join(json.dumps(chat, indent=2) for chat in CHATS), CHATS),
+    "one": (json.dumps(CHATS[0]), CHATS[:1]),
+    "one indented": (json.dumps(CHATS[1], indent=2), CHATS[1:]),
+    "one by lines": ("[" + ",\n".join(map(json.dumps, CHATS[0])) + "]", CHATS[:1]),
+}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+@pytest.mark.parametrize("layout", LISTS)
+def test_a_list_of_messages_is_a_conversation(layout, name, tokenizer, write):
+    text, chats = LISTS[layout]
+    expected = load([{"messages": chat} for chat in chats], tokenizer)
+    assert load(write(name, text), tokenizer).fingerprint == expected.fingerprint
+
+
+def test_a_broken_list_of_messages_is_one_bad_row(tokenizer, write):
+    path = write("a.jsonl", '[{"role": "user", "content\n' + jsonl(CHATS))
+    with pytest.raises(UserError, match="line 1: broken JSON"):
+        load(path, tokenizer)
+    assert len(load(path, tokenizer, DataConfig(skip_bad_rows=True))) == 2
+
+
+def test_objects_like_messages_are_rows_where_their_columns_are_named(tokenizer, write):
+    data = load(write("a.json", json.dumps(CHATS[0])), tokenizer, DataConfig(prompt="{content}", completion="{role}"))
+    expected = [{"question": turn["content"], "answer": turn["role"]} for turn in CHATS[0]]
+    assert data.fingerprint == load(expected, tokenizer).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("whole", "rows"),
+    [
+        ({"version": 2, "system": "Be brief.", "data": ROWS}, [row | {"system": "Be brief."} for row in ROWS]),
+        ({"data": CHATS}, [{"messages": chat} for chat in CHATS]),
+        ({"conversations": CHATS}, [{"messages": chat} for chat in CHATS]),
+        ({"turns": CHATS[0]}, [{"messages": CHATS[0]}]),
+    ],
+)
+def test_an_object_around_the_rows_loses_nothing(whole, rows, tokenizer, write):
+    assert load(write("a.json", json.dumps(whole)), tokenizer).fingerprint == load(rows, tokenizer).fingerprint
+
+
 def read(folder, name, content):
     (folder / name).write_bytes(content)
     return [
@@ -173,8 +223,9 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("files")
 
 
-texts = st.text(st.characters(codec="utf-8", exclude_characters="\0\r") | st.sampled_from(',;\t"\n[]{} '))
-cells = st.lists(st.tuples(texts.filter(str.strip), texts), min_size=1, max_size=4)
+texts = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff") | st.sampled_from(',;\t"\n[]{} '))
+like_tables = st.lists(st.sampled_from(["a", "a,b", "a;b", "a\tb", "a|b", '"a"\tb', ""])).map("\n".join)
+cells = st.lists(st.tuples((texts | like_tables).filter(str.strip), texts | like_tables), min_size=1, max_size=4)
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 newlines = st.sampled_from(["\n", "\r\n"])
 
@@ -184,7 +235,6 @@ newlines = st.sampled_from(["\n", "\r\n"])
 def test_any_table_reads_back(folder, cells, delimiter, encoding, newline, title):
     content = (title + table(cells, delimiter=delimiter)).replace("\n", newline).encode(encoding)
     rows = read(folder, "a.csv", content)
-    assume(not any("each look like a row" in str(row) for row in rows))  # as a stray quote would make them
     assert rows == [{"question": q, "answer": a} for q, a in cells]
 
 

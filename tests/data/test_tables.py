@@ -1,8 +1,5 @@
-"""Headers, encodings and workbooks."""
+"""Headers, quotes and encodings."""
 
-import datetime
-
-import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,8 +47,9 @@ def test_the_header_is_told_from_the_data(name, text, second, write):
     [
         ("a.csv", "en,de\nyes,ja\nquestion,answer\nno,nein\n", "'en', 'de', which fit no known shape"),
         ("a.csv", QA + "a,b\nanswer,question\nd,c\n", "line 3: this is a second header"),
-        ("a.tsv", 'question\tanswer\n"a\tb\nc 5"\td\n', "lines 2 to 3: a quote"),
-        ("a.csv", QA + '"a,b\nc,d\ne 5",f\n', "lines 2 to 4: a quote"),
+        ("a.csv", QA + '"Hi" he said,b\n', "line 2: a quote is not closed"),
+        ("a.tsv", 'question\tanswer\n"say ""a"""\tb\n"Hi" he said\td\n', "line 3: a quote is not closed"),
+        ("a.tsv", '"question"\t"answer"\n"Hi" he said\t"d"\n', "line 2: a quote is not closed"),
         ("a.txt", "en\tde\nyes\tja\n", "looks like a table"),
         ("a.txt", "x" * 3 * MAX_SIZE, "no word break"),
         ("a.txt", "x" + " " * 3 * MAX_SIZE, "no word break"),
@@ -64,9 +62,38 @@ def test_what_cannot_be_told_is_refused(name, text, message, tokenizer, write):
 
 
 def test_columns_that_templates_name_are_found_under_any_preamble(tokenizer, write):
-    path = write("a.csv", 'Report,Q3\nRows,4\nx,y\n"27 inch,b\nHi, there,d\ne,f\ng 27",h\n')
-    notes = "".join(tallies(load(path, tokenizer, DataConfig(prompt="{x}", completion="{y}")).stats))
-    assert "'Report Q3 / Rows 4'" in notes and "a quote makes one row of lines 4 to 7" in notes
+    data = load(write("a.csv", "Report,Q3\nRows,4\nx,y\na,b\n"), tokenizer, DataConfig(prompt="{x}", completion="{y}"))
+    assert len(data) == 1 and "'Report Q3 / Rows 4'" in "".join(tallies(data.stats))
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("cell", ["Hello,\n\nThanks,\nA customer", "a,b\nc,d\ne", "a\tb\nc", 'a\tb\nc "d" e'])
+def test_a_cell_of_lines_that_look_like_rows_is_one_cell(cell, delimiter, write):
+    quoted = '"' + cell.replace('"', '""') + '"'
+    text = f"question{delimiter}answer\n{quoted}{delimiter}b\n---{delimiter}---\n"
+    assert cells(write("a.csv", text)) == [[cell, "b"], ["---", "---"]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [['"Hi" he said', "b"], ["c", '"Yes"']],
+        [['"Never closed', "b"], ["c", "d"]],
+        [['"Yes"', 'a 5" nail']],
+        [['"a', "b"], ["c", 'd"']],
+    ],
+)
+def test_tabs_written_without_quoting_keep_their_quotes(rows, write):
+    text = "".join("\t".join(row) + "\n" for row in [["question", "answer"], *rows])
+    assert cells(write("a.tsv", text)) == rows
+
+
+def test_a_broken_quote_is_skipped_only_where_its_row_s_end_is_known(tokenizer, write):
+    skipping = DataConfig(skip_bad_rows=True)
+    assert len(load(write("a.csv", QA + '"Hi" he said,b\nc,d\ne,"cut sh'), tokenizer, skipping)) == 1
+    for text, place in ('"a,b\nc,d\ne,f\n', "lines 3 to 5"), ('a,"He said "hi" and\nleft, sadly"\n', "line 3"):
+        with pytest.raises(UserError, match=f"{place}: a quote is not closed"):
+            load(write("a.csv", QA + "a,b\n" + text), tokenizer, skipping)
 
 
 def test_prose_stays_prose(tokenizer, write):
@@ -75,31 +102,63 @@ def test_prose_stays_prose(tokenizer, write):
         assert tokenizer.decode(example.input_ids) == f"{text}</s>"
 
 
-def test_a_column_with_no_name_is_counted(tokenizer, write):
-    assert "'column 3'" in tallies(load(write("a.csv", "question,answer,\na,b,c\n"), tokenizer).stats)[0]
+def test_a_column_with_no_name_has_its_number(tokenizer, write):
+    data = load(write("a.csv", "question,\na,b\n"), tokenizer, DataConfig(prompt="{question}", completion="{column 2}"))
+    assert data.fingerprint == load([{"question": "a", "answer": "b"}], tokenizer).fingerprint
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
+        ("Děkuji předem", "cp1250"),
         ("Сколько стоит билет до Москвы?", "cp1251"),
-        ("切符はいくらですか", "shift_jis"),
+        ("Die Gebühr beträgt 5 €", "cp1252"),
         ("Πόσο κοστίζει το εισιτήριο", "cp1253"),
-        ("How much", "utf-16-le"),
+        ("Teşekkür ederim", "cp1254"),
+        ("Ačiū už pagalbą", "cp1257"),
+        ("切符はいくらですか", "shift_jis"),
     ],
 )
-def test_another_encoding_is_refused_wherever_it_shows_and_is_read_when_named(text, encoding, tokenizer, write):
-    path = write("a.csv", (QA + "a plain row,b\n" * 30_000 + f"{text},b\n").encode(encoding))
-    with pytest.raises(UserError, match="`encoding="):
-        load(path, tokenizer)
+def test_another_encoding_is_refused_however_late_it_shows_and_is_read_when_named(text, encoding, write):
+    path = write("a.csv", (QA + f"{'a plain row ' * 100},b\n" * 300 + f"{text},b\n").encode(encoding))
+    with pytest.raises(UserError, match=r"a\.csv, line 302: this is not UTF-8.*`encoding='cp1252'`.*cp1250"):
+        cells(path)
     assert cells(path, encoding)[-1] == [text, "b"]
 
 
 @pytest.mark.parametrize(
-    "text", ["Où est le café près de l\u2019hôtel ?", "Die Gebühr beträgt 5 €", "¿Cuánto cuesta, señor?"]
+    ("name", "text", "line"),
+    [
+        ("a.csv", f"Přehled\n{QA}a,b\n", 1),
+        ("a.csv", "question,answer,č\na,b,1\n", 1),
+        ("a.csv", "question,answer,id\na,b,1\nc,d,ř2\n", 3),
+        ("a.jsonl", '{"question": "a", "answer": "b"}\n{"question": "ř", "answer": "b"}', 2),
+        ("a.json", '{"data": [\n{"question": "a", "answer": "b"},\n{"question": "ř", "answer": "b"}]}', 3),
+        ("a.txt", "Dear all,\r\nděkuji", 2),
+    ],
 )
-def test_windows_1252_is_recognised_late_in_a_file(text, write):
-    assert cells(write("a.csv", (QA + "a,b\n" * 100_000 + f'"{text}",b\n').encode("cp1252")))[-1] == [text, "b"]
+def test_skipping_bad_rows_does_not_skip_an_encoding(name, text, line, tokenizer, write):
+    with pytest.raises(UserError, match=f"line {line}: this is not UTF-8"):
+        load(write(name, text.encode("cp1250")), tokenizer, DataConfig(skip_bad_rows=True))
+
+
+def test_a_named_encoding_that_does_not_fit_is_refused(tokenizer, write):
+    path = write("a.csv", (QA + "a,b\nchuť,b\n").encode("cp1250"))
+    with pytest.raises(UserError, match="line 3: this is not cp1252"):
+        load(path, tokenizer, DataConfig(encoding="cp1252", skip_bad_rows=True))
+
+
+@pytest.mark.parametrize("named", ["cp1250", "utf-8", "utf-16-be"])
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_wins(marked, named, write):
+    assert cells(write("a.csv", (QA + "Děkuji,b\n").encode(marked)), named) == [["Děkuji", "b"]]
+
+
+def test_utf16_without_a_mark_is_refused_and_is_read_when_named(write):
+    path = write("a.csv", (QA + "a,b\n").encode("utf-16-le"))
+    with pytest.raises(UserError, match="`encoding='utf-16-le'`"):
+        cells(path)
+    assert cells(path, "utf-16-le") == [["a", "b"]]
 
 
 def test_utf8_with_a_broken_byte_is_not_garbled(tokenizer, write):
@@ -118,30 +177,3 @@ def test_utf8_with_a_broken_byte_is_not_garbled(tokenizer, write):
 def test_unicode_is_unicode_however_odd(tmp_path_factory, text, encoding, times):
     (path := tmp_path_factory.mktemp("odd") / "a.csv").write_bytes((QA + f"a{text},b\n" * times).encode(encoding))
     assert cells(path)[-1] == [f"a{text}", "b"]
-
-
-def test_a_workbook_reads_as_it_looks(tokenizer, tmp_path):
-    looks = [(7, "000", "007"), (1.5, "0.00", "1.50"), (0.125, "0%", "13%"), (1234.5, "#,##0.0", "1,234.5")]
-    looks += [
-        (1e-5, "General", "0.00001"),
-        (0.1 + 0.2, "General", "0.3"),
-        (3.0, "General", "3"),
-        (True, "General", "true"),
-    ]
-    looks += [(datetime.datetime(2024, 3, 1), "d/m/yy", "2024-03-01"), ("two\nlines", "@", "two\nlines")]
-    book = openpyxl.Workbook()
-    book.active.append(["Read me", "first"])
-    sheet = book.create_sheet("Rows")
-    for row in ["A title"], [], ["question", "answer", "check"], *(["q", value, "=1+1"] for value, _, _ in looks):
-        sheet.append(row)
-    for number, (_, number_format, _) in enumerate(looks, 4):
-        sheet.cell(number, 2).number_format = number_format
-    book.save(path := tmp_path / "a.xlsx")
-    assert cells(path) == [["q", text] for _, _, text in looks]
-    assert "only the sheet 'Rows' is read, and not 'Sheet'" in "".join(tallies(load(path, tokenizer).stats))
-
-    for value, message in ("#N/A", "the error #N/A"), ("=1+1", "a formula with no result"):
-        sheet["B5"] = value
-        book.save(path)
-        with pytest.raises(UserError, match=f"sheet 'Rows', row 5: field 'answer' is {message}"):
-            load(path, tokenizer)

@@ -3,15 +3,24 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from fnqlora.data.readers import tables
-from fnqlora.data.readers.common import CHUNK, PlacedRows, ReadOptions, lines, open_text, suffix
+from fnqlora.data.readers.common import CHUNK, PlacedRows, ReadOptions, suffix
+from fnqlora.data.readers.text import lines, open_text
 from fnqlora.data.rows import MAX_SIZE, TOO_LARGE, BadRow
+from fnqlora.errors import UserError
 
-_QUOTING = 'Put the whole cell in double quotes, and write a quote inside it as "".'
+_BROKEN_QUOTE = (
+    "a quote is not closed properly. A cell that starts with a quote must end with one: "
+    'put the whole cell in double quotes, and write a quote inside it as "".'
+)
+_QUOTED = r'"[^"]*(?:""[^"]*)*"'
+_QUOTED_CELL = re.compile(_QUOTED)
+_WELL_QUOTED_TABS = re.compile(rf'(?:{_QUOTED}|[^"\t]*)(?:\t(?:{_QUOTED}|[^"\t]*))*')  # a record, by RFC 4180
 
 
 class Dialect(NamedTuple):
@@ -19,6 +28,11 @@ class Dialect(NamedTuple):
     delimiter: str
     records: list[list[str]]  # the first few
     skipped: int  # lines above the header
+
+
+class _Record(NamedTuple):
+    cells: list[str] | BadRow
+    lines: list[str]  # as the file has them
 
 
 def read(path: Path, options: ReadOptions) -> PlacedRows:
@@ -32,7 +46,9 @@ def read(path: Path, options: ReadOptions) -> PlacedRows:
 def dialect_of(head: str, delimiter: str, options: ReadOptions) -> Dialect:
     """How a file that starts with `head` would be read with this delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_SIZE))
-    reader, records, starts = csv.reader(io.StringIO(head), delimiter=delimiter), [], [0]
+    reader = csv.reader(io.StringIO(head), delimiter=delimiter)
+    records = []
+    starts = [0]
     for cells in itertools.islice(reader, tables.HEADER_WITHIN):
         records.append(cells)
         starts.append(reader.line_num)
@@ -43,21 +59,26 @@ def dialect_of(head: str, delimiter: str, options: ReadOptions) -> Dialect:
 def rows(file: IO[str], path: Path, options: ReadOptions, dialect: Dialect) -> PlacedRows:
     if not dialect.records:
         return
-    position, delimiter = dialect.header.position, dialect.delimiter
+    delimiter = dialect.delimiter
+    position = dialect.header.position
     tables.note_title(dialect.records[:position], f"line {dialect.skipped + 1}", options)
     first, *others = dialect.records[position] or [""]
     if spaced := bool(others) and first == first.strip() and all(cell[:1] == " " for cell in others):
         options.note(f"the header has a space after each {delimiter!r}, so spaces that start a cell are left out")
+    if unquoted := delimiter == "\t" and _is_written_without_quoting(file, dialect):
+        options.note("it is written without quoting, so its quotes are text")
+    records = _records(_from_header(file, dialect), delimiter, spaced, unquoted)
+    placed = _placed(records, path, dialect.skipped + 1)
+    yield from tables.rows(placed, path, options, f"Put double quotes around a cell that holds {delimiter!r}.")
+
+
+def _from_header(file: IO[str], dialect: Dialect) -> Iterator[str]:
     file.seek(0)
-    records = _records(itertools.islice(lines(file), dialect.skipped, None), dialect, spaced, options)
-    yield from tables.rows(records, path, options, f"Put double quotes around a cell that holds {delimiter!r}.")
+    return itertools.islice(lines(file), dialect.skipped, None)
 
 
-def _records(source: Iterator[str], dialect: Dialect, spaced: bool, options: ReadOptions) -> PlacedRows:
-    """The cells of each record, with the line where it starts."""
-    delimiter, end, width = dialect.delimiter, dialect.skipped, len(dialect.records[dialect.header.position])
-    taken: list[str] = []  # the lines of the record in hand
-    quotes_on_purpose = False
+def _records(source: Iterator[str], delimiter: str, spaced: bool = False, unquoted: bool = False) -> Iterator[_Record]:
+    taken: list[str] = []
 
     def take(line: str) -> str:
         taken.append(line)
@@ -65,32 +86,53 @@ def _records(source: Iterator[str], dialect: Dialect, spaced: bool, options: Rea
             raise csv.Error("over the limit")
         return line
 
-    reader = csv.reader(map(take, source), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    quote = None if unquoted else '"'
+    reader = csv.reader(map(take, source), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True)
     while True:
-        taken.clear()
         try:
             cells: list[str] | BadRow = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            cells = BadRow(TOO_LARGE if "limit" in str(error) else f"a quote is not closed properly. {_QUOTING}")
-        start, end = end + 1, end + len(taken)
-        if isinstance(cells, list) and _quote_spans_rows(taken, delimiter, width):
-            fault = "a quote that opens a cell makes one row of lines that each look like a row"
-            if quotes_on_purpose or (delimiter != "\t" and len(taken) == 2):  # which valid files have too
-                options.note(f"{fault}. Check that it is meant")
-            else:
-                cells = BadRow(f"{fault}. If that is meant, save the table as .xlsx or JSON Lines. If not: {_QUOTING}")
-        elif isinstance(cells, list) and not quotes_on_purpose:
-            like_rows = sum(line.count(delimiter) == width - 1 for line in taken)
-            if width > 1 and len(taken) > 2 and like_rows > len(taken) / 2:
-                options.note(f"a quote makes one row of lines {start} to {end}, which look like rows. Check that")
-            quotes_on_purpose = any(delimiter in cell or "\n" in cell for cell in cells)
-        yield f"lines {start} to {end}" if isinstance(cells, BadRow) and end > start else f"line {start}", cells
+            cells = BadRow(TOO_LARGE if "limit" in str(error) else _BROKEN_QUOTE)
+        yield _Record(cells, taken.copy())
+        taken.clear()
 
 
-def _quote_spans_rows(taken: list[str], delimiter: str, width: int) -> bool:
-    """A comma that a space follows is taken for prose."""
-    rows = [line.split(delimiter) for line in taken if line.strip()]
-    prose = delimiter != "\t" and any(cell[:1] == " " for cells in rows for cell in cells[1:])
-    return len(rows) > 1 and width > 1 and not prose and all(len(cells) == width for cells in rows)
+def _placed(records: Iterator[_Record], path: Path, start: int) -> PlacedRows:
+    """A broken cell that may span lines cannot be skipped, since where the next row starts is unknown."""
+    for cells, written in records:
+        if isinstance(cells, BadRow):
+            if len(written) > 1:
+                raise UserError(f"{path}, lines {start} to {start + len(written) - 1}: {cells}")
+            if str(cells) == _BROKEN_QUOTE and written[0].count('"') % 2 and next(records, None):
+                raise UserError(f"{path}, line {start}: {cells}")
+        yield f"line {start}", cells
+        start += len(written)
+
+
+def _is_written_without_quoting(file: IO[str], dialect: Dialect) -> bool:
+    """Tabs have two standards: CSV's quoting, and none at all. The second holds where only it gives a table."""
+    width = len(dialect.records[dialect.header.position])
+    if width < 2 or not _may_be_unquoted(_from_header(file, dialect), width):
+        return False
+    for cells, written in _records(_from_header(file, dialect), "\t"):
+        if isinstance(cells, BadRow) or not _WELL_QUOTED_TABS.fullmatch("".join(written).removesuffix("\n")):
+            return True
+        if tables.filled(cells) and len(cells) != width:
+            return True
+    return False
+
+
+def _may_be_unquoted(source: Iterator[str], width: int) -> bool:
+    """Whether each line is a row, and cells start with quotes, but none shows a writer that quotes."""
+    found = False
+    for number, line in enumerate(filter(str.strip, source)):
+        cells = line.removesuffix("\n").split("\t")
+        if len(cells) != width:
+            return False
+        for cell in (cell for cell in cells if cell.startswith('"')):
+            if number == 0 or ('""' in cell[1:-1] and _QUOTED_CELL.fullmatch(cell)):
+                return False
+            found = True
+    return found

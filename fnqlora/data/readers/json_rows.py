@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, cast
 
-from fnqlora.data.readers.common import CHUNK, PlacedRows, ReadOptions, lines, open_text
+from fnqlora.data.readers.common import CHUNK, PlacedRows, ReadOptions
+from fnqlora.data.readers.text import lines, open_text
 from fnqlora.data.rows import JSON, MAX_SIZE, TOO_DEEP, TOO_LARGE, BadRow, fold
 from fnqlora.errors import UserError
 
-_LIST_OF_OBJECTS = re.compile(r'"([^"]*)"\s*:\s*\[\s*\{')
+_LIST_OF_ROWS = re.compile(r'"([^"]*)"\s*:\s*\[\s*(\[\s*)?\{')
+_LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
+_ROLES = ("role", "from")
+_CONTENTS = ("content", "value", "tool_calls")
 
 
 def read(path: Path, options: ReadOptions) -> PlacedRows:
@@ -19,15 +23,53 @@ def read(path: Path, options: ReadOptions) -> PlacedRows:
 
 
 def rows(file: IO[str], path: Path, options: ReadOptions) -> PlacedRows:
+    for place, value in _values(file, path, options):
+        yield place, _as_row(value, options)
+
+
+def is_message(value: Any, options: ReadOptions) -> bool:
+    """An object that has a shape's columns is a row, whatever else it has."""
+    if not isinstance(value, Mapping):
+        return False
+    names = set(map(fold, value))
+    return not names.isdisjoint(_ROLES) and not names.isdisjoint(_CONTENTS) and not options.fit(names)
+
+
+def _is_conversation(value: Any, options: ReadOptions) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0], options)
+
+
+def _opens_a_conversation(text: str, start: int, options: ReadOptions) -> bool:
+    if not (opening := _LIST_OF_OBJECTS.match(text, start)):
+        return False
+    try:
+        first, _ = JSON.raw_decode(text, opening.end())
+    except (ValueError, RecursionError):
+        return False
+    return is_message(first, options)
+
+
+def _as_row(value: Any, options: ReadOptions) -> Any:
+    if not _is_conversation(value, options):
+        return value
+    only_sharegpt = options.fit(["conversations"]) and not options.fit(["messages"])
+    return {"conversations" if only_sharegpt else "messages": value}
+
+
+def _values(file: IO[str], path: Path, options: ReadOptions) -> PlacedRows:
     filled = filter(None, map(str.strip, lines(file)))
-    first, second = next(filled, ""), next(filled, "")
-    document = first.startswith("[") or first.endswith(("{", "[", ","))
+    first = next(filled, "")
+    second = next(filled, "")
+    document = first.endswith(("{", "[", ","))
+    if first.startswith("[") and not document:
+        has_conversation = any(_opens_a_conversation(line, 0, options) for line in (first, second))
+        document = not (has_conversation and second.startswith(("[", "{")))
     if first.startswith("{") and (document or not second) and (wrapped := _wrapped(file, path, options)):
         yield from ((f"row {number}", row) for number, row in enumerate(wrapped, 1))
         return
     file.seek(0)
     if document:
-        yield from _document(file, path)
+        yield from _document(file, path, options)
         return
     for number, line in enumerate(lines(file), 1):
         if text := line.strip():
@@ -39,28 +81,41 @@ def rows(file: IO[str], path: Path, options: ReadOptions) -> PlacedRows:
 
 
 def _wrapped(file: IO[str], path: Path, options: ReadOptions) -> list[Any]:
-    """The rows, if the file is one object around a list of them, as in {"data": [...]}. It is held in memory."""
+    """The rows, if the file is one object around a list of them, as in {"data": [...]}. It is held in memory.
+
+    Its other fields, such as a system prompt, belong to every row.
+    """
     file.seek(0)
-    start = _LIST_OF_OBJECTS.search(file.read(CHUNK))
-    if not start or any(fold(start[1]) in needs for needs in options.headers):
+    start = _LIST_OF_ROWS.search(file.read(CHUNK))
+    if not start or (not start[2] and any(fold(start[1]) in needs for needs in options.headers)):
         return []
     file.seek(0)
     try:
         whole = JSON.decode(file.read())
     except (ValueError, RecursionError):  # Several objects, or a fault that reading them as rows will name.
         return []
-    lists = [name for name, value in whole.items() if value and isinstance(value, list) and _all_objects(value)]
-    if options.fit(set(map(fold, whole))) or not lists:
+    lists = [name for name, value in whole.items() if _holds_rows(value, options)]
+    columns = {fold(name) for name in whole if name not in lists or isinstance(whole[name][0], Mapping)}
+    if options.fit(columns) or not lists:
         return []
     if len(lists) > 1:
         raise UserError(f"{path} holds several lists of rows: {', '.join(map(repr, lists))}. Save each as a file.")
-    others = [name for name in whole if name not in lists]
-    options.note(f"the rows are in {lists[0]!r}" + (f", and {', '.join(map(repr, others))} is left out" * bool(others)))
-    return whole[lists[0]]
+    options.note(f"the rows are in {lists[0]!r}")
+    items = whole.pop(lists[0])
+    if _is_conversation(items, options):
+        items = [items]
+    return [_with_common(_as_row(item, options), whole) for item in items]
 
 
-def _all_objects(values: list[Any]) -> bool:
-    return all(isinstance(value, Mapping) for value in values)
+def _holds_rows(value: Any, options: ReadOptions) -> bool:
+    if not value or not isinstance(value, list):
+        return False
+    return all(isinstance(item, Mapping) or _is_conversation(item, options) for item in value)
+
+
+def _with_common(row: dict[str, Any], common: Mapping[str, Any]) -> dict[str, Any]:
+    names = set(map(fold, row))
+    return row | {name: value for name, value in common.items() if fold(name) not in names}
 
 
 def _fault(error: Exception) -> str:
@@ -69,8 +124,11 @@ def _fault(error: Exception) -> str:
     return TOO_DEEP if isinstance(error, RecursionError) else f"broken JSON ({error})."
 
 
-def _document(file: IO[str], path: Path) -> PlacedRows:
-    """The values of an array, or values that follow one another, decoded from a sliding buffer."""
+def _document(file: IO[str], path: Path, options: ReadOptions) -> PlacedRows:
+    """The values of an array, or values that follow one another, decoded from a sliding buffer.
+
+    An array of messages is one value.
+    """
     decode, gap = JSON.raw_decode, re.compile(r"[\s,\ufeff]*")
     buffer, start, line, in_array = "", 0, 1, False
     while True:
@@ -79,7 +137,7 @@ def _document(file: IO[str], path: Path) -> PlacedRows:
         if start == len(buffer):
             break
         end = cast(re.Match[str], gap.match(buffer, start)).end()
-        if end == start and buffer[start] == "[]"[in_array]:
+        if end == start and buffer[start] == "[]"[in_array] and not _opens_a_conversation(buffer, start, options):
             in_array, end = not in_array, start + 1
         elif end == start:
             try:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import IO
 
 from fnqlora.data.readers import delimited, json_rows
-from fnqlora.data.readers.common import CHUNK, PlacedRows, ReadOptions, open_text
+from fnqlora.data.readers.common import CHUNK, PlacedRows, ReadOptions
+from fnqlora.data.readers.text import open_text
 from fnqlora.data.rows import JSON, MAX_SIZE, SURROGATE, Passage, fold
 from fnqlora.errors import UserError
 
@@ -17,10 +18,11 @@ _BETWEEN_LINES = re.compile(r"(?s).*\S\s+(?=\S)")  # for scripts that have no sp
 def read(path: Path, options: ReadOptions) -> PlacedRows:
     with open_text(path, options) as file:
         head = file.read(2**16)
+        is_json = head.lstrip().startswith(("[", "{")) and _starts_with_a_row(head + file.read(MAX_SIZE), options)
         file.seek(0)
         if len(options.headers) == 1 and tuple(options.headers[0]) == ("text",):  # The user has said what it is.
             yield from _passages(file, path)
-        elif _starts_with_a_row(head, options):
+        elif is_json:
             options.note("read as JSON. To learn it as one document, pass `shape='text'`")
             yield from json_rows.rows(file, path, options)
         elif dialect := _table(head, options):
@@ -38,6 +40,8 @@ def read(path: Path, options: ReadOptions) -> PlacedRows:
 def _starts_with_a_row(head: str, options: ReadOptions) -> bool:
     with contextlib.suppress(ValueError, RecursionError):
         first, _ = JSON.raw_decode(head.lstrip("[ \t\n"))
+        if json_rows.is_message(first, options):
+            return head.lstrip().startswith("[")
         return isinstance(first, dict) and bool(options.fit(set(map(fold, first))))
     return False
 

@@ -1,6 +1,7 @@
 """From the records of a table, wherever it is stored, to rows: which record is the header, and which are data."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ def find_header(records: Sequence[Cells], options: ReadOptions) -> Header:
     found, widths = [], [len(filled(record)) for record in records]
     for position, record in enumerate(records):
         above = widths[max(0, position - 2) : position]
-        names, several = _names(record), widths[position] > 1
+        names, several = names_of(record), widths[position] > 1
         asked_for = len(options.headers) == 1 and len(options.fit(names)) > 1
         if widths[position] and (asked_for or len(above) < 2 or min(above) < widths[position]):
             known = any(name in needs for needs in options.headers for name in names)
@@ -54,23 +55,23 @@ def rows(records: PlacedRows, path: Path, options: ReadOptions, cure: str) -> Pl
     place, header = next(records, ("", []))
     if isinstance(header, BadRow):
         raise UserError(f"{path}, {place}: {header}")
-    names = [name or f"column {number}" for number, name in enumerate(_names(header), 1)]
-    if twice := [name for name in names if names.count(name) > 1]:
+    names = [name or f"column {number}" for number, name in enumerate(names_of(header), 1)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise UserError(f"{path}, {place}: the header has {twice[0]!r} twice. Rename one.")
-    header_names = filled(_names(header))
+    header_names = filled(names_of(header))
     needs = set(options.fit(header_names) if len(options.fit(header_names)) > 1 else header_names)
 
-    for place, cells in records:
+    for number, (place, cells) in enumerate(records):
         if isinstance(cells, BadRow):
             yield place, cells
             continue
-        as_names = filled(_names(cells)) if len(header_names) > 1 else []
+        as_names = filled(names_of(cells)) if len(header_names) > 1 else []
         if cells == header or as_names == header_names:
             options.note("a repeated header is left out")
         elif needs.issubset(as_names) and all(name in header_names or _NAME.fullmatch(name) for name in as_names):
             raise UserError(f"{path}, {place}: this is a second header, with other columns. Save each table as a file.")
-        elif as_names and all(_RULE.fullmatch(name) for name in as_names) and len(as_names) == len(header_names):
-            options.note("a line of dashes is left out")
+        elif number == 0 and len(as_names) == len(header_names) and all(map(_RULE.fullmatch, as_names)):
+            options.note("the line of dashes under the header is left out")
         elif filled(cells[len(names) :]):
             yield place, BadRow(f"{len(cells)} cells under a header of {len(names)}. {cure}")
         else:
@@ -81,5 +82,5 @@ def filled(cells: Cells) -> list[Any]:
     return [cell for cell in cells if not isinstance(cell, str) or cell.strip()]
 
 
-def _names(cells: Cells) -> list[str]:
+def names_of(cells: Cells) -> list[str]:
     return [fold(str(cell)[:_LONGEST_NAME]).strip('"') for cell in cells]

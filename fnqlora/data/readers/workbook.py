@@ -1,94 +1,164 @@
-"""Excel's `.xlsx`: one sheet, with its cells as a person sees them."""
+"""Excel's `.xlsx`: which sheet holds the table, and which of its rows and columns are data."""
 
-import datetime
-import decimal
 import itertools
-import re
 import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from fnqlora.data.readers import tables
+from fnqlora.data.readers import sheet, sheet_layout, tables
 from fnqlora.data.readers.common import PlacedRows, ReadOptions, open_bytes
-from fnqlora.data.rows import Unreadable
+from fnqlora.data.readers.sheet import SheetRow
 from fnqlora.errors import UserError
 
-_PLAIN_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?")
+_UNHIDE = "unhide them, and save the workbook"
+
+
+class _Table(NamedTuple):
+    worksheet: Any
+    layout: sheet_layout.SheetLayout
+    head: list[SheetRow]  # the first visible rows
+    header: tables.Header
+
+    @property
+    def has_rows(self) -> bool:
+        return any(row.cells for row in self.head[self.header.position + 1 :])
 
 
 def read(path: Path, options: ReadOptions) -> PlacedRows:
-    import openpyxl
+    from openpyxl.reader.excel import ExcelReader
 
     try:
-        with open_bytes(path) as first, open_bytes(path) as second:
+        with open_bytes(path) as file:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions
-                values = openpyxl.load_workbook(first, read_only=True, data_only=True)
-                formulas = openpyxl.load_workbook(second, read_only=True)
-            yield from _best_sheet(values, formulas, path, options)
+                book = ExcelReader(file, read_only=True, data_only=True)
+                book.read()
+            if table := _choose(book, path, options):
+                yield from tables.rows(_records(table, path, options), path, options, "Name the column.")
     except UserError:
         raise
     except Exception as error:  # A damaged workbook fails in zipfile, in the XML parser or in openpyxl.
         raise UserError(f"{path} cannot be read as a workbook: {error!r}. Save it again, with no password.") from None
 
 
-def _best_sheet(values: Any, formulas: Any, path: Path, options: ReadOptions) -> PlacedRows:
-    """The first that has a shape's columns, and is not hidden."""
-
-    def records(name: str) -> PlacedRows:
-        for book in values, formulas:
-            book[name].reset_dimensions()  # Some programs write wrong ones.
-        for number, pair in enumerate(zip(values[name].rows, formulas[name].rows, strict=True), 1):
-            yield f"sheet {name!r}, row {number}", [_shown(*cells, options) for cells in zip(*pair, strict=True)]
-
-    def head(name: str) -> list[Any]:
-        return [cells for _, cells in itertools.islice(records(name), tables.HEADER_WITHIN)]
-
-    heads = {sheet.title: head(sheet.title) for sheet in values.worksheets}
-    headers = {name: tables.find_header(top, options) for name, top in heads.items() if any(map(tables.filled, top))}
-    if not headers:
-        return
-    name = max(headers, key=lambda name: (headers[name].fit, values[name].sheet_state == "visible"))
-    if others := [repr(other) for other in headers if other != name]:
-        options.note(f"only the sheet {name!r} is read, and not {', '.join(others)}")
-    position = headers[name].position
-    tables.note_title(heads[name][:position], f"row {position + 1}", options)
-    yield from tables.rows(_padded(itertools.islice(records(name), position, None)), path, options, "Name the column.")
+def _tables(book: Any, worksheets: Iterable[Any], options: ReadOptions) -> Iterator[_Table]:
+    """Of the sheets that are not empty."""
+    files = {entry.name: relation.target for entry, relation in book.parser.find_sheets()}
+    for worksheet in worksheets:
+        with book.archive.open(files[worksheet.title]) as xml:
+            layout = sheet_layout.scan(xml)
+        visible = (row for row in sheet.rows(worksheet, layout) if not row.hidden)
+        head = list(itertools.islice(visible, tables.HEADER_WITHIN + 2))
+        if layout.last_row:
+            header = tables.find_header([row.cells for row in head[: tables.HEADER_WITHIN]], options)
+            yield _Table(worksheet, layout, head, header)
 
 
-def _padded(records: PlacedRows) -> PlacedRows:
-    """A sheet does not store the empty cells that end a row."""
-    width = 0
-    for place, cells in records:
-        width = width or len(cells)
-        yield place, cells + [""] * (width - len(cells))
-
-
-def _shown(cell: Any, written: Any, options: ReadOptions) -> Any:
-    from openpyxl.utils.escape import unescape
-
-    value = cell.value
-    if cell.data_type == "e":
-        return Unreadable(f"the error {value}. Mend the cell")
-    if value is None and written.data_type == "f" and cell.data_type != "str":
-        return Unreadable("a formula with no result. Open the workbook in a spreadsheet, and save it")
-    if value is None or isinstance(value, str):
-        return unescape(value or "").replace("\r\n", "\n")
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time() and "h" not in cell.number_format:
-        return value.date()
-    return _number(value, cell.number_format, options) if type(value) in (int, float) else value
-
-
-def _number(value: float, number_format: str, options: ReadOptions) -> str:
-    if not (plain := _PLAIN_FORMAT.fullmatch(number_format)):
-        if number_format not in ("General", "@"):
-            options.note(f"numbers in the format {number_format!r} are read without it")
-        return (
-            str(value) if isinstance(value, int) else np.format_float_positional(value, 15, fractional=False, trim="-")
+def _choose(book: Any, path: Path, options: ReadOptions) -> _Table | None:
+    """Of several sheets of rows, one may be for testing, or a copy. So they are not joined."""
+    hidden = [worksheet for worksheet in book.wb.worksheets if worksheet.sheet_state != "visible"]
+    found = list(_tables(book, (worksheet for worksheet in book.wb.worksheets if worksheet not in hidden), options))
+    fitting = [table for table in found if table.header.fit and table.has_rows]
+    if len(fitting) > 1:
+        raise UserError(
+            f"{path} has rows in several sheets: {_titles(table.worksheet for table in fitting)}. "
+            "Hide all but the one to read, or save each as a file and pass those that you want."
         )
-    decimals = len(plain["decimals"] or "")
-    width = len(plain["whole"]) + decimals + bool(decimals) + (value < 0)
-    exact = decimal.Decimal(repr(value)) * (100 if plain["percent"] else 1)
-    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
-        return f"{exact:0{width}{',' * bool(plain['grouped'])}.{decimals}f}{plain['percent'] or ''}"
+    if not fitting and (table := next((t for t in _tables(book, hidden, options) if t.header.fit), None)):
+        raise UserError(f"{path} has its rows in the hidden sheet {table.worksheet.title!r}. Unhide it, and save.")
+    if not found:
+        return None
+    best = max(fitting or found, key=lambda table: table.header)
+    if hidden:
+        options.note(f"hidden sheets are left out: {_titles(hidden)}. To read one, unhide it, and save the workbook")
+    if others := [table.worksheet for table in found if table is not best]:
+        name = best.worksheet.title
+        options.note(f"only the sheet {name!r} is read, and not {_titles(others)}, with no rows under such columns")
+    return best
+
+
+def _titles(worksheets: Iterable[Any]) -> str:
+    return ", ".join(repr(worksheet.title) for worksheet in worksheets)
+
+
+def _records(table: _Table, path: Path, options: ReadOptions) -> PlacedRows:
+    """The header and the rows under it, without what is hidden."""
+    place = f"sheet {table.worksheet.title!r}"
+    if not table.head:
+        raise UserError(f"{path}, {place}: all rows are hidden. To read them, {_UNHIDE}.")
+    header = _header(table, options)
+    above = table.head[: table.header.position]
+    tables.note_title((row.cells for row in above), f"row {header.number}", options)
+    names = _visible(header.cells, table.layout)
+    if left_out := _hidden_names(header, table.layout):
+        if table.header.fit and not options.fit(tables.names_of(names)):
+            raise UserError(f"{path}, {place}: columns are hidden: {left_out}. To read them, {_UNHIDE}.")
+        options.note(f"hidden columns are left out: {left_out}. To include them, {_UNHIDE}")
+    yield f"{place}, row {header.number}", names
+
+    named = [column for column, name in enumerate(header.cells) if tables.filled([name])]
+    kept = hidden = headings = 0
+    for row in sheet.rows(table.worksheet, table.layout):
+        if row.number <= header.number or not row.cells:
+            continue
+        if row.hidden:
+            hidden += 1
+        elif _is_heading(row, named, table.layout):
+            headings += 1
+        else:
+            kept += 1
+            yield f"{place}, row {row.number}", _visible(_under(len(header.cells), row, named), table.layout)
+    if hidden and not kept:
+        raise UserError(f"{path}, {place}: all rows are hidden. To read them, clear any filter, {_UNHIDE}.")
+    if hidden:
+        options.note(f"hidden rows are left out: {hidden:,}. To include them, clear any filter, {_UNHIDE}")
+    if headings:
+        options.note(f"headings, each one cell merged across the table's columns, are left out: {headings:,}")
+
+
+def _header(table: _Table, options: ReadOptions) -> SheetRow:
+    """Where names are merged downward, beside a group's name over those of its columns, the lowest names count."""
+    header, *below = table.head[table.header.position :]
+    needs = options.fit(tables.names_of(header.cells))
+    for row in below:
+        pairs = itertools.zip_longest(header.cells, row.cells, fillvalue="")
+        names = [lower if tables.filled([lower]) else upper for upper, lower in pairs]
+        reaches = any(header.number in area.rows for area in row.merged.values())
+        if not reaches or not needs or not set(needs).issubset(tables.names_of(names)):
+            break
+        header = row._replace(cells=names)
+    return header
+
+
+def _hidden_names(header: SheetRow, layout: sheet_layout.SheetLayout) -> str:
+    """A column that has no name goes by its letter."""
+    from openpyxl.utils import get_column_letter
+
+    names = dict(enumerate(header.cells))
+    columns = sorted(column for column in layout.hidden_columns if column < layout.width)
+    return ", ".join(repr(str(names.get(column, "")) or get_column_letter(column + 1)) for column in columns[:20])
+
+
+def _is_heading(row: SheetRow, named: list[int], layout: sheet_layout.SheetLayout) -> bool:
+    """Of a section, or a footnote: the row's only cell, merged over several of the columns."""
+    if not row.merged or len(tables.filled(_visible(row.cells, layout))) != 1:
+        return False
+    areas = (area for column, area in row.merged.items() if tables.filled([row.cells[column]]))
+    shown = [column for column in named if column not in layout.hidden_columns]
+    return any(sum(column in area.columns for column in shown) > 1 for area in areas)
+
+
+def _under(width: int, row: SheetRow, named: list[int]) -> list[Any]:
+    """As wide as the header at least, with a merged cell in each named column that it covers."""
+    cells = row.cells + [""] * (width - len(row.cells))
+    for first, area in row.merged.items():
+        if covered := [column for column in named if column in area.columns]:
+            cells[first] = ""
+            for column in covered:
+                cells[column] = row.cells[first]
+    return cells
+
+
+def _visible(cells: list[Any], layout: sheet_layout.SheetLayout) -> list[Any]:
+    """Hidden ones are emptied and not removed, so that the others keep their columns' numbers."""
+    return ["" if column in layout.hidden_columns else cell for column, cell in enumerate(cells)]
