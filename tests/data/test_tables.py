@@ -33,7 +33,7 @@ def cells(path, encoding=None):
         ("a.csv", QA + 'a,b\nc,"x\n1,2"\n', ["c", "x\n1,2"]),
         ("a.txt", "question\tanswer\na\tb\nc\td\n", ["c", "d"]),
         ("a.txt", QA + "a,b\nc,d\n", ["c", "d"]),
-        ("a.csv", "|question|answer|\n|---|---|\n|a|b|\n|c|d|\n", ["c", "d"]),
+        ("a.csv", "| question | answer |\n|---|---|\n| a | b |\n| c  | d |\n", ["c", "d"]),
         ("a.csv", "question,answer,kind\na,b,c\nWhat's asked?,question,answer\n", ["What's asked?", "question"]),
         ("a.txt", '{"question": "a", "answer": "b"}\n{"question": "c", "answer": "d"}', ["c", "d"]),
     ],

@@ -248,7 +248,7 @@ REFUSED = {  # what config.json gains, other files, and the message
 def test_a_kind_that_cannot_be_read_is_named_before_any_weight_is_asked_for(kind, server, tiny, sums, tmp_path, cli):
     changes, others, message = REFUSED[kind]
     folder = server.commits[OLD] = shutil.copytree(tiny, tmp_path / "quantised")
-    config = {"model_type": "llama"} | changes
+    config = {"model_type": "llama", "_name_or_path": "/where/it/was/made"} | changes
     for name, content in {"config.json": config, **others}.items():
         (folder / name).write_text(json.dumps(content))
     with pytest.raises(fq.UserError, match=message):

@@ -68,6 +68,8 @@ def rows(file: IO[str], path: Path, options: ReadOptions, dialect: Dialect) -> P
     if unquoted := delimiter == "\t" and _is_written_without_quoting(file, dialect):
         options.note("it is written without quoting, so its quotes are text")
     records = _records(_from_header(file, dialect), delimiter, spaced, unquoted)
+    if delimiter == "|" and others and not first and not others[-1]:  # a Markdown table, whose cells are padded
+        records = map(_unpadded, records)
     placed = _placed(records, path, dialect.skipped + 1)
     yield from tables.rows(placed, path, options, f"Put double quotes around a cell that holds {delimiter!r}.")
 
@@ -97,6 +99,12 @@ def _records(source: Iterator[str], delimiter: str, spaced: bool = False, unquot
             cells = BadRow(TOO_LARGE if "limit" in str(error) else _BROKEN_QUOTE)
         yield _Record(cells, taken.copy())
         taken.clear()
+
+
+def _unpadded(record: _Record) -> _Record:
+    if isinstance(record.cells, BadRow):
+        return record
+    return record._replace(cells=[cell.strip() for cell in record.cells])
 
 
 def _placed(records: Iterator[_Record], path: Path, start: int) -> PlacedRows:

@@ -36,7 +36,7 @@ def is_message(value: Any, options: ReadOptions) -> bool:
 
 
 def _is_conversation(value: Any, options: ReadOptions) -> bool:
-    return isinstance(value, list) and bool(value) and is_message(value[0], options)
+    return isinstance(value, list) and any(is_message(item, options) for item in value)
 
 
 def _opens_a_conversation(text: str, start: int, options: ReadOptions) -> bool:
@@ -120,7 +120,8 @@ def _with_common(row: dict[str, Any], common: Mapping[str, Any]) -> dict[str, An
 
 def _fault(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"broken JSON at column {error.colno} ({error.msg.removesuffix(' at')}). Mend it."
+        near = error.doc[max(error.pos - 10, 0) : error.pos + 20]
+        return f"broken JSON at column {error.colno} ({error.msg.removesuffix(' at')}), near {near!r}. Mend it."
     return TOO_DEEP if isinstance(error, RecursionError) else f"broken JSON ({error})."
 
 

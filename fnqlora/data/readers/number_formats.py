@@ -57,16 +57,22 @@ def _sections(code: str) -> tuple[Tokens, ...]:
 
 def _section_for(value: float, sections: Sequence[Tokens]) -> tuple[Tokens, bool]:
     """Also whether a minus is to be added, which it is not in a section that only negative numbers reach."""
-    defaults = {1: [None], 2: [(">=", "0"), ("<", "0")], 3: [(">", "0"), ("<", "0"), None]}[len(sections)]
-    for number, (section, default) in enumerate(zip(sections, defaults, strict=True), 1):
-        written = next(filter(None, map(_CONDITION.fullmatch, section)), None)
-        condition = written.groups() if written else default
-        if condition and _COMPARE[condition[0]](value, float(condition[1])):
-            only_negative = condition[0] in ("<", "<=", "=") and float(condition[1]) <= 0
-            return section, not only_negative
-        if number == len(sections) and not written:
+    written = [_condition(section) for section in sections]
+    defaults: list[tuple[str, float] | None] = [(">" if len(sections) == 3 else ">=", 0), ("<", 0), None]
+    if len(sections) == 1 or (len(sections) == 2 and written[0] not in (None, (">", 0), (">=", 0))):
+        defaults = [None, None]
+    for section, own, default in zip(sections, written, defaults, strict=False):
+        if (condition := own or default) is None:
             return section, True
-    return ("General",), True
+        comparison, bound = condition
+        if _COMPARE[comparison](value, bound):
+            return section, not (comparison in ("<", "<=", "=") and bound <= 0)
+    return (("General",) if written[-1] else sections[-1]), True
+
+
+def _condition(section: Tokens) -> tuple[str, float] | None:
+    found = next(filter(None, map(_CONDITION.fullmatch, section)), None)
+    return (found[1], float(found[2])) if found else None
 
 
 def _general(value: float) -> str:

@@ -36,12 +36,12 @@ def open_text(path: Path, options: ReadOptions) -> Iterator[IO[str]]:
     try:
         with io.TextIOWrapper(open_bytes(path), encoding, errors) as file:
             if "\0" in file.read(256):
-                cure = "If it is UTF-16 with no byte-order mark, pass `encoding='utf-16-le'`."
+                cure = "Remove them, or if it is UTF-16 with no byte-order mark, pass `encoding='utf-16-le'`."
                 raise UserError(f"{path} holds NUL bytes. {cure}")
             file.seek(0)
             yield file
     except UnicodeDecodeError:
-        raise _undecodable(path, encoding, named) from None
+        raise _undecodable(path, encoding, bool(named)) from None
 
 
 def lines(file: IO[str]) -> Iterator[str]:
@@ -52,7 +52,7 @@ def lines(file: IO[str]) -> Iterator[str]:
             line = file.readline(CHUNK)
 
 
-def _undecodable(path: Path, encoding: str, named: str | None) -> UserError:
+def _undecodable(path: Path, encoding: str, named: bool) -> UserError:
     fault = f"{path}, line {_first_broken_line(path, encoding)}: this is not {_spelled(encoding)}."
     if encoding in ("utf-16", "utf-32"):
         return UserError(f"{fault} The file is damaged, so save or copy it again.")
