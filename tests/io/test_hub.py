@@ -138,6 +138,23 @@ def test_offline_a_file_that_may_never_have_existed_is_warned_of(left_out, serve
         loaded(REPO)
 
 
+@pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="needs a newer huggingface_hub")
+def test_offline_a_recorded_listing_tells_a_lost_file_from_one_that_never_was(server, sharded, snapshot, go_offline):
+    from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+    def record(names):
+        write_tree_cache(str(snapshot.parents[1]), OLD, dict.fromkeys(names, TreeCacheEntry(size=1, blob_id="0")))
+
+    as_another_program(sharded, hub.TEMPLATE)
+    go_offline()
+    record(file.name for file in sharded.iterdir())
+    with pytest.raises(fq.UserError, match=f"lacks {hub.TEMPLATE} .*Unset that"):
+        fq.load_tokenizer(REPO)
+    record(file.name for file in snapshot.iterdir())
+    with warnings.catch_warnings(action="error", category=Notice):
+        assert fq.load_tokenizer(REPO).chat_template is None
+
+
 def test_a_cache_that_transformers_filled_serves_offline(server, tiny, sharded, go_offline, tmp_path):
     folder = server.commits[OLD] = shutil.copytree(tiny, tmp_path / "model")
     for name in hub.GENERATION_CONFIG, hub.TEMPLATE:

@@ -188,12 +188,12 @@ def compressed(*schemes):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "awq"}, "AWQ"),
+        ({"quant_method": "awq"}, "with awq,"),
         ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "GPTQ"),
-        ({"bits": 4, "group_size": 128, "desc_act": False}, "GPTQ"),
-        ({"quant_method": "exl2", "bits": 4.25}, "EXL2"),
-        ({"quant_method": "hqq"}, "HQQ"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "with gptq,"),
+        ({"bits": 4, "group_size": 128, "desc_act": False}, "with gptq,"),
+        ({"quant_method": "exl2", "bits": 4.25}, "with exl2,"),
+        ({"quant_method": "hqq"}, "with hqq,"),
         ({"quant_method": "torchao"}, "torchao"),
         ({"quant_algo": "FP8", "producer": {"name": "modelopt"}}, "ModelOpt's FP8"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"mlp": {"quant_algo": "NVFP4"}}}, "NVFP4 in mixed"),

@@ -83,7 +83,7 @@ def _values(file: IO[str], path: Path, options: ReadOptions) -> PlacedRows:
 def _wrapped(file: IO[str], path: Path, options: ReadOptions) -> list[Any]:
     """The rows, if the file is one object around a list of them, as in {"data": [...]}. It is held in memory.
 
-    Its other fields, such as a system prompt, belong to every row.
+    Its other fields, such as a system prompt, belong to every row. Numbers, such as a count, describe the file.
     """
     file.seek(0)
     start = _LIST_OF_ROWS.search(file.read(CHUNK))
@@ -100,11 +100,14 @@ def _wrapped(file: IO[str], path: Path, options: ReadOptions) -> list[Any]:
         return []
     if len(lists) > 1:
         raise UserError(f"{path} holds several lists of rows: {', '.join(map(repr, lists))}. Save each as a file.")
-    options.note(f"the rows are in {lists[0]!r}")
     items = whole.pop(lists[0])
+    numbers = [name for name, value in whole.items() if isinstance(value, int | float) and not isinstance(value, bool)]
+    left_out = f", and {', '.join(map(repr, numbers))} is left out" if numbers else ""
+    options.note(f"the rows are in {lists[0]!r}{left_out}")
+    common = {name: value for name, value in whole.items() if name not in numbers}
     if _is_conversation(items, options):
         items = [items]
-    return [_with_common(_as_row(item, options), whole) for item in items]
+    return [_with_common(_as_row(item, options), common) for item in items]
 
 
 def _holds_rows(value: Any, options: ReadOptions) -> bool:

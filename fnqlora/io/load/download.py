@@ -55,14 +55,24 @@ class Snapshot:
         if self.failure and self.is_unconfirmed and not any((self.path / name).exists() for name in names):
             raise self._lacking(" or ".join(names), self.failure)
 
-    def warn_if_unknown(self, name: str) -> None:
-        """For a file that changes the result, and that only some models have."""
+    def require_if_it_exists(self, name: str) -> None:
+        """For a file that changes the result, and that only some models have. Where nothing can tell, it warns."""
         known = huggingface_hub.try_to_load_from_cache(self.repo, name, revision=self.path.name)
-        if self.is_unconfirmed and known is None:
+        if not self.is_unconfirmed or known is not None:
+            return
+        if (listed := self._listed()) is None:
             warn(
                 f"The cache lacks {name} of {self.repo}, and the hub cannot be asked whether there is one. "
                 "The model is used without it. To be sure of it, run once with the hub in reach."
             )
+        elif name in listed:
+            self.fetch([name])
+
+    def _listed(self) -> list[str] | None:
+        """The commit's files, which `hf download` records in newer versions of huggingface_hub."""
+        with contextlib.suppress(Exception):
+            return [file.path for file in huggingface_hub.get_cached_repo_tree(self.repo, revision=self.path.name)]
+        return None
 
     def _fetch_one(self, name: str) -> None:
         try:

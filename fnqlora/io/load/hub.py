@@ -70,12 +70,12 @@ def folder(name: str, revision: str | None = None, *, weights: bool = False, tok
     if weights:
         snapshot.require_one_of(SINGLE, INDEX)
         snapshot.fetch(_weight_files(snapshot.path))
-        snapshot.warn_if_unknown(GENERATION_CONFIG)
+        snapshot.require_if_it_exists(GENERATION_CONFIG)
     if tokenizer:
         snapshot.require_one_of(TOKENIZER_CONFIG)
         snapshot.require_one_of(*VOCABULARIES)
         if snapshot.is_unconfirmed and not _has_a_template_in_json(snapshot.path):
-            snapshot.warn_if_unknown(TEMPLATE)
+            snapshot.require_if_it_exists(TEMPLATE)
     return snapshot.path
 
 

@@ -11,8 +11,7 @@ from fnqlora.io.load import hub, tensor_files
 from fnqlora.io.load.quantized.stored import PASS_INSTEAD
 
 _READ = ("bitsandbytes", "fp8", "mxfp4")
-_NAMES = {name: name.upper() for name in ("aqlm", "awq", "eetq", "exl2", "exl3", "gguf", "gptq", "hqq")}
-_NAMES |= {"nvfp4": "NVFP4", "mxfp8": "MXFP8", "fbgemm_fp8": "FBGEMM's FP8", "auto-round": "AutoRound"}
+_NAMES = {"nvfp4": "NVFP4", "mxfp8": "MXFP8", "fbgemm_fp8": "FBGEMM's FP8"}  # The rest go by their quant_method.
 _UNNAMED = "a method that its config.json does not name"
 
 
@@ -38,7 +37,7 @@ def require_readable(name: str, config: Any) -> str | None:
 
 def _entry(config: Any, key: str) -> Mapping[str, Any]:
     found = (getattr(section, key, None) for section in (config, config.get_text_config()))
-    value = next(filter(None, found), {})
+    value: Any = next(filter(None, found), {})
     return value if isinstance(value, Mapping) else {"quant_method": str(value)}
 
 
@@ -68,7 +67,7 @@ def _named_by(settings: Mapping[str, Any]) -> str:
         if kind := _modelopt(settings):
             return kind
         if "desc_act" in settings:
-            return "GPTQ"
+            return "gptq"
         if not method and {"bits", "group_size"} <= settings.keys():
             return _mlx(settings)
     return _NAMES.get(method, method or _UNNAMED)
