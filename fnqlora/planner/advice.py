@@ -83,10 +83,10 @@ def find(plan: Plan, limit: float | None = None, pin: bool = False, keep_result:
 
 def _save(plan: Plan, limit: float, pin: bool, keep_result: bool) -> Advice:
     """Take each saving in turn, until it fits."""
+    first = plan.replace(automatic=frozenset()) if pin else plan
+    plan = first
     settings: Settings = {}
-    if pin:
-        plan = plan.replace(automatic=frozenset())
-    for change in _savings(plan):
+    for change in _savings(first):
         if _fits(plan, limit):
             break
         if keep_result and not change.keys().isdisjoint(_CHANGE_THE_RESULT):
@@ -95,13 +95,21 @@ def _save(plan: Plan, limit: float, pin: bool, keep_result: bool) -> Advice:
         if _is_better(leaner, plan, limit):
             plan = leaner
             settings |= change
-    fits = _fits(plan, limit)
-    if pin and fits:
+    if not _fits(plan, limit):
+        return Advice(settings, plan, fits=False)
+
+    if "micro_tokens" in settings:  # A later saving may have made it needless, and offload makes it slow.
+        automatic = plan.automatic | (first.automatic & {"micro_tokens"})
+        as_before = choose(plan.replace(micro_tokens=first.micro_tokens, automatic=automatic))
+        if _fits(as_before, limit):
+            plan = as_before
+            del settings["micro_tokens"]
+    if pin:
         settings["remat"] = "all" if plan.model.remat == len(plan.model.skeleton.blocks) else plan.model.remat
         settings["micro_tokens"] = plan.micro_tokens
-    if fits and plan.grid.world_size > 1:  # The command line would choose a layout again.
+    if plan.grid.world_size > 1:  # The command line would choose a layout again.
         settings |= {"shard": plan.grid.shard, "replicate": plan.grid.replicate}
-    return Advice(settings, plan, fits)
+    return Advice(settings, plan, fits=True)
 
 
 def _savings(plan: Plan) -> Iterator[Settings]:

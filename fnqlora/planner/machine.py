@@ -52,6 +52,8 @@ def of_this_process(device: torch.device, memory_gb: float | None, local_ranks: 
 
 def host_share(local_ranks: int) -> int:
     """The most that a rank can have. A plan counts all that a process holds, so this includes what it holds now."""
+    if sys.platform == "darwin":  # Its swap grows as needed.
+        return 2 * _host_total() // local_ranks
     held = world.local_size() * psutil.Process().memory_info().rss
     obtainable = min(_host_total(), psutil.virtual_memory().available + held)
     return (obtainable + psutil.swap_memory().free) // local_ranks

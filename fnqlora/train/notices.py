@@ -5,6 +5,7 @@ import math
 from fnqlora.console import format_bytes
 from fnqlora.planner import advice
 from fnqlora.planner.plan import Plan
+from fnqlora.runs import checkpoint
 from fnqlora.runs.run import best_step
 from fnqlora.train.job import Job
 
@@ -25,7 +26,9 @@ def announce(job: Job, plan: Plan) -> None:
             "into one tied weight. fnqlora export unties them; PEFT's own merge would be wrong."
         )
     if (config.memory_gb or plan.on_gpu) and not plan.fits:
-        run.console.warn(f"This run may not fit in {advice.room(plan)}. {advice.find(plan)}")
+        resumed = bool(checkpoint.steps(run.checkpoints))
+        cure = advice.find(plan, pin=resumed, keep_result=resumed)
+        run.console.warn(f"This run may not fit in {advice.room(plan)}. {cure}")
 
 
 def conclude(job: Job, step: int) -> None:

@@ -62,13 +62,9 @@ def make_plan(
 
 
 def check_fits(plan: Plan) -> None:
-    """Refuse a run that needs more than there is, by more than the planner may be wrong.
-
-    A GPU that runs out says so, and the step is tried in less. A host has the process killed.
-    """
+    """Refuse a run that needs more than there is, by more than the planner may be wrong."""
     free, host = plan.machine.free, plan.machine.host
-    leanest = plan.replace(remat=len(plan.model.skeleton.blocks), micro_tokens=1) if plan.on_gpu else plan
-    if free is not None and leanest.peak_bytes > _ERROR * free:
+    if free is not None and _unavoidable_bytes(plan) > _ERROR * free:
         problem = f"{format_bytes(plan.peak_bytes)} on the {plan.device} device, and {format_bytes(free)} is free"
     elif host is not None and plan.host_bytes > _ERROR * host:
         problem = f"{advice.host_memory(plan)}, and {format_bytes(host * plan.machine.local_ranks)} is free"
@@ -76,6 +72,19 @@ def check_fits(plan: Plan) -> None:
         return
     limit = plan.limit if free is None else free * plan.profile.headroom
     raise UserError(f"This run needs {problem}. {advice.find(plan, limit, pin=plan.limit > limit)}")
+
+
+def _unavoidable_bytes(plan: Plan) -> int:
+    """A host that runs out has the process killed. A GPU says so, and then the step is tried in less."""
+    if not plan.on_gpu:
+        return plan.peak_bytes
+    work = plan.workload
+    if work.replies:  # which may all be short
+        work = dataclasses.replace(work, replies=work.replies._replace(max_new_tokens=1))
+    leanest = plan.replace(remat=len(plan.model.skeleton.blocks), micro_tokens=1, workload=work)
+    if plan.model.skeleton.recurrent and "fla" in plan.model.backend.kernels:  # They keep less than is traced.
+        return leanest.peak_bytes - leanest.memory()["activations"]
+    return leanest.peak_bytes
 
 
 def _shares_prefixes(model: Model, objective: Objective, config: FitConfig) -> bool:

@@ -1,6 +1,8 @@
 """Steps that run out of memory, or fail to compile, on one rank or on one of several."""
 
 import json
+import re
+import shlex
 from unittest import mock
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 
 from fnqlora.ops.backend import Backend, KernelError
 from fnqlora.ops.cpu import library
-from fnqlora.train import stepper
+from fnqlora.train import resuming, stepper
 from tests import helpers
 from tests.helpers import adapter_file, assert_close, finish, start
 
@@ -77,6 +79,52 @@ def test_when_nothing_more_can_be_saved_the_run_ends_with_advice(flags, cli, tmp
     monkeypatch.setattr(stepper, "train_step", mock.Mock(side_effect=torch.OutOfMemoryError()))
     output = cli("train", *flags, "--out", tmp_path, fails=True)
     assert "ran out of memory, even with --remat all" in output and "--resume" in output
+
+
+def advised(output):
+    """The flags that a message advises, and the peak that it promises."""
+    size, flags = re.search(r"predicted to fit in ([\d.]+ \w+).* with: (.*)", output).groups()
+    return shlex.split(flags), f"predicted peak {size}"
+
+
+@pytest.fixture
+def unfinished(tiny, tmp_path, cli):
+    """The flags of a run in which one example and the base take most of the memory, and its folder after a step."""
+    rows = [{"input_ids": [5 + n] * length} for n, length in enumerate([900, *[100] * 7])]
+    flags = ["--model", tiny, "--device", "cpu", "--data.path", helpers.write_jsonl(tmp_path / "rows.jsonl", rows)]
+    flags += ["--quantize", "none", "--micro-tokens", 2048, "--optim.schedule", "constant"]
+    cli("train", *flags, "--max-steps", 1, "--out", tmp_path / "run")
+    return flags, tmp_path / "run"
+
+
+def test_with_a_checkpoint_the_advice_is_what_resuming_accepts(unfinished, cli, monkeypatch):
+    _, run = unfinished
+    with monkeypatch.context() as patch:
+        patch.setattr(resuming, "restore", mock.Mock(side_effect=torch.OutOfMemoryError()))
+        output = cli("train", "--resume", "--out", run, "--max-steps", 2, fails=True)
+    flags, peak = advised(output)
+    command = shlex.split(output.partition("Add flags to: fnqlora ")[2])
+    assert "--quantize" not in flags and peak in cli(*command, *flags, "--max-steps", 2)
+    assert [row["step"] for row in helpers.metrics(run)] == [1, 2]
+
+
+def test_advice_that_resuming_refuses_is_for_a_new_run(unfinished, cli, tmp_path, monkeypatch):
+    first_flags, run = unfinished
+    with monkeypatch.context() as patch:
+        patch.setattr(stepper, "train_step", mock.Mock(side_effect=torch.OutOfMemoryError()))
+        output = cli("train", "--resume", "--out", run, "--max-steps", 2, fails=True)
+    assert "--resume" not in output and f"in a new --out, and with --lora.init-from {run} " in output
+    assert "dropping 1 of 8 examples" in output
+    flags, peak = advised(output)
+    assert peak in cli(
+        "train", *first_flags, *flags, "--lora.init-from", run, "--max-steps", 2, "--out", tmp_path / "b"
+    )
+
+
+def test_a_run_that_has_written_nothing_is_not_said_to_resume(flags, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("fnqlora.io.load.loader.UnreadBase.read", mock.Mock(side_effect=torch.OutOfMemoryError()))
+    output = cli("train", *flags, "--out", tmp_path, fails=True)
+    assert "ran out of memory" in output and "--resume" not in output
 
 
 # Rank 1 alone fails: at the given calls of a function, with the given error.
