@@ -125,22 +125,19 @@ class Plan:
         return memory | self.phases[self.peak_phase] | {"runtime": self.profile.runtime}
 
     def host_memory(self) -> Sizes:
-        """Beside a GPU's, at its own peak. torch rounds each pinned activation up to a power of two."""
+        """Beside a GPU's. torch rounds each pinned activation up to a power of two."""
         if not self.on_gpu:
             return {}
         model = self.model
-        memory = {
+        block_input = 1 << (self._passes.block_input(self.work.rows) - 1).bit_length()
+        return {
             "base": sum(self._units.values()) // self.grid.shard if self.grid.spec.cpu_offload else 0,
             "embedding": tree.nbytes([model.base_shapes[name] for name in model.host_leaves]),
+            "activations": model.remat * block_input if "activations" in model.offload else 0,
+            "checkpoint": self._checkpoint,
+            "loading": max(x.nbytes for x in model.skeleton.shapes.values()),  # Each weight is read whole.
+            "runtime": _RUNTIME_WITH_GPU_LIBRARIES,
         }
-        block_input = 1 << (self._passes.block_input(self.work.rows) - 1).bit_length()
-        offloaded = model.remat * block_input if "activations" in model.offload else 0
-        largest_weight = max(x.nbytes for x in model.skeleton.shapes.values())
-        if largest_weight > offloaded + self._checkpoint:
-            memory |= {"activations": 0, "checkpoint": 0, "loading": largest_weight}
-        else:
-            memory |= {"activations": offloaded, "checkpoint": self._checkpoint, "loading": 0}
-        return memory | {"runtime": _RUNTIME_WITH_GPU_LIBRARIES}
 
     @property
     def peak_bytes(self) -> int:

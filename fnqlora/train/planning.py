@@ -20,7 +20,9 @@ from fnqlora.train.config import FitConfig, OptimConfig
 from fnqlora.train.job import Job
 from fnqlora.train.objectives import Objective
 
-_ERROR = 1.3  # No prediction has been measured to be higher than this times the true peak.
+# With these two taken out, no prediction in docs/performance.md is above its measured peak.
+_ERROR = 1.15
+_FURTHER_ERROR_OF_ACTIVATIONS = 1.5
 
 
 def of_job(job: Job) -> Plan:
@@ -66,7 +68,7 @@ def check_fits(plan: Plan) -> None:
     free, host = plan.machine.free, plan.machine.host
     if free is not None and _unavoidable_bytes(plan) > _ERROR * free:
         problem = f"{format_bytes(plan.peak_bytes)} on the {plan.device} device, and {format_bytes(free)} is free"
-    elif host is not None and plan.host_bytes > _ERROR * host:
+    elif host is not None and plan.host_bytes - plan.host_memory().get("loading", 0) > _ERROR * host:
         problem = f"{advice.host_memory(plan)}, and {format_bytes(host * plan.machine.local_ranks)} is free"
     else:
         return
@@ -74,17 +76,18 @@ def check_fits(plan: Plan) -> None:
     raise UserError(f"This run needs {problem}. {advice.find(plan, limit, pin=plan.limit > limit)}")
 
 
-def _unavoidable_bytes(plan: Plan) -> int:
+def _unavoidable_bytes(plan: Plan) -> float:
     """A host that runs out has the process killed. A GPU says so, and then the step is tried in less."""
-    if not plan.on_gpu:
-        return plan.peak_bytes
-    work = plan.workload
-    if work.replies:  # which may all be short
-        work = dataclasses.replace(work, replies=work.replies._replace(max_new_tokens=1))
-    leanest = plan.replace(remat=len(plan.model.skeleton.blocks), micro_tokens=1, workload=work)
+    if plan.on_gpu:
+        work = plan.workload
+        if work.replies:  # which may all be short
+            work = dataclasses.replace(work, replies=work.replies._replace(max_new_tokens=1))
+        plan = plan.replace(remat=len(plan.model.skeleton.blocks), micro_tokens=1, workload=work)
+    working = plan.memory()["activations"]
+    rest = plan.peak_bytes - working
     if plan.model.skeleton.recurrent and "fla" in plan.model.backend.kernels:  # They keep less than is traced.
-        return leanest.peak_bytes - leanest.memory()["activations"]
-    return leanest.peak_bytes
+        return rest
+    return rest + working / _FURTHER_ERROR_OF_ACTIVATIONS
 
 
 def _shares_prefixes(model: Model, objective: Objective, config: FitConfig) -> bool:
