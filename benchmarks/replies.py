@@ -93,7 +93,7 @@ def without_stop(tokenizer, tokens, stops):
 
 
 def stop_tokens(tokenizer, chat_template):
-    """EOS and the like: the last control token of an answer that is not the opening of another turn."""
+    """Those that the models' generation configs list. Inkling's turn goes on after the token that ends its content."""
     others = ["<|call|>", "<|tool_response>", "<|observation|>", "<|content_model_end_sampling|>"]
     stops = {tokenizer.get_added_vocab().get(token) for token in others} | {tokenizer.eos_token_id}
     return (

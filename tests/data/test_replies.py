@@ -44,6 +44,9 @@ WRITTEN_HERE = {
         "{{ m.content }}{% for c in m.tool_calls or [] %}"
         "<call>{{ {'call': {'input': c.function.arguments, 'tool': c.function.name} } | tojson }}</call>{% endfor %}"
     ),
+    "bare calls on lines": chatml(
+        "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson + '\n' }}{% endfor %}"
+    ),
     "a thought": chatml("<think>{{ m.reasoning_content }}</think>{{ m.content }}"),
     "an opened thought": chatml("<think>{{ m.reasoning_content }}</think>{{ m.content }}", opens="<think>"),
     "no tags": "{% for m in messages %}### {{ m.role }}: {{ m.content }} ### end {% endfor %}"
@@ -93,6 +96,7 @@ FAMILIES = {
     "a list of calls with ids": (NO_REASONING, "<|im_end|>"),
     "numbered calls": (ALL, "<|im_end|>"),
     "arguments before the name": (NO_REASONING, "<|im_end|>"),
+    "bare calls on lines": ("content call strings calls", "<|im_end|>"),
     "an opened thought": ("content reasoning", "<|im_end|>"),
     "no tags": ("content", "</s>"),
     "cohere2": ("content", "<|END_OF_TURN_TOKEN|>"),
@@ -277,6 +281,11 @@ def test_json_is_a_call_only_in_the_form_of_one():
         assert family_of("llama3_2").parse(text) == Reply(text, "", [])
 
 
+def test_bare_calls_that_run_together_stay_text():
+    text = json.dumps(RAIN["function"]) * 2
+    assert family_of("bare calls on lines").parse(text) == Reply(text, "", [])
+
+
 def test_calls_are_read_as_pretrained_models_vary_them():
     text = '<|python_tag|>{"name": "get_rain", "parameters": {"the_string": "Oslo"}}'
     assert family_of("llama3_2").parse(text) == Reply("", "", [RAIN])
@@ -382,6 +391,11 @@ def test_a_tokenizer_s_own_response_template_is_kept_only_if_it_fits():
     tokens = tokenizer.encode("<think>Hm.</think><native f>{}</native><native g>{</native>")
     assert ReplyParser(tokenizer).parse([], tokens) == Reply("<native g>{</native>", "Hm.", [call("f")])
 
+    only_whole_thoughts = {"open_pattern": r"\A\s*<think>(?=.*</think>)", "close": "</think>"}
+    tokenizer.response_template = own | {"fields": own["fields"] | {"thinking": only_whole_thoughts}}
+    assert ReplyParser(tokenizer).parse([], tokenizer.encode("<think>Hm")) == Reply("", "Hm", [])
+
+    tokenizer.response_template = own
     tokenizer.chat_template = WRITTEN_HERE["chatml"]
     assert response_template(tokenizer) == response_template(family_of("chatml").tokenizer)
     tokenizer.response_template = {"version": 99}

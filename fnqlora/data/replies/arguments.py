@@ -81,7 +81,7 @@ def _declared_types(schema: Any) -> set[str]:
         return set()
     declared = schema.get("type")
     names = {str(name) for name in (declared if isinstance(declared, list) else [declared])}
-    types = {"string" if name == "str" else name for name in names}
+    types = {"string" if name.startswith("str") else name for name in names}  # xLAM has "str, optional".
     for choice in [*(schema.get("anyOf") or ()), *(schema.get("oneOf") or ())]:
         types |= _declared_types(choice)
     return types | {"null"} if schema.get("nullable") else types

@@ -1,7 +1,7 @@
 """Writes the response template for a layout, in the format of transformers' `parse_response`.
 
 Content is whatever no other field takes, so markup that belongs to no field is dropped as its `close_pattern`.
-No pattern ends in optional markup, which a streaming parser would not wait for.
+A streaming parser does not wait for optional markup at the end of a pattern, so each such piece has its own.
 """
 
 import re
@@ -19,9 +19,9 @@ def derive(layout: Layout) -> dict[str, Any]:
     stops = _stops(layout)
     fields = {"reasoning_content": _reasoning(layout, stops)}
     dropped = [r"\A\s+", stops, *_content_markup(layout)]
-    if layout.syntax and layout.between(CALL, END) + layout.between(CALL, CONTENT):
+    if layout.syntax and layout.between(CALL, END):
         closing = _call_closing(layout)
-        fields["tool_calls"] = _calls(layout, layout.syntax, closing, stops)
+        fields["tool_calls"] = _calls(layout, layout.syntax, closing)
         dropped += _markup_after_calls(layout, closing)
     fields["content"] = {"close_pattern": either(dropped) + r"\s*", "repeats": True, "join": "\n"}
 
@@ -56,8 +56,8 @@ def _reasoning(layout: Layout, stops: str) -> dict[str, Any]:
     own = layout.thought
     skipped = [*layout.leads, own.opening + own.closing] if own else layout.leads
     start = rf"\A(?:{SPACE}{either(map(pattern, skipped))})?" if skipped else r"\A"
-    if own == THINK:  # A model may open again the thought that its prompt opened.
-        opening = r"<think>(?:\s*<think>)?"
+    if own == THINK:
+        opening = "<think>"
         closing = "</think>"
     elif own:
         opening = either([pattern(own.opening), r"<think>\n"])
@@ -109,23 +109,29 @@ def _markup_after_calls(layout: Layout, closing: Markup) -> list[str]:
     return patterns
 
 
-def _calls(layout: Layout, syntax: Syntax, closing: Markup, stops: str) -> dict[str, Any]:
-    openings = [_opening(syntax, gap, _start(layout)) for gap in _first_openings(layout)]
-    openings += [_native_opening(layout, syntax, gap) for gap in _first_openings(layout)]
+def _calls(layout: Layout, syntax: Syntax, closing: Markup) -> dict[str, Any]:
     following = [gap[len(closing) :] for gap in layout.between(CALL, CALL)]
-    next_call = either(pattern(gap) or syntax.start for gap in following)
-    group_end = either(pattern(_without_stop(layout, gap)[len(closing) :]) for gap in layout.between(CALL, END))
-
     if markup.tags(closing):
-        close = pattern(closing)
-        openings += [_opening(syntax, gap, close) for gap in following]
-    else:  # A sign such as a bracket, or nothing, closes a call only where no more of it can follow.
-        last = pattern(closing) or r"(?<=[}\]>])"
-        close = rf"{last}(?=\s*(?:{next_call}|{group_end}|{stops}|{_CONTROL}|\Z))"
-        within_calls = rf"{either(map(pattern, _first_openings(layout)))}(?:(?!{group_end}).)*{pattern(closing)}"
-        openings += [_opening(syntax, gap, within_calls) for gap in following]
+        close = after_a_call = pattern(closing)
+    else:
+        close, after_a_call = _without_closing_tag(layout, syntax, closing, following)
+    openings = [_opening(syntax, gap, after_a_call) for gap in following]
+    for gap in _first_openings(layout):
+        openings += [_opening(syntax, gap, _start(layout)), _native_opening(layout, syntax, gap)]
     # A call that is cut off is not opened, and so stays in the content.
     return {"open_pattern": rf"{either(openings)}(?=.*?{close})", "close_pattern": close + r"\s*", **syntax.field}
+
+
+def _without_closing_tag(layout: Layout, syntax: Syntax, closing: Markup, following: list[Markup]) -> tuple[str, str]:
+    """A bracket closes a call only where no more of it can follow. Also gives what stands before a later call."""
+    bracket = pattern(closing) or f"(?<={re.escape(syntax.body[-1])})"
+    # Bare JSON needs space before it, or a call could open and close in one place for ever.
+    next_call = either(pattern(gap) or rf"(?<=\s){syntax.start}" for gap in following)
+    group_end = either(pattern(_without_stop(layout, gap)[len(closing) :]) for gap in layout.between(CALL, END))
+    close = rf"{bracket}(?=\s*(?:{next_call}|{group_end}|{_stops(layout)}|{_CONTROL}|\Z))"
+
+    first_call = either(pattern(gap) or _start(layout) + SPACE + syntax.start for gap in _first_openings(layout))
+    return close, rf"{first_call}(?:(?!{group_end}).)*{bracket}"
 
 
 def _first_openings(layout: Layout) -> list[Markup]:

@@ -65,7 +65,7 @@ class Layout:
     @cached_property
     def _prefills(self) -> set[Markup]:
         """What generation prompts write of the reply, with thinking on and off."""
-        modes = ({}, probes.THINKING_ON, probes.THINKING_OFF)
+        modes: list[dict[str, bool]] = [{}, probes.THINKING_ON, probes.THINKING_OFF]
         prompts = [markup.split(probes.render(self.template, prompt=True, **mode)) for mode in modes]
         return {prompt[len(self.header) :] for prompt in prompts if prompt[: len(self.header)] == self.header}
 

@@ -1,15 +1,13 @@
 """Chooses the response template for a tokenizer, and parses tokens with it."""
 
 import functools
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fnqlora.data import template
-from fnqlora.data.replies import markup, probes
+from fnqlora.data.replies.cases import cases
 from fnqlora.data.replies.derive import derive
 from fnqlora.data.replies.layout import Layout
-from fnqlora.data.replies.markup import CONTENT, QUESTION, REASONING
 from fnqlora.data.replies.reader import Reader, Reply
 from fnqlora.data.rows import BadRow, DataRow
 from fnqlora.errors import UserError
@@ -69,40 +67,13 @@ def _layout(tokenizer: Any) -> Layout:
 
 
 def _choose(layout: Layout, tokenizer: Any) -> Reader:
-    """The tokenizer's own response template, unless the derived one reads more of the probes rightly."""
+    """The tokenizer's own response template, if it reads rightly all that the derived one does."""
     derived = Reader(derive(layout))
     if not (own := getattr(tokenizer, "response_template", None)):
         return derived
-    cases = list(_cases(layout))
     try:
-        return max(Reader(own), derived, key=lambda reader: _score(reader, cases))
+        reader = Reader(own)
     except (ValueError, AttributeError):  # It is for another version of transformers, or its calls have no opening.
         return derived
-
-
-def _score(reader: Reader, cases: list[tuple[str, str, Reply]]) -> int:
-    return sum(reader.read(reader.prefill(prompt) + text, probes.TOOLS) == reply for prompt, text, reply in cases)
-
-
-def _cases(layout: Layout) -> Iterator[tuple[str, str, Reply]]:
-    """Prompts, what follows them, and the replies that those are."""
-    for message in probes.REPLIES:
-        calls = [{"type": "function", "function": call["function"]} for call in message.get("tool_calls", ())]
-        reply = Reply(message["content"], message.get("reasoning_content", ""), calls)
-        yield from _rendered(layout, message, reply)
-
-    block = f"<think>\n{REASONING}\n</think>\n\n{CONTENT}"
-    if not layout.thought:
-        yield from _rendered(layout, {"role": "assistant", "content": block}, Reply(CONTENT, REASONING, []))
-    mention = f"{CONTENT} <think> {CONTENT}"
-    yield from _rendered(layout, {"role": "assistant", "content": mention}, Reply(mention, "", []))
-
-
-def _rendered(layout: Layout, message: DataRow, reply: Reply) -> Iterator[tuple[str, str, Reply]]:
-    """With its last control token, as other programs may pass it, and without."""
-    text = probes.render(layout.template, message)
-    if header := re.match(rf"\s*{markup.pattern(layout.header)}\s*", text):
-        prompt = QUESTION + header[0]
-        written = text[header.end() :].rstrip()
-        yield prompt, written, reply
-        yield prompt, re.sub(rf"(?:{layout.template.vocabulary.control.pattern})\Z", "", written), reply
+    fits = all(case.is_read_by(reader) for case in cases(layout) if case.is_read_by(derived))
+    return reader if fits else derived
