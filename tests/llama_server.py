@@ -42,7 +42,7 @@ def serving(command, port, ready, **options):
 
 def llama_server(file):
     port = free_port()
-    options = "--host", "127.0.0.1", "--port", port, "--jinja", "--ctx-size", 1024, "--parallel", 1, "--threads", 2
+    options = "--host", "127.0.0.1", "--port", port, "--jinja", "--ctx-size", 1024, "--parallel", 1, "--threads", 1
     return serving(["llama-server", "--model", file, *options], port, "health")
 
 

@@ -86,6 +86,6 @@ def test_an_embedding_that_is_longer_than_the_head_stays_whole(flags, cli, tmp_p
     fq.testing.tiny_tokenizer().save_pretrained(folder)
     cli("train", *flags, "--model", folder, "--optim.lr", 0.02, "--out", tmp_path / "run")
     cli("export", tmp_path / "run", "--format", "merged", "--to", tmp_path / "merged")
-    model, base = fq.load(folder, quantize="none", device="cpu")
+    model, base = fq.load(folder, device="cpu")
     expected = fq.apply(model, base, fq.load_adapter(tmp_path / "run", model)[1], fq.pack(SEQUENCES))
     helpers.assert_close(helpers.stock_logits(helpers.stock(tmp_path / "merged"), SEQUENCES), expected)

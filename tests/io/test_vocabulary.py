@@ -147,7 +147,7 @@ def test_added_tokens_are_learned_resumed_and_exported(tied, cli, tmp_path):
         turns = [{"role": "user", "content": "<ask>2222"}]
         ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
         answer = auto.from_pretrained(tmp_path / path).generate(input_ids=torch.tensor([ids]), max_new_tokens=2)
-        assert tokenizer.decode(answer[0, len(ids) :]) == " <even>"
+        assert tokenizer.decode(answer[0, len(ids) :], skip_special_tokens=True) == " <even>"
 
     cli("train", *flags, "--lora.init-from", run, "--max-steps", 1, "--out", tmp_path / "on")
     assert helpers.metrics(tmp_path / "on")[0]["loss"] == pytest.approx(helpers.metrics(run)[-1]["loss"], rel=0.2)

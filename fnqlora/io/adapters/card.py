@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,9 @@ _USE = {
     "merged": "transformers.AutoModelForCausalLM.from_pretrained(FOLDER_OR_REPOSITORY)",
     "gguf": "llama-server --model model.gguf --jinja\nollama create NAME --file Modelfile",
 }
+_MERGE = "Serve what `fnqlora export FOLDER --format merged --to NEW` writes."
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that it takes as its limit
+_VLLM_GREEDY = """--override-generation-config '{"temperature": 0}'"""
 
 
 def public_base(model: Model) -> tuple[str | None, str | None]:
@@ -47,12 +51,59 @@ def text(kind: ExportFormat, model: Model, notes: dict[str, Any], remark: str = 
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n{_MARK}",
         " ".join(filter(None, [what[0].upper() + what[1:], remark, warning, "The base's licence applies."])),
         f"```{'sh' if kind == 'gguf' else 'python'}\n{_USE[kind]}\n```",
+        *(_serving_an_adapter(model, notes) if kind == "peft" else ()),
+        *([f"```sh\nvllm serve FOLDER_OR_REPOSITORY {_VLLM_GREEDY}\n```"] if kind == "merged" else ()),
         "## Held-out result",
         *_held_out(training, kind),
         "## Settings",
         _table("Setting", "Value", {"steps": training.get("step"), **training["settings"]}),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _serving_an_adapter(model: Model, notes: dict[str, Any]) -> Iterator[str]:
+    yield "## Which base gives the trained model"
+    yield _trained_base(model, notes.get("quantize"))
+    yield "## In vLLM"
+    if model.lora.dora or model.trained_rows:
+        yield f"vLLM's adapters cannot have {'DoRA' if model.lora.dora else 'trained rows of a table'}. {_MERGE}"
+    elif model.lora.rank_pattern or model.lora.alpha_pattern:
+        yield "vLLM would scale its modules alike. `fnqlora export FOLDER --to NEW` writes a form that allows that."
+    elif model.lora.rank > _VLLM_RANKS[-1]:
+        yield f"Its rank is beyond vLLM's limit. {_MERGE}"
+    else:
+        command = " \\\n  ".join(_vllm_command(model, notes))
+        yield f"```sh\n{command}\n```"
+
+
+def _trained_base(model: Model, quantize: str | None) -> str:
+    if quantize is None:
+        return "The adapter does not say how its base was stored in training."
+    if model.prequantized is not None and quantize != "int8":
+        stored = "a quantised checkpoint, as it is stored"
+    elif quantize == "none":
+        return "The base as it is published: it was not quantised in training."
+    else:
+        stored = f"the base's weights in {'NF4' if quantize == 'nf4' else quantize}"
+    return (
+        f"It was trained over {stored}. Over other weights, such as the unquantised ones, some answers differ. "
+        "`fnqlora generate FOLDER` runs the trained model, and "
+        "`fnqlora export FOLDER --format merged --to NEW` writes it."
+    )
+
+
+def _vllm_command(model: Model, notes: dict[str, Any]) -> Iterator[str]:
+    name, revision = public_base(model)
+    yield f"vllm serve {shlex.quote(name or 'BASE')}" + (f" --revision {shlex.quote(revision)}" if revision else "")
+    yield f"--enable-lora --max-lora-rank {min(rank for rank in _VLLM_RANKS if rank >= model.lora.rank)}"
+    if model.skeleton.experts.keys() & model.targets:  # PEFT stores all of a layer's experts as one tensor.
+        module = json.dumps({"name": "tuned", "path": "FOLDER", "is_3d_lora_weight": True})
+        yield f"--enable-mixed-moe-lora-format --lora-modules {shlex.quote(module)}"
+    else:
+        yield "--lora-modules tuned=FOLDER"
+    if notes.get("chat"):
+        yield "--chat-template FOLDER/chat_template.jinja"
+    yield f"--generation-config vllm {_VLLM_GREEDY}"
 
 
 def _held_out(training: dict[str, Any], kind: ExportFormat) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Writing an adapter in PEFT's format."""
 
+import dataclasses
 import json
 import os
 import re
@@ -9,8 +10,9 @@ from typing import Any
 import safetensors.torch
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
+from fnqlora.core import tree
 from fnqlora.core.checks import checked_lora
 from fnqlora.io import files
 from fnqlora.io.adapters import card, experts, peft_keys, tables
@@ -19,7 +21,7 @@ from fnqlora.io.load.tokenizer import stop_tokens
 from fnqlora.models.experts import Router
 from fnqlora.models.layers import Linear
 from fnqlora.models.lora_config import shortest
-from fnqlora.models.model import Model
+from fnqlora.models.model import Model, with_lora
 
 
 def save_adapter(path: str | os.PathLike[str], model: Model, lora: TensorDict, tokenizer: Any = None) -> None:
@@ -51,6 +53,24 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         files.publish_into(folder, path)
+
+
+def with_one_rank(model: Model, lora: TensorDict) -> tuple[Model, TensorDict]:
+    """The same adapter without per-module ranks and alphas, since vLLM scales all modules alike.
+
+    Zeros pad the smaller ranks, and each module's scale goes into its B.
+    """
+    if not (model.lora.rank_pattern or model.lora.alpha_pattern):
+        return model, lora
+    rank = max(model.configs[name].rank for name in model.targets)
+    alpha = model.lora.effective_alpha
+    settings = dataclasses.replace(model.lora, rank=rank, alpha=alpha, rank_pattern=(), alpha_pattern=())
+    leaves = dict(checked_lora(model, lora))
+    for name in model.targets:
+        padding, factor = rank - model.configs[name].rank, model.configs[name].scale / settings.scale
+        leaves[f"{name}.lora_A"] = nn.functional.pad(leaves[f"{name}.lora_A"], (0, 0, 0, padding))
+        leaves[f"{name}.lora_B"] = nn.functional.pad(leaves[f"{name}.lora_B"] * factor, (0, padding))
+    return with_lora(model, settings), tree.nest(leaves)
 
 
 def _matrices(model: Model, leaves: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
-"""llama.cpp's converter and quantiser: finding them, and running them."""
+"""llama.cpp's converter, quantiser and tokeniser: finding them, and running them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,8 +10,8 @@ from typing import Any, NamedTuple
 from fnqlora.errors import UserError
 from fnqlora.models import families
 
-CONVERTER, QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
-_BY_THE_CONVERTER = ("q8_0", "f16", "bf16")
+CONVERTER, QUANTIZER, TOKENIZER = "convert_hf_to_gguf.py", "llama-quantize", "llama-tokenize"
+_BY_THE_CONVERTER = ("f16", "bf16", "f32", "q8_0")
 _INSIDE = (".", "bin", "build/bin", "vendor/llama.cpp")  # a checkout, an installation, or llama-cpp-python's source
 _CURES = {
     CONVERTER: "Run `git clone https://github.com/ggml-org/llama.cpp`, "
@@ -23,6 +24,7 @@ _CURES = {
 class Tools(NamedTuple):
     converter: Path
     quantizer: Path | None  # None if the converter writes the type itself
+    tokenizer: Path | None  # None if it is not installed
     type: str
     usage: str = ""  # the converter's
 
@@ -33,13 +35,13 @@ def find(folder: Path | None, type: str) -> Tools:
         raise UserError(f"`llama_cpp` is {folder}, which is no folder. {_CURES[CONVERTER]}")
     places = [*(folder / inside for inside in _INSIDE if folder), *map(Path, filter(None, os.get_exec_path()))]
     names = [CONVERTER] if type in _BY_THE_CONVERTER else [CONVERTER, QUANTIZER]
-    found = {name: next((p.resolve() for place in places if (p := place / name).is_file()), None) for name in names}
+    found = {name: _first(places, name) for name in names}
     if missing := [name for name in names if not found[name]]:
         where = f"under {folder} or on the PATH" if folder else "on the PATH"
         raise UserError(
             "\n".join(f"GGUF needs llama.cpp's {name}, which is not {where}. {_CURES[name]}" for name in missing)
         )
-    tools = Tools(found[CONVERTER], found.get(QUANTIZER), type)  # type: ignore[arg-type]
+    tools = Tools(found[CONVERTER], found.get(QUANTIZER), _first(places, TOKENIZER), type)  # type: ignore[arg-type]
     cure = f"Use the script inside a whole checkout. {_CURES[CONVERTER]}"
     return tools._replace(usage=_run([sys.executable, tools.converter, "--help"], cure))
 
@@ -59,9 +61,27 @@ def convert(tools: Tools, source: Path, target: Path, name: str, config: Any) ->
         raise UserError(f"{tools.quantizer or tools.converter} wrote no file. Check that it is llama.cpp's own.")
 
 
-def _run(command: list[str | Path], cure: str) -> str:
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+def tokenize(program: Path, model: Path, text: str, add_bos: bool) -> list[int]:
+    """llama.cpp's ids for a text. It loads only the file's vocabulary."""
+    options = ["--ids", "--no-escape", "--log-disable", *([] if add_bos else ["--no-bos"])]
+    output = _run([program, "--model", model, "--stdin", *options], "It may be older than the converter.", text)
+    try:
+        return json.loads(output[output.rindex("[") :])
+    except ValueError:
+        raise UserError(f"{program} printed no token ids. Check that it is llama.cpp's own.") from None
+
+
+def _first(places: list[Path], name: str) -> Path | None:
+    return next(((place / name).resolve() for place in places if os.path.isfile(place / name)), None)
+
+
+def _run(command: list[str | Path], cure: str, text: str = "") -> str:
+    program = command[command[0] == sys.executable]
+    try:
+        result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"{program} cannot be started: {error.strerror}.") from error
     if result.returncode:
         last = "\n".join(f"  {line[:300]}" for line in (result.stderr or result.stdout).strip().splitlines()[-3:])
-        raise UserError(f"{command[command[0] == sys.executable]} failed:\n{last}\n{cure}")
+        raise UserError(f"{program} failed:\n{last}\n{cure}")
     return result.stdout

@@ -1,5 +1,6 @@
 """Writing a model's folder that is made from another's: its weights, one tensor at a time, and its small files."""
 
+import errno
 import functools
 import json
 import shutil
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fnqlora.console import format_bytes
 from fnqlora.io import files
 from fnqlora.io.load import hub
 from fnqlora.io.load.conversions import ReadTensor, TensorGroup
@@ -38,8 +40,10 @@ def rewritten(weights: Weights, leaves: dict[WeightSource, str], change: Callabl
 def write_shards(folder: Path, entries: Mapping[str, Tensor], make: ReadTensor) -> None:
     """Shards of the tensors that `make` gives, asked for in the order of `entries` and cast to those dtypes.
 
-    The library's writer would need a whole shard in memory.
+    The widest dtypes come first, so that every tensor is aligned. The library's writer would need a whole shard in
+    memory.
     """
+    entries = dict(sorted(entries.items(), key=lambda entry: -entry[1].itemsize))
     headers: list[dict[str, Any]] = [{}]
     end = total = 0
     for key, entry in entries.items():
@@ -48,6 +52,9 @@ def write_shards(folder: Path, entries: Mapping[str, Tensor], make: ReadTensor) 
             headers, end = [*headers, {}], 0
         headers[-1][key] = {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": [end, end + size]}
         end, total = end + size, total + size
+
+    if 0 < (free := shutil.disk_usage(folder).free) < total:  # Some file systems always say 0.
+        raise OSError(errno.ENOSPC, f"it takes {format_bytes(total)}, and {format_bytes(free)} are free")
 
     weight_map = {}
     for number, header in enumerate(headers, 1):

@@ -78,9 +78,8 @@ def writing(
 
 
 def _write(folder: Path, entries: Mapping[str, Tensor], make: ReadTensor) -> None:
-    """The widest dtypes first, so that every tensor is aligned."""
     folder.mkdir(exist_ok=True)
-    model_folder.write_shards(folder, dict(sorted(entries.items(), key=lambda entry: -entry[1].itemsize)), make)
+    model_folder.write_shards(folder, entries, make)
 
 
 def _write_weights(

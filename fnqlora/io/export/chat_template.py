@@ -1,0 +1,163 @@
+"""A chat template that turns a bare question into the prompt that `fnqlora generate` builds for it.
+
+It keeps to the Jinja that transformers and llama.cpp's own engine both have.
+"""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from fnqlora.data import exported_template, prompts, shapes, template
+from fnqlora.data.messages import Chat, turn
+from fnqlora.data.rows import BadRow, fold
+
+_ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
+_QUESTION = {"role": "user", "content": "fnqmark"}
+
+
+def with_defaults(tokenizer: Any, notes: Mapping[str, Any]) -> str:
+    """The tokenizer's plain template, inside statements that supply what the run's `notes` say every prompt had."""
+    plain = template.find(None, tokenizer)
+    if "chat" not in notes:  # A run's own is settled already.
+        plain = template.settle(plain)
+    before, after = [], []
+    if (prompt := prompt_template(notes)) is not None:
+        before += _filling(prompt, _takes_parts(plain))
+    if system := notes.get("system"):
+        before += _default_system(system)
+    if tools := notes.get("tools"):
+        before += ["if not tools", f"set tools = {literal(tools)}", "endif"]
+    if (opening := _trained_opening(tokenizer, plain, notes)) is not None:
+        before += ["set fnq_opens = add_generation_prompt and messages[-1].role == 'user'"]
+        before += ["set add_generation_prompt = add_generation_prompt and not fnq_opens"]
+        after += [f"if fnq_opens %}}{{{{ {literal(opening)} }}}}{{% endif"]
+    return exported_template.wrap(plain.source, before, after)
+
+
+def prompt_template(notes: Mapping[str, Any]) -> str | None:
+    """The one that all the run's sources had, unless it is a bare column."""
+    templates = notes.get("prompts") or [None]
+    if len(templates) > 1 or templates[0] is None or split(templates[0])[0] == ["", ""]:
+        return None
+    return templates[0]
+
+
+def split(prompt: str) -> tuple[list[str], list[str]]:
+    """The texts around a prompt template's placeholders, and the placeholders' names as they are spelled."""
+    texts, names, position = [""], [], 0
+    for match in shapes.PLACEHOLDER.finditer(prompt):
+        texts[-1] += prompt[position : match.start()]
+        if match[1]:
+            names.append(match[1])
+            texts.append("")
+        else:
+            texts[-1] += match[0][0]
+        position = match.end()
+    texts[-1] += prompt[position:]
+    return texts, names
+
+
+def literal(value: Any) -> str:
+    """A JSON value as a Jinja expression on one line, in which text stays text."""
+    if isinstance(value, str):
+        # Servers choose a parser by the tags that a template's source holds, so none may stand there in one piece.
+        pieces = re.split(r"(?<=[<\[])(?=.)", value)
+        quoted = " + ".join(f"'{piece.translate(_ESCAPES)}'" for piece in pieces)
+        return quoted if len(pieces) == 1 else f"({quoted})"
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[ " + ", ".join(map(literal, value)) + " ]"
+    if isinstance(value, float):
+        digits = format(Decimal(repr(value)), "f")  # llama.cpp reads no exponent.
+        return digits if "." in digits else f"{digits}.0"
+    return str(value).lower()
+
+
+def _default_system(system: str) -> list[str]:
+    """A caller's own wins, and an empty one asks for none."""
+    return [
+        "set fnq = namespace(turns=[], has_system=false)",
+        "for fnq_turn in messages",
+        "set fnq_is_system = fnq_turn.role == 'system' or fnq_turn.role == 'developer'",
+        "set fnq.has_system = fnq.has_system or fnq_is_system",
+        "if not fnq_is_system or fnq_turn.content",
+        "set fnq.turns = fnq.turns + [fnq_turn]",
+        "endif",
+        "endfor",
+        f"set fnq_system = {literal({'role': 'system', 'content': system})}",
+        "set messages = fnq.turns if fnq.has_system else [fnq_system] + fnq.turns",
+    ]
+
+
+def _filling(prompt: str, takes_parts: bool) -> list[str]:
+    """Each user turn fills the prompt template: with its text, or if there are several columns with an object."""
+    texts, names = split(prompt)
+    statements = [
+        "set fnq = namespace(turns=[], text='', rest='', has_the_form=false)",
+        "for fnq_turn in messages",
+        "set fnq.text = fnq_turn.content if fnq_turn.role == 'user' else none",
+    ]
+    if len(shapes.placeholders(prompt)) > 1:
+        spelled = {fold(name): literal(name) for name in reversed(names)}
+        values = [f"(fnq.text[{spelled[fold(name)]}] | string)" for name in names]
+        statements += ["set fnq.has_the_form = fnq.text is not mapping"]
+        for name in spelled.values():
+            statements += [f"if fnq.text is mapping and {name} not in fnq.text"]
+            statements += [f"set fnq_error = raise_exception('The user turn lacks the column ' + {name})", "endif"]
+    else:
+        values = ["fnq.text"] * len(names)
+        if takes_parts:  # Servers then pass all text in that way.
+            statements += ["if fnq.text and fnq.text is not string and fnq.text | length == 1"]
+            statements += ["set fnq.text = fnq.text[0].text", "endif"]
+        statements += ["set fnq.has_the_form = fnq.text is not string"]
+        statements += _has_the_form(texts) if shapes.PLACEHOLDER.sub("", prompt).strip() else []
+    pieces = [literal(texts[0])]
+    for value, text in zip(values, texts[1:], strict=True):
+        pieces += [value, literal(text)]
+    filled = "{ 'role': 'user', 'content': " + " + ".join(pieces) + " }"
+    return [
+        *statements,
+        f"set fnq.turns = fnq.turns + [fnq_turn if fnq.has_the_form else {filled}]",
+        "endfor",
+        "set messages = fnq.turns",
+    ]
+
+
+def _has_the_form(texts: list[str]) -> list[str]:
+    """`prompts.has_the_form`, without regular expressions. Each placeholder stands for at least one character."""
+    first, *middle, last = map(literal, texts)
+    statements = [
+        f"if fnq.text is string and fnq.text.startswith({first})",
+        # On a copy, or llama.cpp would conclude from the slice that the template takes lists.
+        f"set fnq.rest = ('' + fnq.text)[({first} | length):]",
+    ]
+    for text in middle:
+        statements += ["set fnq.rest = fnq.rest[1:]"]
+        if text != "''":
+            statements += [f"set fnq.rest = fnq.rest.split({text}, 1)[1] if {text} in fnq.rest else ''"]
+    return [*statements, f"set fnq.has_the_form = fnq.rest != '' and fnq.rest[1:].endswith({last})", "endif"]
+
+
+def _takes_parts(plain: template.Template) -> bool:
+    in_parts = _QUESTION | {"content": [{"type": "text", "text": _QUESTION["content"]}]}
+    try:
+        return plain.render([in_parts]) == plain.render([_QUESTION])
+    except BadRow:
+        return False
+
+
+def _trained_opening(tokenizer: Any, plain: template.Template, notes: Mapping[str, Any]) -> str | None:
+    """What stood before a reply in training, if that is not the generation prompt, which may open a <think>."""
+    if "chat" not in notes or notes.get("sampled"):
+        return None
+    prompter, chat = prompts.Prompter(tokenizer, as_trained=True), Chat([turn("user", _QUESTION["content"])])
+    trained = prompter.of_chat(chat)
+    closed, prompted = plain.render([_QUESTION]), plain.render([_QUESTION], prompt=True)
+    for text in prompted, prompter.text_of_chat(chat):
+        ends = range(len(text), len(closed) - 1, -1) if text.startswith(closed) else ()
+        for end in ends:
+            if plain.vocabulary.encode([text[:end]])[0].ids == trained:
+                return None if text[:end] == prompted else text[len(closed) : end]
+    return None
