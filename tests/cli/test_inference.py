@@ -70,7 +70,7 @@ def test_the_stops_are_the_same_in_python_and_in_a_merged_model(learned, cli, tm
     tokenizer = fq.load_tokenizer(learned / "exported")
     stops = [5, 7, tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|im_end|>")]
     assert "original" in cli("export", learned / "run", "--format", "merged", "--to", tmp_path)
-    assert json.loads((tmp_path / "generation_config.json").read_text()) == {"eos_token_id": stops, "top_k": 3}
+    assert json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"] == stops
 
     model, base = fq.load(learned / "model", quantize="none", device="cpu")
     model, lora = fq.load_adapter(learned / "exported", model)

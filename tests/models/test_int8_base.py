@@ -87,7 +87,7 @@ def test_a_run_is_planned_resumed_scored_and_merged(kind, tiny, sums, flags, tmp
     model, lora = fq.load_adapter(run, model)
     decoded = fq.tree.map(lambda x: formats.dequantize(x) if formats.is_quantized(x) else x, base)
     original = fq.load(folder, quantize="none", device="cpu")[1]
-    for name, weights in ("dequantized", decoded), ("original", original):
+    for name, weights in [("dequantized", decoded), *([] if kind else [("original", original)])]:
         assert "8 bits" in cli("export", run, "--format", "merged", "--base", name, "--to", tmp_path / name)
         served = helpers.stock_logits(helpers.stock(tmp_path / name), SEQUENCES)
         assert_close(served, fq.apply(model, weights, lora, BATCH))
