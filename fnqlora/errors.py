@@ -1,10 +1,13 @@
 """The one exception that the command line shows without a traceback, and the one warning."""
 
 import math
+import numbers
 import re
 import warnings
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # The last two reorder text.
+_QUOTED = 5000  # characters from each end of a message, which may quote a user's text of any length
+_SMALLEST, _LARGEST = 1e-20, 10**9  # of any setting, so that what is worked out from it fits in 32 bits
 
 
 class UserError(ValueError):
@@ -14,6 +17,8 @@ class UserError(ValueError):
     """
 
     def __init__(self, message: str) -> None:
+        if len(message) > 2 * _QUOTED:
+            message = f"{message[:_QUOTED]} ... {message[-_QUOTED:]}"
         super().__init__(escape(message))
 
 
@@ -38,17 +43,35 @@ def first_line(error: BaseException) -> str:
 
 def require_at_least(minimum: float, **arguments: float | None) -> None:
     for name, value in arguments.items():
-        if value is not None and not minimum <= value < math.inf:
-            raise UserError(f"`{name}` is {value}. Pass a number of at least {minimum}.")
+        if value is not None and not (isinstance(value, numbers.Real) and minimum <= value < math.inf):
+            raise UserError(f"`{name}` is {_shown(value)}. Pass a number of at least {minimum}.")
+    require_at_most(_LARGEST, **arguments)
 
 
 def require_positive(**arguments: float | None) -> None:
     for name, value in arguments.items():
-        if value is not None and not 0 < value < math.inf:
-            raise UserError(f"`{name}` is {value}. Pass a number above 0.")
+        if value is not None and not (isinstance(value, numbers.Real) and 0 < value < math.inf):
+            raise UserError(f"`{name}` is {_shown(value)}. Pass a number above 0.")
+    require_at_least(_SMALLEST, **arguments)
 
 
 def require_counts(**arguments: int | None) -> None:
     for name, value in arguments.items():
-        if value is not None and not (isinstance(value, int) and value >= 1):
-            raise UserError(f"`{name}` is {value!r}. Pass a whole number of at least 1.")
+        if value is not None and not (isinstance(value, numbers.Integral) and value >= 1):
+            raise UserError(f"`{name}` is {_shown(value)}. Pass a whole number of at least 1.")
+    require_at_most(_LARGEST, **arguments)
+
+
+def require_at_most(limit: int, **arguments: float | None) -> None:
+    for name, value in arguments.items():
+        if value is not None and value > limit:
+            raise UserError(f"`{name}` is {_shown(value)}, over the limit of {limit:,}. Lower it.")
+
+
+def require_seed(seed: int) -> None:
+    if not (isinstance(seed, numbers.Integral) and -(2**63) <= seed < 2**64):
+        raise UserError(f"`seed` is {_shown(seed)}. Pass a whole number that fits in 64 bits.")
+
+
+def _shown(value: object) -> str:
+    return "a number of over 30 digits" if isinstance(value, int) and abs(value) >= 10**30 else f"{value!r:.40}"

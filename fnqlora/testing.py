@@ -35,11 +35,12 @@ def tiny_model(
 
 def save_tiny_model(path: str | os.PathLike[str]) -> Path:
     """Write the same model and its tokenizer as a Hugging Face folder, for `--model` and `fq.load`."""
+    path = Path(path).expanduser()
     config, weights = _tiny()
     config.save_pretrained(path)
     tiny_tokenizer().save_pretrained(path)
-    safetensors.torch.save_file(weights, Path(path, hub.SINGLE), {"format": "pt"})
-    return Path(path)
+    safetensors.torch.save_file(weights, path / hub.SINGLE, {"format": "pt"})
+    return path
 
 
 def _tiny() -> tuple[Any, dict[str, torch.Tensor]]:

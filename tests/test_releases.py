@@ -14,6 +14,7 @@ from tests.releases import record
 
 RELEASES = sorted(path.parent for path in (helpers.ROOT / "tests" / "releases").glob("*/surface.json"))
 WITHDRAWN = {("--compile", "auto")}  # CHANGELOG.md has the upgrade step for each.
+NEW_DEFAULTS = {"max_length positional_or_keyword 2048": "max_length positional_or_keyword None"}  # Likewise.
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -25,6 +26,7 @@ def test_every_name_takes_the_arguments_that_it_took(release):
     now = record.names()
     for name, old in offered(release, "names").items():
         assert name in now, f"fq.{name} is gone"
+        old = [NEW_DEFAULTS.get(parameter, parameter) for parameter in old]
         new = record.parameters(now[name]) if old else []
         positional = [parameter for parameter in old if "keyword_only" not in parameter]
         assert new[: len(positional)] == positional and set(old) <= set(new), name

@@ -1,7 +1,7 @@
 """`--config FILE`: settings in YAML, nested as the flags are."""
 
 import contextlib
-import difflib
+import json
 import typing
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,10 +10,19 @@ import typeguard
 import yaml
 
 from fnqlora import settings
+from fnqlora.cli import hints
 from fnqlora.cli.flags.training import SourceFlags
 from fnqlora.errors import UserError
 
-_NOT_IN_FILES = ("config", "given", "rank_pattern", "alpha_pattern", "trainable_tokens", "vocab_size")
+_NOT_IN_FILES = (
+    "config",
+    "given",
+    "rank_pattern",
+    "alpha_pattern",
+    "trainable_tokens",
+    "vocab_size",
+    "format_2_fingerprint",
+)
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number"}
 _ONE_VALUE = 'takes one value. Put text with braces in quotes, as in "{text}".'
 
@@ -35,7 +44,8 @@ class _Loader(yaml.SafeLoader):
         entries, seen = dict[str, _Entry](), set[str]()
         for key, child in node.value:
             name, line = str(key.value).replace("-", "_"), key.start_mark.line + 1
-            value = self.construct_object(child)
+            is_json = name.endswith("template_kwargs") and isinstance(child, yaml.MappingNode)
+            value = _as_json(child) if is_json else self.construct_object(child)
             found = {name: _Entry(value, line)}
             if isinstance(value, dict) and value:
                 found = {f"{name}.{inner}": entry for inner, entry in value.items()}
@@ -44,6 +54,10 @@ class _Loader(yaml.SafeLoader):
             seen |= {name, *found} if key in written else set()
             entries |= found
         return entries
+
+
+def _as_json(node: yaml.Node) -> str:
+    return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_entries)
@@ -70,20 +84,20 @@ def read(path: Path, kind: type) -> tuple[dict[str, Any], dict[str, int]]:
 
 
 def _settings(entries: dict[str, _Entry], kind: type, prefix: str = "") -> dict[str, Any]:
-    hints = {name: hint for name, hint in settings.hints(kind).items() if name.split(".")[-1] not in _NOT_IN_FILES}
+    types = {name: hint for name, hint in settings.hints(kind).items() if name.split(".")[-1] not in _NOT_IN_FILES}
     flat: dict[str, Any] = {}
     for name, (value, line) in entries.items():
         subject = f"line {line}: {prefix}{name}"
         items = value if isinstance(value, list) else [] if value is None else [value]
-        if name not in hints:
-            if value or not any(known.startswith(f"{name}.") for known in hints):  # A section may be empty.
-                raise UserError(f"line {line}: {_unknown(name, hints, prefix)}")
+        if name not in types:
+            if value or not any(known.startswith(f"{name}.") for known in types):  # A section may be empty.
+                raise UserError(f"line {line}: {_unknown(name, types, prefix)}")
         elif name == "data.sources":
             flat[name] = [_source(item, number, line) for number, item in enumerate(items, 1)]
-        elif typing.get_origin(hints[name]) is tuple:
-            flat[name] = [_typed(item, typing.get_args(hints[name])[0], subject) for item in items]
+        elif typing.get_origin(types[name]) is tuple:
+            flat[name] = [_typed(item, typing.get_args(types[name])[0], subject) for item in items]
         else:
-            flat[name] = _typed(value, hints[name], subject)
+            flat[name] = _typed(value, types[name], subject)
     return settings.nest(flat)
 
 
@@ -113,6 +127,6 @@ def _unknown(name: str, known: dict[str, Any], prefix: str) -> str:
         return f"{prefix}{parent} {_ONE_VALUE}"
     if name == "data.weight":
         return "a weight belongs to one of several sources, which data lists."
-    spellings = {candidate.rpartition(".")[2]: candidate for candidate in known}  # A key may be at the wrong depth.
-    (best,) = difflib.get_close_matches(name, [*known, *spellings], 1, cutoff=0)
-    return f"there is no setting {prefix + name!r}. Did you mean {prefix}{spellings.get(best, best)}?"
+    meant = hints.meant(name, known)
+    cure = f"Did you mean {prefix}{meant}?" if meant else "fnqlora train --help lists them."
+    return f"there is no setting {prefix + name!r}. {cure}"

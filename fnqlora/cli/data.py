@@ -25,7 +25,7 @@ SIDES = ("chosen", "rejected")
 def main(flags: ShowDataFlags) -> None:
     start()
     tokenizer = values.model_tokenizer(flags)
-    train, held_out = values.datasets(flags.data, tokenizer, flags.seed, values.objective(flags).reads, CONSOLE)
+    train, held_out = values.training_data(flags, tokenizer, values.objective(flags), CONSOLE)
     show_data(train, held_out, tokenizer, samples=flags.samples, dump=flags.dump)
 
 
@@ -71,13 +71,11 @@ def _highlighted(example: Example, tokenizer: Any) -> Text:
 
 def _dump(train: Dataset, split: Dataset | None, path: Path) -> int:
     """Writes the examples in file order, those that `split` holds out among them."""
-    if any(path.exists() and Path(name).exists() and path.samefile(name) for name in train.stats.sources):
-        raise UserError(f"--dump {path} would overwrite the data. Name another file.")
     views = [train] if split is None else [train, split]
     order = sorted((at, side, i) for side, view in enumerate(views) for i, at in enumerate(view.positions))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w") as file:
+        with path.open("a") as file:  # It was new or empty, and nothing is lost if it is no longer.
             for _, held, index in order:
                 item = views[held][index]
                 for side, (ids, mask) in zip(SIDES, item, strict=False):

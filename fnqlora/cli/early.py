@@ -7,10 +7,11 @@ from typing import Any
 from fnqlora.cli.flags.export import ExportFlags
 from fnqlora.cli.flags.inference import OF_QUESTIONS, EvalFlags, GenerateFlags, RunFlags
 from fnqlora.cli.flags.quantize import QuantizeFlags
-from fnqlora.cli.flags.training import LOSSES, SWEPT, SweepFlags, TrainFlags
+from fnqlora.cli.flags.training import LOSSES, SWEPT, ShowDataFlags, SweepFlags, TrainFlags
 from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError
+from fnqlora.io import files
 from fnqlora.io.export import predictions
 from fnqlora.runs import record, step_folders
 
@@ -22,8 +23,8 @@ def refuse(flags: Any) -> None:
         raise UserError(f"--{unused[0].replace('_', '-')} has no effect {unused[1]}")
     if isinstance(flags, RunFlags) and isinstance(flags.step, int) and record.read(flags.run / record.NAME):
         step_folders.require(flags.run / "checkpoints", flags.step)
-    if isinstance(flags, ExportFlags | QuantizeFlags) and flags.to.exists() and not _is_empty_folder(flags.to):
-        raise UserError(f"{flags.to} exists and is not empty, and is never overwritten. Pass another --to.")
+    if isinstance(flags, ExportFlags | QuantizeFlags):
+        files.require_new_folder(flags.to, "--to")
     if isinstance(flags, GenerateFlags) and flags.to:
         _refuse_for_predictions(flags.to, "--to")
     if isinstance(flags, EvalFlags) and flags.predictions:
@@ -32,20 +33,24 @@ def refuse(flags: Any) -> None:
         loading.check_first_rows(flags.data, record.kind_of_rows(record.notes_of(flags.run)))
     if isinstance(flags, QuantizeFlags):
         loading.kind_for_any_use(flags.data)
+    if isinstance(flags, ShowDataFlags) and flags.dump:
+        _refuse_to_overwrite(flags.dump, "--dump")
     if isinstance(flags, TrainFlags):
+        check = loading.check_columns if flags.data.format_2_fingerprint else loading.check_first_rows
         for config in flags.data, *(source for source, _ in flags.data.each_source()):
-            loading.check_first_rows(config, LOSSES.get(flags.loss))
+            check(config, LOSSES.get(flags.loss))
 
 
 def _refuse_for_predictions(path: Path, flag: str) -> None:
     if path.suffix.lower() not in predictions.SUFFIXES:
         raise UserError(f"{flag} is {path}. Pass a name that ends in one of {', '.join(predictions.SUFFIXES)}.")
+    _refuse_to_overwrite(path, flag)
+
+
+def _refuse_to_overwrite(path: Path, flag: str) -> None:
     if path.exists() and (path.is_dir() or path.stat().st_size):
         raise UserError(f"{path} exists, and is never overwritten. Pass another {flag}.")
-
-
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
+    files.require_writable(path, flag)
 
 
 def _without_effect(flags: Any) -> Iterator[tuple[str, str]]:
@@ -72,6 +77,10 @@ def _unused_in_training(flags: TrainFlags) -> Iterator[tuple[str, str]]:
         yield from ((f"grpo.{name}", "on this loss. Pass --loss grpo, or leave it out.") for name in vars(flags.grpo))
     if flags.data.extras and flags.loss in LOSSES:
         yield "data.extras", "on a built-in loss. Pass --loss FILE.py:NAME, or leave it out."
+    if flags.data.overlong == "cut" and flags.data.max_length is None and not flags.data.sources:
+        yield "data.overlong", "without --data.max-length, as only that cuts. Pass it, or leave this out."
+    if flags.lora.allow_other_base and not flags.lora.init_from:
+        yield "lora.allow_other_base", "without --lora.init-from. Leave it out."
     paths = (*flags.data.path, *flags.data.eval_path)
     if flags.data.encoding and not flags.data.sources and all(path.endswith(_BINARY) for path in paths):
         yield "data.encoding", "without a text file to read. Leave it out."

@@ -8,6 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fnqlora import data, settings
 from fnqlora.cli import values
 from fnqlora.cli.flags.inference import EvalFlags
@@ -32,9 +34,7 @@ def main(flags: EvalFlags) -> None:
     trained, generates = values.trained(flags), flags.exact_match or flags.predictions is not None
     dataset = _examples(flags.data, trained, keep_rows=generates)
     check_length(trained.model, dataset.longest)
-    prompted = dataset
-    if generates and flags.data.train_on_all and dataset.template:  # Only so are the replies told from the prompts.
-        prompted = _examples(dataclasses.replace(flags.data, train_on_all=False), trained, keep_rows=True)
+    prompted = _answerable(dataset, trained.model.context) if generates else dataset
     if flags.predictions and prompted.stats.shapes == ["text"]:
         raise UserError("Plain text has no prompts to answer. Leave --predictions out.")
     model, unread = trained.open_base()
@@ -50,9 +50,9 @@ def main(flags: EvalFlags) -> None:
             results[name]["exact_match"] = right / len(prompted)
 
     if flags.json:
-        CONSOLE.show(json.dumps({"examples": len(dataset), **results}, indent=2))
+        CONSOLE.show(json.dumps({"examples": len(dataset), **report.as_json(prompted), **results}, indent=2))
         return
-    CONSOLE.say(report.size(dataset), *report.tallies(dataset.stats))
+    CONSOLE.say(report.size(dataset), *report.tallies(dataset.stats), *report.removals(prompted))
     CONSOLE.say(" " * 8 + "".join(f"{column.replace('_', ' '):>13}" for column in results["adapter"]))
     for name, row in results.items():
         CONSOLE.say(f"{name:8}" + "".join(f"{v:13.1%}" if k == "exact_match" else f"{v:13.4f}" for k, v in row.items()))
@@ -70,9 +70,19 @@ def _examples(config: data.DataConfig, trained: Trained, keep_rows: bool) -> dat
     reading = data.DataConfig(max_length=config.max_length, overlong=config.overlong, template=config.template)
     if (scored := loading.with_references(dataset, reading)) is None:
         raise UserError("These rows have no reference to score. A run's held-out reward is in its metrics.jsonl.")
-    if len(scored) < len(dataset):
-        CONSOLE.warn(f"Only {len(scored):,} of the {len(dataset):,} rows have a reference that can be scored.")
-    return scored
+    unscored = {"no reference": len(dataset) - len(dataset.conversations())}
+    unscored |= {f"with its reference, {reason}": tally.rows for reason, tally in scored.stats.dropped.items()}
+    stats = dataclasses.replace(dataset.stats, cut=scored.stats.cut)
+    return dataclasses.replace(scored, stats=stats, removed={reason: rows for reason, rows in unscored.items() if rows})
+
+
+def _answerable(dataset: data.Dataset, context: int | None) -> data.Dataset:
+    """Those that have a reply, and fit the model with all of it."""
+    examples = map(dataset.whole, range(len(dataset)))
+    unfit = np.array([len(mask) > (context or math.inf) or not mask.any() for _, mask in examples])
+    if unfit.all():
+        raise UserError("No row has a reply that fits the model's context whole. Leave --exact-match out.")
+    return dataset.remove(unfit, "from exact match, having no reply that fits the model's context whole")
 
 
 def _dataset(config: data.DataConfig, trained: Trained, keep_rows: bool) -> data.Dataset:
@@ -96,27 +106,28 @@ def _dataset(config: data.DataConfig, trained: Trained, keep_rows: bool) -> data
 def _held_out(config: data.DataConfig, trained: Trained, saved: Record, keep_rows: bool) -> data.Dataset:
     """A share that was split off is split off again, which needs the very rows that the run had."""
     as_trained = settings.from_json(DataFlags, saved.settings["data"])
-    as_trained = dataclasses.replace(as_trained, template=None)  # The run's tokenizer has it, even if its file is gone.
-    asked = dataclasses.replace(as_trained, **{name: getattr(config, name) for name in (*OF_THE_ROWS, "template")})
-    asked = dataclasses.replace(asked, encoding=config.encoding or as_trained.encoding)
-    kind = kind_of_rows(trained.notes)
+    # The run's tokenizer has its template, even if that file is gone.
+    as_trained = dataclasses.replace(as_trained, template=None, encoding=config.encoding or as_trained.encoding)
+    changes = {name: getattr(config, name) for name in (*OF_THE_ROWS, "template")}
+    changes["template_kwargs"] = config.template_kwargs or as_trained.template_kwargs
+    asked, kind = dataclasses.replace(as_trained, **changes), kind_of_rows(trained.notes)
+    reading = trained.tokenizer, saved.settings["seed"], kind, CONSOLE
+    rules = values.rules_of(as_trained, *reading)
     if as_trained.eval_path and not as_trained.sources:
-        held_out = loading.read(as_trained.eval_path, trained.tokenizer, asked.of_the_rows, kind, keep_rows=keep_rows)
+        rows = rules(**vars(asked.of_the_rows))
+        held_out = loading.read(as_trained.eval_path, trained.tokenizer, rows, kind, keep_rows=keep_rows)
         if asked == as_trained and saved.held_out not in (None, held_out.fingerprint):
             CONSOLE.warn(f"{', '.join(as_trained.eval_path)} has changed since the run scored it.")
         return held_out
 
-    def read(flags: DataFlags) -> Any:
-        return values.datasets(flags, trained.tokenizer, saved.settings["seed"], kind, CONSOLE, keep_rows)
-
     cure = "so rows that were trained on could be scored. Pass --data.path with rows that were not"
-    train, held_out = read(as_trained)
-    if train.fingerprint != saved.fixed["data"]:
+    train, scored = values.datasets(as_trained, *reading, keep_rows, rules)
+    if scored is None or train.fingerprint != saved.fixed["data"]:
         raise UserError(f"The data of {trained.run.path}, or how it is read, has changed since it was trained, {cure}.")
     if asked == as_trained:
-        return held_out
-    _, other = read(asked)
-    if len(other.store.index) != len(held_out.store.index):
+        return scored
+    _, other = values.datasets(asked, *reading, keep_rows, rules)
+    if other is None or not np.isin(other.keys[:, 0], scored.keys[:, 0]).all():
         raise UserError(f"These data flags keep other rows than the run's did, {cure}.")
     return other
 
@@ -134,7 +145,7 @@ def _matches(
             write = stack.enter_context(predictions.writing(to, columns, ["prediction", "reference", "correct"]))
         for first in range(0, len(dataset), _ANSWERED_AT_ONCE):
             items = range(first, min(first + _ANSWERED_AT_ONCE, len(dataset)))
-            examples = [dataset[i][0] for i in items]
+            examples = list(map(dataset.whole, items))
             found = answers.answer(
                 *policy[:3], trained.tokenizer, trained.chat, examples, advance=advance, min_tokens=room
             )

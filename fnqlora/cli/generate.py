@@ -9,6 +9,7 @@ from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation, keys
 from fnqlora.core.checks import check_length
 from fnqlora.data import prompts
+from fnqlora.data.column_templates import PLACEHOLDER
 from fnqlora.data.messages import Chat, turn
 from fnqlora.data.rows import BadRow
 from fnqlora.errors import UserError
@@ -59,9 +60,11 @@ def _user_turn(trained: Trained, text: str) -> str:
     templates = trained.notes.get("prompts", [None])  # None for a source whose rows needed no template
     if len(templates) == 1:
         return text if templates[0] is None else prompts.user_turn(text, templates[0])
-    if not any(prompts.has_the_form(text, template) for template in templates if template):
-        forms = " or ".join(repr(template) for template in templates if template)
-        CONSOLE.warn(f"The run's sources differ in their prompts, so --prompt is used as it is. Some had {forms}.")
+    worded = [template for template in templates if template and PLACEHOLDER.sub("", template).strip()]
+    if len(worded) == len(templates) and not any(prompts.has_the_form(text, template) for template in worded):
+        raise UserError(
+            f"The run's prompts were {' or '.join(map(repr, worded))}. Write --prompt in one of those forms."
+        )
     return text
 
 

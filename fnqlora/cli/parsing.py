@@ -13,15 +13,17 @@ from typing import Any
 import tyro
 
 from fnqlora import settings
-from fnqlora.cli import config_file
+from fnqlora.cli import config_file, hints, inheritance, plain_values
 from fnqlora.cli.flags import COMMANDS
 from fnqlora.cli.flags.inference import EvalFlags
-from fnqlora.cli.flags.training import RECORDS, SWEPT, TrainFlags
+from fnqlora.cli.flags.training import LOSSES, RECORDS, SWEPT, TrainFlags
 from fnqlora.cli.spelling import as_flags
 from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError, warn
 from fnqlora.runs import record
+
+_LONGEST_COMPLAINT = 4000
 
 
 class BadFlags(Exception):
@@ -48,7 +50,7 @@ def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dic
 
     def reads(candidate: EvalFlags) -> bool:
         with contextlib.suppress(UserError):
-            loading.check_first_rows(candidate.data, record.kind_of_rows(record.notes_of(flags.run)))
+            loading.check_columns(candidate.data, record.kind_of_rows(record.notes_of(flags.run)))
             return True
         return False
 
@@ -65,13 +67,14 @@ def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dic
 
 def _layered(command: str, words: Sequence[str]) -> Any:
     kind, early = COMMANDS[command], _early(words)
-    given = {re.sub(r"(^|\.)no_", r"\1", w[2:].partition("=")[0].replace("-", "_")) for w in words if w[:2] == "--"}
-    stored, lines = _config(Path(early.config), kind) if early.config else ({}, {})
+    given = {_name(word) for word in words if word.startswith("--")}
+    stored, lines = _config(_path("--config", early.config), kind) if early.config else ({}, {})
     for axis in given & SWEPT.keys():  # A list of values overrides the file's one.
         lines.pop(SWEPT[axis], None)
     out, resume = early.out or stored.get("out"), stored.get("resume") if early.resume is None else early.resume
-    if resume and out and command in RECORDS:
-        stored = _overlay(_resumed(Path(out, RECORDS[command])), stored)
+    resumed = _resumed(_path("--out", out) / RECORDS[command]) if resume and out and command in RECORDS else {}
+    from_a_record = bool(resumed or (stored and not lines))  # which has its own model and templates
+    stored = _overlay(_without_its_length(resumed, {*given, *lines}), stored)
     if sources := stored.get("data", {}).get("sources"):  # Flags win over each source's own settings too.
         kept = [{name: value for name, value in source.items() if f"data.{name}" not in given} for source in sources]
         stored["data"]["sources"] = [] if "data.path" in given else kept
@@ -81,6 +84,9 @@ def _layered(command: str, words: Sequence[str]) -> Any:
 
     stored["given"] = sorted({*given, *lines})
     try:
+        start = early.init_from or stored.get("lora", {}).get("init_from")
+        if start and not from_a_record:
+            return _inheriting(command, words, stored, _path("--lora.init-from", start))
         return _tyro(command, words, settings.from_json(kind, stored, check=False))
     except UserError as error:
         named, from_the_file = as_flags(str(error)), [name for name in lines if name not in given]
@@ -88,11 +94,41 @@ def _layered(command: str, words: Sequence[str]) -> Any:
         raise UserError(f"{early.config}, line {line}: {error}") if line else error from None
 
 
+def _without_its_length(resumed: dict[str, Any], given: set[str]) -> dict[str, Any]:
+    """A new length replaces the run's. Beside the other way to give one, the shorter would win."""
+    changes = {"epochs", "max_steps"} & given
+    return resumed | dict.fromkeys({"epochs", "max_steps"} - changes) if resumed and changes else resumed
+
+
+def _inheriting(command: str, words: Sequence[str], stored: dict[str, Any], start: Path) -> Any:
+    """With the starting run's settings below all others, and its templates over columns if the rows can fill them."""
+    model = inheritance.of_the_model(start)
+    if "model" in stored["given"]:
+        model.pop("revision", None)
+
+    def parse_over(data: dict[str, Any]) -> Any:
+        layered = _overlay(model | {"data": data}, stored)
+        return _tyro(command, words, settings.from_json(COMMANDS[command], layered, check=False))
+
+    *templated, bare = inheritance.of_the_data(start)
+    for data in templated:
+        with contextlib.suppress(UserError):
+            if (flags := parse_over(data)).data.given:
+                for config in flags.data, *(source for source, _ in flags.data.each_source()):
+                    loading.check_columns(config, LOSSES.get(flags.loss))
+                return flags
+    flags = parse_over(bare)
+    if templated and flags.data.prompt is None and flags.data.shape == "auto":
+        warn(f"The data lacks the columns of {start}'s prompts, {templated[0]['prompt']!r}, and is read by its own.")
+    return flags
+
+
 def _early(words: Sequence[str]) -> argparse.Namespace:
     """The flags that say where the others come from. What is wrong with them is left to tyro."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", nargs="?")
     parser.add_argument("--out", nargs="?")
+    parser.add_argument("--lora.init-from", "--lora.init_from", nargs="?", dest="init_from")
     parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
     return parser.parse_known_args(words)[0]
 
@@ -135,12 +171,31 @@ def _tyro(command: str, words: Sequence[str], default: Any = tyro.MISSING_NONPRO
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            return tyro.cli(COMMANDS[command], args=words, prog=f"fnqlora {command}", default=default)
+            flags = tyro.cli(COMMANDS[command], args=words, prog=f"fnqlora {command}", default=default)
     except SystemExit as exit_:
         cause: BaseException | None = exit_
         while cause := cause and cause.__context__:  # tyro also catches what a config's own check raises.
             if isinstance(cause, UserError):
                 raise cause from None
         if exit_.code:
-            raise BadFlags(complaint.getvalue().rstrip()) from None
+            message = _unknown_flag(command, words) or complaint.getvalue().rstrip()
+            raise BadFlags(message[:_LONGEST_COMPLAINT]) from None
         raise
+    return plain_values.settled(flags)
+
+
+def _unknown_flag(command: str, words: Sequence[str]) -> str | None:
+    known = settings.hints(COMMANDS[command]).keys() - {"given", "run"}
+    for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
+        if _name(flag) not in known and (meant := hints.meant(flag[2:], sorted(known))):
+            return f"Error: There is no flag {flag:.100}. Did you mean --{meant.replace('_', '-')}?"
+    return None
+
+
+def _name(flag: str) -> str:
+    return re.sub(r"(^|\.)no_", r"\1", flag[2:].partition("=")[0].replace("-", "_"))
+
+
+def _path(flag: str, text: str) -> Path:
+    """Of a flag that is needed before the others are parsed."""
+    return Path(plain_values.path(flag, text))

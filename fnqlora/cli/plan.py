@@ -12,6 +12,7 @@ from fnqlora.cli import values
 from fnqlora.cli.flags.plan import PlanFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import format_bytes
+from fnqlora.data.config import WINDOW
 from fnqlora.io.load import loader
 from fnqlora.models import families
 from fnqlora.models.model import Model
@@ -21,8 +22,6 @@ from fnqlora.planner.machine import GIB, Machine
 from fnqlora.planner.plan import Plan
 from fnqlora.planner.workload import Workload
 from fnqlora.train import inputs, planning
-
-_USUAL_LENGTH = 2048
 
 
 def main(flags: PlanFlags) -> None:
@@ -80,13 +79,12 @@ def _workload(flags: PlanFlags, model: Model) -> Workload:
         lengths = np.full((flags.batch_size, 2 if objective.reads == "pairs" else 1), _assumed_length(flags, model))
         return planning.workload(model, objective, lengths, None, flags)
     tokenizer = values.model_tokenizer(flags)
-    dataset, held_out = values.datasets(flags.data, tokenizer, flags.seed, objective.reads, CONSOLE)
+    dataset, held_out = values.training_data(flags, tokenizer, objective, CONSOLE)
     return planning.workload(model, objective, dataset, held_out, flags)
 
 
 def _assumed_length(flags: PlanFlags, model: Model) -> int:
-    context = getattr(model.config, "max_position_embeddings", None) or _USUAL_LENGTH
-    return flags.data.max_length or min(_USUAL_LENGTH, context)
+    return flags.data.max_length or min(WINDOW, model.context or WINDOW)
 
 
 def _machine(flags: PlanFlags, device: torch.device) -> Machine:

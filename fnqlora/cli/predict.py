@@ -10,9 +10,8 @@ from typing import Any
 from fnqlora.cli.flags.inference import OF_QUESTIONS, GenerateFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation
-from fnqlora.data import questions, shapes
+from fnqlora.data import column_templates, questions, shapes
 from fnqlora.data.config import DataConfig
-from fnqlora.data.messages import Chat
 from fnqlora.data.prompts import Prompter
 from fnqlora.data.report import counted
 from fnqlora.data.rows import BadRow, fold
@@ -26,6 +25,8 @@ from fnqlora.train import answers
 def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: generation.Sampling) -> None:
     assert flags.to is not None
     config = _with_run_prompt(DataConfig(**{name: getattr(flags.data, name) for name in OF_QUESTIONS}), trained)
+    left_out = set(trained.notes.get("data", {}).get("ignore", ())) - set(column_templates.placeholders(config.prompt))
+    config = dataclasses.replace(config, ignore=(*config.ignore, *sorted(left_out)))
 
     def rows(note: Callable[[str], None]) -> Iterator[tuple[questions.Question, list[int] | str]]:
         """Each with its prompt, or with why it has none."""
@@ -85,7 +86,8 @@ def _with_run_prompt(config: DataConfig, trained: Trained) -> DataConfig:
 
     def fits(template: str) -> bool:
         rows = itertools.islice(questions.read(dataclasses.replace(config, prompt=template)), 100)
-        return any(set(shapes.placeholders(template)) <= set(map(fold, row.columns)) for row in rows)
+        needs, columns = column_templates.placeholders(template), (set(map(fold, row.columns)) for row in rows)
+        return any(all(column_templates.is_among(name, names) for name in needs) for names in columns)
 
     if len(fitting := [template for template in templates if template and fits(template)]) > 1:
         raise UserError(
@@ -115,8 +117,8 @@ def _prompt(
         if not turns or not turns[-1].message["content"].strip():
             return "the prompt is empty"
         text = turns[-1].message["content"]
-        tokens = prompter.of_chat(Chat(turns, asked.tools)) if trained.chat else prompter.of_text(text)
-    limit = model.skeleton.position_limit or getattr(model.config, "max_position_embeddings", None) or math.inf
+        tokens = prompter.of_chat(asked._replace(turns=turns)) if trained.chat else prompter.of_text(text)
+    limit = model.context or math.inf
     if len(tokens) > limit:
         return f"the prompt is over the model's {limit:,} tokens"
     return tokens or "the prompt is empty"

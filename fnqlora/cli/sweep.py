@@ -30,6 +30,8 @@ def main(flags: SweepFlags) -> None:
 
         def job_of(name: str) -> Job:
             with_folder = dataclasses.replace(combinations[name], resume=True, out=str(runs[name].path))
+            if (saved := runs[name].read()) and saved.finished:  # What is new may be for the other runs.
+                with_folder = dataclasses.replace(with_folder, given=())
             return train.job(with_folder, runs[name], prepared)
 
         for job in map(job_of, runs):  # Any of them is refused before anything is trained or written.

@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,16 +19,15 @@ from fnqlora.cli import startup, values
 from fnqlora.cli.flags.training import TrainFlags
 from fnqlora.core.checks import check_length
 from fnqlora.data import report, task
-from fnqlora.io.adapters.reader import adapter_folder
+from fnqlora.errors import UserError
 from fnqlora.io.load import loader
-from fnqlora.io.load.tokenizer import saved_template
 from fnqlora.planner import machine
 from fnqlora.runs import metrics
-from fnqlora.runs.record import Record, notes_of
+from fnqlora.runs.record import Record
 from fnqlora.runs.run import Run
 from fnqlora.sharding import world
 from fnqlora.sharding.base import units_of
-from fnqlora.train import answers, inputs, planning
+from fnqlora.train import answers, inputs, planning, untrained
 from fnqlora.train.job import Job
 from fnqlora.train.objectives import Objective
 from fnqlora.train.recovery import OutOfMemory
@@ -44,6 +43,7 @@ class SharedInputs(NamedTuple):
     dataset: data.Dataset
     held_out: data.Dataset | None
     objective: Objective
+    tokens: Sequence[int]  # whose rows the base has never learned, and the adapter trains
 
 
 def main(flags: TrainFlags) -> None:
@@ -79,9 +79,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     objective, options = values.objective(flags), values.grids(flags.placement, run.ranks.size)
     units_of(model, options[-1])
 
-    dataset, held_out = values.datasets(
-        flags.data, values.model_tokenizer(flags), flags.seed, objective.reads, run.console
-    )
+    dataset, held_out = values.training_data(flags, values.model_tokenizer(flags), objective, run.console)
     if not flags.data.given:
         run.console.say("No --data.path was given, so this run trains on a built-in task.")
     run.console.say(*report.summary(dataset), *report.of_held_out(dataset, held_out))
@@ -91,38 +89,39 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     inputs.refuse_new(faults, values.request(flags), saved)
     check_length(model, dataset.longest)  # before the weights are downloaded
     objective.check(model, dataset)
-    if flags.lora.init_from:
-        _compare_with_its_start(flags, Path(flags.lora.init_from), dataset, run)
     if flags.random_weights:
         run.console.warn("RANDOM WEIGHTS: this is a dry run, and its adapter is of no use with the real model.")
 
     as_before = saved and saved.settings["memory_gb"] == flags.memory_gb and saved.chosen["placement"]
     options = [grid for grid in options if str(grid) == as_before] or options
     _, base = loader.open_base(model, options[0], flags.random_weights, run.console.warn)
+    values.check_base_of_start(flags, base.model)
     if len(options) > 1:
         work = planning.workload(base.model, objective, dataset, held_out, config)
         memory = machine.measure(device, config.memory_gb, run.ranks)
         base.grid = planning.make_plan(base.model, options, work, config, memory, keeps_start=start is not None).grid
-    return SharedInputs(base, dataset, held_out, objective)
+    tokens = () if flags.lora.init_from else _untrained_tokens(base, dataset, run, saved)
+    return SharedInputs(base, dataset, held_out, objective, tokens)
 
 
-def _compare_with_its_start(flags: TrainFlags, start: Path, dataset: data.Dataset, run: Run) -> None:
-    notes, folder = notes_of(start), adapter_folder(start)
-    if notes.get("random_weights") and not flags.random_weights:
-        run.console.warn(f"{start} was trained on RANDOM WEIGHTS.")
-    if notes.get("quantize") not in (None, flags.quantize):
-        run.console.warn(
-            f"{start} was trained with `quantize={notes['quantize']!r}`, and this run has {flags.quantize}."
-        )
-    template = saved_template(folder) if notes.get("chat", True) else None
-    if template and dataset.template and template.strip() != dataset.template.strip():
-        path = str(folder / "chat_template.jinja")
-        run.console.warn(f"{start} was trained with another chat template. To keep to it, pass `template={path!r}`.")
+def _untrained_tokens(base: loader.UnreadBase, dataset: data.Dataset, run: Run, saved: Record | None) -> Sequence[int]:
+    """A base model may lack its own template's end of a turn, and would never learn to stop."""
+    if saved and saved.fixed["data"] == dataset.fingerprint and saved.fixed["model"] == base.model.fingerprint:
+        return saved.fixed["lora"].get("trainable_tokens", ())
+    tokens = run.ranks.broadcast(untrained.in_the_files(base, dataset) if run.ranks.is_main else None)
+    try:
+        values.with_trained_rows(base.model, tokens)
+    except UserError:  # The adapter's other settings rule it out, which leaves a warning.
+        return ()
+    if tokens:
+        run.console.show(f"The base has not learned {untrained.names(dataset, tokens)}, so their rows are trained too.")
+    return tokens
 
 
 def job(flags: TrainFlags, run: Run, shared: SharedInputs) -> Job:
-    base, dataset, held_out, objective = shared
+    base, dataset, held_out, objective, tokens = shared
     model, start = values.adapter(flags, base.model)
+    model = values.with_trained_rows(model, tokens)
     request, config = values.request(flags), values.fit_config(flags)
     return Job(run, request, model, base, start, dataset, held_out, objective, flags.optim, config, flags.resume)
 

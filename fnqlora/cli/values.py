@@ -1,7 +1,9 @@
 """Where flags become values: a model, an adapter, an objective, datasets, a layout, or a run that has been trained."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +15,19 @@ from fnqlora.cli import startup
 from fnqlora.cli.flags.inference import InferenceFlags, RunFlags
 from fnqlora.cli.flags.training import DataFlags, TrainFlags
 from fnqlora.console import Console
-from fnqlora.data import loading, mixture
+from fnqlora.data import loading, mixture, splitting
+from fnqlora.data.config import Format2Config
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
-from fnqlora.io.adapters.reader import adapter_folder, load_adapter
+from fnqlora.io.adapters.reader import adapter_folder
 from fnqlora.io.load import hub, loader, tokenizer
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model, with_lora
-from fnqlora.runs.record import Record
+from fnqlora.runs.record import Record, notes_of
 from fnqlora.runs.run import Request, Run
-from fnqlora.runs.trained import Trained, open_run
+from fnqlora.runs.trained import Trained, open_run, starting_adapter
 from fnqlora.sharding.spec import Grid, Placement
-from fnqlora.train import objectives
+from fnqlora.train import inputs, objectives
 from fnqlora.train.config import FitConfig
 from fnqlora.train.grpo import grpo
 
@@ -59,8 +62,8 @@ def adapter(all_flags: TrainFlags, model: Model) -> tuple[Model, TensorDict | No
     asked = with_lora(model, LoraConfig(**settings.fields_of(flags, LoraConfig)))
     added = model_tokenizer(all_flags).convert_tokens_to_ids(list(all_flags.add_tokens)) if all_flags.add_tokens else []
     if flags.init_from is None:
-        return with_lora(asked, dataclasses.replace(asked.lora, trainable_tokens=added)) if added else asked, None
-    model, start = load_adapter(flags.init_from, model)
+        return with_trained_rows(asked, added), None
+    model, start = starting_adapter(Run(Path(flags.init_from), startup.CONSOLE), model)
     for name in "rank", "alpha", "targets", "dora", "rslora", "modules_to_save", "ensure_weight_tying":
         wanted, stored = (_resolved(each)[name] for each in (asked, model))
         given = f"lora.{name}" in all_flags.given or getattr(flags, name) != getattr(LoraConfig(), name)
@@ -79,10 +82,28 @@ def adapter(all_flags: TrainFlags, model: Model) -> tuple[Model, TensorDict | No
     return with_lora(model, dataclasses.replace(model.lora, dropout=flags.dropout)), start
 
 
+def with_trained_rows(model: Model, tokens: Sequence[int]) -> Model:
+    every = (*model.lora.trainable_tokens, *tokens)
+    return with_lora(model, dataclasses.replace(model.lora, trainable_tokens=every)) if tokens else model
+
+
+def check_base_of_start(flags: TrainFlags, model: Model) -> None:
+    """An adapter means nothing on other weights than its own. `model` has been opened."""
+    if flags.lora.init_from is None or flags.lora.allow_other_base or flags.random_weights:
+        return
+    notes = notes_of(Path(flags.lora.init_from))
+    if notes.get("random_weights") or notes.get("model") not in (None, model.fingerprint):
+        its_own = "RANDOM WEIGHTS" if notes.get("random_weights") else "other weights"
+        raise UserError(
+            f"{flags.lora.init_from} was trained on {its_own}, not on those of {model.name}. Pass its own base as "
+            "--model, or leave that flag out. To go on with these all the same, pass --lora.allow-other-base."
+        )
+
+
 def objective(flags: TrainFlags) -> objectives.Objective:
     path, _, name = flags.loss.rpartition(":")
     if path:
-        return objectives.of_file(Path(path).expanduser(), name)
+        return objectives.of_file(Path(path), name)
     if name == "grpo":
         options = settings.fields_of(flags.grpo, flags.grpo)
         return objectives.of(grpo(*options.pop("reward"), **options))
@@ -106,27 +127,55 @@ def model_tokenizer(flags: TrainFlags) -> Any:
         chosen = tokenizer.tokenizer_at_hand(name)
     else:
         chosen = tokenizer.load_tokenizer(name, revision=flags.revision)
-    if flags.lora.init_from and (folder := adapter_folder(Path(flags.lora.init_from))).is_dir():
-        tokenizer.adopt_tokens(chosen, folder)
+    if flags.lora.init_from:
+        start = Run(Path(flags.lora.init_from))
+        tokenizer.adopt_tokens(chosen, start.tokenizer if start.tokenizer.is_dir() else adapter_folder(start.path))
     known = chosen.get_added_vocab()  # Adding one of these again would reset how it is matched and decoded.
     chosen.add_tokens([token for token in flags.add_tokens if token not in known], special_tokens=True)
     return chosen
 
 
-def datasets(
-    flags: DataFlags, tokenizer: Any, seed: int, kind: Kind | None, console: Console, keep_rows: bool = False
+def training_data(
+    flags: TrainFlags, tokenizer: Any, objective: objectives.Objective, console: Console
 ) -> tuple[data.Dataset, data.Dataset | None]:
+    """With every field and every flag used."""
+    dataset, held_out = datasets(flags.data, tokenizer, flags.seed, objective.reads, console)
+    parts = [dataset] if held_out is None else [dataset, held_out]
+    for name, message in loading.idle_settings(flags.data, parts).items():
+        if f"data.{name}" in flags.given and not flags.data.format_2_fingerprint:
+            raise UserError(message)
+    for part in parts:
+        inputs.check_fields(objective, part)
+    return dataset, held_out
+
+
+def datasets(
+    flags: DataFlags, tokenizer: Any, seed: int, kind: Kind | None, console: Console, keep_rows: bool = False,
+    rules: type[data.DataConfig] | None = None,
+) -> tuple[data.Dataset, data.Dataset | None]:  # fmt: skip
     """The training set and the held-out set."""
+    rules = rules or rules_of(flags, tokenizer, seed, kind, console)
     options: dict[str, Any] = {"kind": kind, "progress": not console.quiet, "keep_rows": keep_rows}
-    common = data.DataConfig(**settings.fields_of(flags, data.DataConfig))
+    common = rules(**settings.fields_of(flags, data.DataConfig))
     if not flags.sources:
         return loading.prepare(common, tokenizer, seed=seed, **options)
     configs, weights = zip(*flags.each_source(), strict=True)
-    sources, held_out = zip(
-        *(loading.prepare(config, tokenizer, seed=seed, **options) for config in configs), strict=True
-    )
-    shared = loading.read(flags.eval_path, tokenizer, common.of_the_rows, **options) if flags.eval_path else None
-    return mixture.mix(sources, weights, [part for part in (*held_out, shared) if part], seed)
+    prepared = [loading.prepare(rules(**vars(config)), tokenizer, seed=seed, **options) for config in configs]
+    held_out = [part for _, part in prepared if part]
+    if flags.eval_path:
+        held_out.append(loading.read(flags.eval_path, tokenizer, common.of_the_rows, **options))
+    sources = [train if rules.as_in_format_2 else splitting.without(train, *held_out) for train, _ in prepared]
+    return mixture.mix(sources, weights, held_out, seed)
+
+
+def rules_of(flags: DataFlags, tokenizer: Any, seed: int, kind: Kind | None, console: Console) -> type[data.DataConfig]:
+    """A stored run keeps those of its format, for as long as they give the examples that it has trained on."""
+    if flags.format_2_fingerprint:
+        with contextlib.suppress(UserError):
+            dataset, _ = datasets(flags, tokenizer, seed, kind, console, rules=Format2Config)
+            if dataset.fingerprint == flags.format_2_fingerprint:
+                return Format2Config
+    return data.DataConfig
 
 
 def grids(placement: Placement, ranks: int) -> list[Grid]:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fnqlora.core.batch import Batch
 from fnqlora.core.forward import sum_by_example, to_device, token_logprobs
-from fnqlora.errors import UserError
+from fnqlora.core.provenance import remembered
+from fnqlora.errors import UserError, require_positive
 from fnqlora.models.base import Base
 from fnqlora.models.model import Model
 
@@ -34,6 +35,7 @@ def cross_entropy(
     return total, to_device(model, batch.target_weights.sum()), {}
 
 
+@remembered
 def dpo_loss(beta: float = 0.1, reference: TensorDict | None = None) -> LossFn:
     """Direct preference optimisation, as a `loss_fn` for `train_step`.
 
@@ -42,6 +44,7 @@ def dpo_loss(beta: float = 0.1, reference: TensorDict | None = None) -> LossFn:
     A batch holds pairs, chosen first: `pack([c0, r0, c1, r1], masks, groups=[0, 0, 1, 1])`. The reference
     is the same base with the adapter `reference`, or with none. `aux` has `accuracy` and `margin`.
     """
+    require_positive(beta=beta)
 
     def loss_fn(model: Model, base: Any, lora: TensorDict, batch: Batch, key: Tensor | None) -> Totals:
         groups = batch.groups[batch.groups >= 0]

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fnqlora import compat
 from fnqlora.core import tree
+from fnqlora.core.provenance import remembered
 from fnqlora.core.schedules import (
     Schedule,
     constant_schedule,
@@ -80,6 +81,7 @@ class RateState(NamedTuple):
     rate: Tensor  # the one last used
 
 
+@remembered
 def chain(*pieces: GradientTransformation) -> GradientTransformation:
     """Apply the pieces in turn."""
 
@@ -100,6 +102,7 @@ def chain(*pieces: GradientTransformation) -> GradientTransformation:
     return GradientTransformation(init, Elementwise(apply, any(needs_norm)))
 
 
+@remembered
 def adamw(
     learning_rate: float | Schedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8, *, weight_decay: float = 0.0
 ) -> GradientTransformation:
@@ -118,6 +121,7 @@ def implausible_rate(rate: float) -> str | None:
     return f"`learning_rate` is {rate:g}, which is far above the usual 1e-5 to 1e-3 and will ruin the adapter. {guess}"
 
 
+@remembered
 def clip_by_global_norm(max_norm: float) -> GradientTransformation:
     """Shrink the updates, all by one factor, to a norm of at most `max_norm`."""
     if not max_norm > 0:
@@ -130,6 +134,7 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
     return GradientTransformation(lambda _: (), Elementwise(clip, needs_norm=True))
 
 
+@remembered
 def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> GradientTransformation:
     """m / (sqrt(v) + eps), from bias-corrected running means of the updates and of their squares."""
 
@@ -151,6 +156,7 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Grad
     return GradientTransformation(init, Elementwise(adam))
 
 
+@remembered
 def add_decayed_weights(weight_decay: float) -> GradientTransformation:
     """Add `weight_decay` times the parameters."""
 
@@ -165,6 +171,7 @@ def add_decayed_weights(weight_decay: float) -> GradientTransformation:
     return _stateless(decay)
 
 
+@remembered
 def scale_by_learning_rate(learning_rate: float | Schedule) -> GradientTransformation:
     """Multiply by minus the rate. Alone, this is plain gradient descent."""
     if not callable(learning_rate) and not 0 <= learning_rate < math.inf:
@@ -178,6 +185,7 @@ def scale_by_learning_rate(learning_rate: float | Schedule) -> GradientTransform
     return GradientTransformation(lambda params: RateState(_zero(params), _zero(params).float()), Elementwise(descend))
 
 
+@remembered
 def lora_plus(ratio: float) -> GradientTransformation:
     """LoRA+: every B learns `ratio` times as fast as the rest. Chain it after `adamw`."""
 

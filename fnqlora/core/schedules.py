@@ -6,18 +6,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fnqlora.core.provenance import remembered
+
 Schedule = Callable[[Tensor], Tensor | float]
 
 
+@remembered
 def constant_schedule(value: float) -> Schedule:
     return warmup_constant_schedule(value, value, 0)
 
 
+@remembered
 def warmup_constant_schedule(init_value: float, peak_value: float, warmup_steps: int) -> Schedule:
     """Rise linearly to `peak_value`, and stay there."""
     return warmup_linear_decay_schedule(init_value, peak_value, warmup_steps, warmup_steps, peak_value)
 
 
+@remembered
 def warmup_linear_decay_schedule(
     init_value: float, peak_value: float, warmup_steps: int, decay_steps: int, end_value: float = 0.0
 ) -> Schedule:
@@ -25,6 +30,7 @@ def warmup_linear_decay_schedule(
     return _schedule(init_value, peak_value, warmup_steps, decay_steps, end_value, lambda left: left)
 
 
+@remembered
 def warmup_cosine_decay_schedule(
     init_value: float, peak_value: float, warmup_steps: int, decay_steps: int, end_value: float = 0.0
 ) -> Schedule:

@@ -1,5 +1,6 @@
 """Examples on disk: written once under a lock, checked against their hashes, and memory-mapped."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -19,7 +20,7 @@ from fnqlora.data.dataset import Dataset, Example, KeptRow, Store
 from fnqlora.data.stats import Stats, Tally
 from fnqlora.errors import UserError
 
-ARRAYS = {"ids": "<i4", "mask": "?", "index": "<i8"}
+ARRAYS = {"ids": "<i4", "mask": "?", "index": "<i8", "keys": "<u8"}
 _USUAL_GIB = 20
 
 
@@ -27,6 +28,7 @@ class Entry(NamedTuple):
     item: Sequence[Example]
     extras: Sequence[float]
     row: KeptRow | None = None
+    key: int | None = None  # a hash of the row's content, if the tokens are not all of that
 
 
 class Form(NamedTuple):
@@ -41,6 +43,11 @@ class Form(NamedTuple):
     def arrays(self) -> dict[str, str]:
         rows = {"rows": "u1", "row_ends": "<i8"} if self.rows else {}
         return ARRAYS | ({"extras": "<f4"} if self.extras else {}) | rows
+
+
+def hash_of(content: bytes) -> int:
+    """Runs are split by these, so it must never change."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
 
 
 def root() -> Path:
@@ -105,7 +112,9 @@ def _evict(in_use: Path, limit: float) -> None:
 
 def _write(entries: Iterable[Entry], files: Mapping[str, IO[bytes]]) -> None:
     start = 0
-    for item, values, row in entries:
+    for item, values, row, of_content in entries:
+        of_tokens = hash_of(item[0].input_ids.astype(ARRAYS["ids"]).tobytes())
+        files["keys"].write(struct.pack("<2Q", of_tokens if of_content is None else of_content, of_tokens))
         for ids, mask in item:
             files["ids"].write(ids.astype(ARRAYS["ids"]).tobytes())
             files["mask"].write(mask.tobytes())
@@ -151,6 +160,9 @@ def _dataset(arrays: Mapping[str, np.ndarray], digests: list[str], form: Form, s
     index = arrays["index"].reshape(-1, form.group, 3)
     columns = {name: arrays["extras"][i :: len(form.extras)] for i, name in enumerate(form.extras)}
     rows = (arrays["rows"], arrays["row_ends"]) if form.rows else None
-    digest = checksums.of_json([digests[:-2] if form.rows and not form.prompts else digests, form.group, *form.extras])
-    store = Store(arrays["ids"], arrays["mask"], index, digest, columns, rows, form.prompts)
+    trained_on = ("ids", "mask", "index", "extras", *(("rows", "row_ends") if form.prompts else ()))
+    digests = [digest for name, digest in zip(form.arrays, digests, strict=True) if name in trained_on]
+    digest = checksums.of_json([digests, form.group, *form.extras])
+    keys = arrays["keys"].reshape(-1, 2)
+    store = Store(arrays["ids"], arrays["mask"], index, keys, digest, columns, rows, form.prompts)
     return Dataset(store, np.arange(len(index)), stats.template_source, stats, sources=stats.sources)

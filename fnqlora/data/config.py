@@ -1,15 +1,21 @@
 """How rows become examples."""
 
+import contextlib
+import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
-from fnqlora.errors import UserError
+from fnqlora.data.column_templates import column_of, placeholders
+from fnqlora.data.rows import fold, without_indices
+from fnqlora.errors import UserError, require_counts
 from fnqlora.settings import fields_of
 
 ShapeName = Literal[
     "auto", "messages", "sharegpt", "alpaca", "prompt-completion", "question-answer", "text", "token-ids"
 ]
+WINDOW = 2048  # tokens of plain text, by default. A model's whole context would not fit in memory.
 
 
 @dataclass(frozen=True)
@@ -21,13 +27,13 @@ class DataConfig:
     eval_path: tuple[str, ...] = ()
     """Held-out data, read in the same way."""
     eval_fraction: float = 0.0
-    """The share of the data to hold out, chosen by the seed."""
-    max_length: int = 2048
-    """The most tokens in one example. Plain text is split into windows of this length."""
+    """About this share of the rows is held out, chosen by their content and the seed."""
+    max_length: int | None = None
+    """The most tokens in one example. The default is the model's context, and for windows of plain text 2048."""
     overlong: Literal["cut", "drop"] = "cut"
-    """What happens to a longer row: keep its first tokens, or leave it out."""
+    """What happens to a row over --data.max-length. Without that flag, none is ever cut."""
     prompt: str | None = None
-    """The user's turn, as a template over columns, such as "{text}"."""
+    """The user's turn, as a template over columns, such as "{text}" or "{ticket.body}"."""
     completion: str | None = None
     """The assistant's turn, as a template over columns, such as "{category}"."""
     shape: ShapeName = "auto"
@@ -41,7 +47,13 @@ class DataConfig:
     extras: tuple[str, ...] = ()
     """Numeric columns that a loss of your own reads from batch.extras."""
     encoding: str | None = None
-    """Of the text files, such as cp1251. By default UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised."""
+    """Of text files that are not UTF-8 and have no byte-order mark, such as cp1252."""
+    ignore: tuple[str, ...] = ()
+    """Columns that are meant to go unread."""
+    template_kwargs: str | None = None
+    """Keywords for the chat template as JSON, such as '{"enable_thinking": false}'."""
+
+    as_in_format_2: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name in ("path", "eval_path"):
@@ -49,6 +61,10 @@ class DataConfig:
             paths = [value] if isinstance(value, str | os.PathLike) else value or ()
             object.__setattr__(self, name, tuple(map(os.fspath, paths)))
         object.__setattr__(self, "extras", (self.extras,) if isinstance(self.extras, str) else tuple(self.extras))
+        ignore = (self.ignore,) if isinstance(self.ignore, str) else self.ignore
+        object.__setattr__(self, "ignore", tuple(without_indices(fold(name)) for name in ignore))
+        if isinstance(self.template_kwargs, Mapping):
+            object.__setattr__(self, "template_kwargs", json.dumps(self.template_kwargs))
         if self.template is not None:
             object.__setattr__(self, "template", os.fspath(self.template))
 
@@ -57,7 +73,8 @@ class DataConfig:
                 "a".encode(self.encoding)
             except (LookupError, ValueError):
                 raise UserError(f"`encoding` is {self.encoding!r}. Pass one that Python knows, as cp1251.") from None
-        if self.max_length < 2:
+        require_counts(max_length=self.max_length)
+        if self.max_length == 1:
             raise UserError(f"`max_length` must be at least 2, not {self.max_length}.")
         if not 0 <= self.eval_fraction < 1:
             raise UserError(f"`eval_fraction` must be at least 0 and below 1, not {self.eval_fraction}.")
@@ -71,8 +88,39 @@ class DataConfig:
             raise UserError("`completion` needs `prompt`, such as `prompt='{text}'`.")
         if self.prompt is not None and self.shape != "auto":
             raise UserError("Pass `shape` or `prompt`, not both.")
+        named = (*placeholders(self.prompt), *placeholders(self.completion), *map(fold, self.extras))
+        if both := set(named) & set(self.ignore):
+            raise UserError(f"`ignore` names {min(both)!r}, which a template or `extras` reads. Keep one.")
+        _ = self.keywords
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """`template_kwargs`, parsed."""
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            if isinstance(found := json.loads(self.template_kwargs or "{}", parse_constant=int), dict):
+                return found
+        raise UserError(
+            f"`template_kwargs` is {self.template_kwargs!r:.80}. Pass a JSON object, such as "
+            """'{"enable_thinking": false}'."""
+        )
+
+    @property
+    def hidden(self) -> frozenset[str]:
+        """What counts as absent. A column that a template reaches into stays, and the rest of it goes unread."""
+        return frozenset(self.ignore) - set(map(column_of, placeholders(self.prompt) + placeholders(self.completion)))
 
     @property
     def of_the_rows(self) -> "DataConfig":
         """How rows are read, without which ones."""
-        return replace(DataConfig(**fields_of(self, DataConfig)), path=(), eval_path=(), eval_fraction=0.0)
+        kind = Format2Config if self.as_in_format_2 else DataConfig
+        return replace(kind(**fields_of(self, DataConfig)), path=(), eval_path=(), eval_fraction=0.0)
+
+
+@dataclass(frozen=True)
+class Format2Config(DataConfig):
+    """For a stored run whose record had format 1 or 2, which must get the very examples that it had.
+
+    Those had no companion fields, went through the template as they were, and were split by position.
+    """
+
+    as_in_format_2: ClassVar[bool] = True

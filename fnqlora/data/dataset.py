@@ -1,7 +1,7 @@
 """Tokenised examples, stored end to end."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from fnqlora import checksums
 from fnqlora.data.config import DataConfig
-from fnqlora.data.rows import as_plain
+from fnqlora.data.rows import as_plain, fold
 from fnqlora.data.stats import Stats
 
 
@@ -28,9 +28,18 @@ class KeptRow(NamedTuple):
     columns: dict[str, Any]
     source: int  # an index into `Dataset.sources`
     place: str
+    # The ids and the mask of its replies alone, where the example is cut or has other targets too.
+    whole: tuple[list[int], list[bool]] | None = None
+
+    def as_exchange(self) -> dict[str, Any]:
+        """Of a prompt: a row whose completion is its reference."""
+        keywords = {name: value for name, value in self.columns.items() if fold(name) == "chat_template_kwargs"}
+        reply = {"role": "assistant", "content": self.reference}
+        return {"prompt": self.messages, "completion": [reply], "tools": self.tools} | keywords
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self, default=as_plain).encode()
+        """Those of prompts are part of a stored run's fingerprint."""
+        return json.dumps(self if self.whole else self[:-1], default=as_plain).encode()
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,7 @@ class Store:
     ids: np.ndarray  # (tokens,) int32
     mask: np.ndarray  # (tokens,) bool
     index: np.ndarray  # (items, sequences of an item, 3): start, length, number of targets
+    keys: np.ndarray  # (items, 2) uint64: hashes of the row's content, and of the first example's tokens
     digest: str
     extras: dict[str, np.ndarray]  # (items,) float32, by column
     rows: tuple[np.ndarray, np.ndarray] | None  # each `KeptRow`'s bytes, and where they end
@@ -60,6 +70,7 @@ class Dataset:
     tokenizer: Any = None  # that made the tokens
     config: DataConfig = field(default_factory=DataConfig)  # how the rows were read
     sources: Sequence[str] = ()  # the names of those that the store's rows are from
+    removed: Mapping[str, int] = field(default_factory=dict)  # how many items this view lacks, by reason
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -91,6 +102,10 @@ class Dataset:
         return np.asarray(self.store.index[self.positions, :, 2].sum(axis=1))
 
     @property
+    def keys(self) -> np.ndarray:
+        return np.asarray(self.store.keys[self.positions])
+
+    @property
     def extras(self) -> dict[str, np.ndarray]:
         """Each item's value in the columns that `DataConfig.extras` named."""
         return {name: column[self.positions] for name, column in self.store.extras.items()}
@@ -109,6 +124,11 @@ class Dataset:
         (text, ends), position = self.store.rows, self.positions[item]
         return KeptRow(*json.loads(text[ends[position - 1] if position else 0 : ends[position]].tobytes()))
 
+    def whole(self, item: int) -> Example:
+        """Of a dataset that keeps its rows: the first example, never cut, with its replies as the targets."""
+        whole = self.row(item).whole
+        return Example(np.array(whole[0], np.int64), np.array(whole[1], bool)) if whole else self[item][0]
+
     def place(self, item: int) -> str:
         """The file and the line of its row."""
         row = self.row(item)
@@ -116,10 +136,7 @@ class Dataset:
 
     def conversations(self) -> list[dict[str, Any]]:
         """Of a dataset of prompts: those that have a reference, as rows that end in it."""
-        rows = (row for row in map(self.row, range(len(self))) if row.reference)
-        return [
-            {"messages": [*r.messages, {"role": "assistant", "content": r.reference}], "tools": r.tools} for r in rows
-        ]
+        return [row.as_exchange() for row in map(self.row, range(len(self))) if row.reference]
 
     @property
     def fingerprint(self) -> str:
@@ -130,3 +147,10 @@ class Dataset:
         """A view of some items, in the order given. No tokens are copied."""
         positions = self.positions[np.asarray(indices)] if len(indices) else self.positions[:0]
         return replace(self, positions=positions)
+
+    def remove(self, which: np.ndarray, reason: str) -> "Dataset":
+        """A view without the items where `which` is true, which counts them."""
+        if not which.any():
+            return self
+        removed = {**self.removed, reason: self.removed.get(reason, 0) + int(which.sum())}
+        return replace(self, positions=self.positions[~which], removed=removed)

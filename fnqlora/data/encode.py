@@ -1,7 +1,7 @@
 """Rows to examples: renders them, tokenises in batches, masks, and applies the length rule."""
 
-import itertools
 import json
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from fnqlora.data import records
-from fnqlora.data.cache import Entry
-from fnqlora.data.config import DataConfig
+from fnqlora.data.cache import Entry, hash_of
+from fnqlora.data.config import WINDOW, DataConfig
 from fnqlora.data.dataset import Example, KeptRow
 from fnqlora.data.messages import Chat
-from fnqlora.data.rows import BadRow, Passage
-from fnqlora.data.shapes import Content, Kind, Pair, Prompt, TokenIds
+from fnqlora.data.rendering import Renderer
+from fnqlora.data.rows import BadColumn, BadRow, Passage
+from fnqlora.data.shapes import Content, Kind, Pair, Prompt, TokenIds, chats_of
 from fnqlora.data.sources import DataSource
-from fnqlora.data.spans import Rendered, SpanFinder
+from fnqlora.data.spans import Rendered
 from fnqlora.data.stats import Stats, Where, count
-from fnqlora.data.template import Template, settle
+from fnqlora.data.template import Template, settle, with_defaults
 from fnqlora.errors import UserError
 
 BATCH_ROWS, BATCH_CHARACTERS = 512, 1 << 19
@@ -28,6 +29,10 @@ _MAX_NAMED = 50  # unused fields, whose names may be data themselves
 
 Item = tuple[Example, ...]
 Pending = tuple[Where, records.ParsedRow, list[Rendered]]
+
+
+def over_the_context(tokens: int) -> str:
+    return f"over the model's context of {tokens:,} tokens"
 
 
 class Encoder:
@@ -39,12 +44,17 @@ class Encoder:
         self.stats = Stats()
         self._skipped = ""  # the reason under which bad rows are counted
         self._document: list[int] = []  # the tokens of plain text that are in no window yet
+        context = self.vocabulary.context
+        self._limit = config.max_length or context or math.inf
+        self._window = config.max_length or min(WINDOW, context or WINDOW)
+        self._cuts = config.max_length is not None and config.overlong == "cut"
+        self._over = f"over `max_length={config.max_length}`" if config.max_length else over_the_context(context or 0)
 
     @cached_property
-    def _find_spans(self) -> SpanFinder:
-        template = settle(self.template)
+    def _renderer(self) -> Renderer:
+        template = settle(with_defaults(self.template, self.config.keywords))
         self.stats.template, self.stats.template_source = template.name, template.source
-        return SpanFinder(template)
+        return Renderer(template)
 
     def items(self, sources: list[DataSource]) -> Iterator[Entry]:
         self.stats.sources = [source.name for source in sources]
@@ -59,17 +69,13 @@ class Encoder:
                     yield from self._tokenise(batch)
                     batch, size = [], 0
         yield from self._tokenise(batch)
-        if self.config.template and self.stats.template is None:
-            count(self.stats.file_notes, "`template` has no effect on text or token ids", Where(0, ""))
-        if self.stats.shapes == ["text"] and (self.config.train_on_all or self.config.overlong == "drop"):
-            count(self.stats.file_notes, "`train_on_all` and `overlong` have no effect on plain text", Where(0, ""))
 
     def _read(self, index: int, source: DataSource) -> Iterator[Pending]:
         def note(text: str) -> None:
             count(self.stats.file_notes, text, Where(index, ""))
 
         where = None
-        for place, row in records.read(source, self.config, self.kind, note):
+        for place, row in records.read(source, self.config, self.kind, note, self.vocabulary.decode):
             where = Where(index, place)
             self.stats.rows += 1
             try:
@@ -77,24 +83,33 @@ class Encoder:
                     raise row
                 self.stats.rows -= isinstance(row.record, Passage) and not row.record.last
                 self.stats.shapes += [row.shape] * (row.shape not in self.stats.shapes)
-                for name in row.unused:
-                    self._note_unused(name, where)
-                if reason := _reason_without_targets(row.record):
+                self._count_fields(row, where)
+                if row.marked_bad:
+                    count(self.stats.dropped, f"{row.marked_bad!r} marks the reply as bad", where)
+                elif reason := _reason_without_targets(row.record):
                     count(self.stats.dropped, reason, where)
                 else:
                     yield where, row, self._render(row.record, where)
             except BadRow as fault:
+                if isinstance(fault, BadColumn):
+                    raise UserError(f"{source.name}, {place}: {fault}") from None
                 if not self.config.skip_bad_rows:
-                    hint = " (`skip_bad_rows` skips and counts such rows.)" if self.stats.rows > 1 else ""
+                    is_news = self.stats.rows > 1 and "skip_bad_rows" not in str(fault)
+                    hint = " (`skip_bad_rows` skips and counts such rows.)" if is_news else ""
                     raise UserError(f"{source.name}, {place}: {fault}{hint}") from None
                 self._skipped = self._skipped or f"bad input, such as: {fault}"
                 count(self.stats.dropped, self._skipped, where)
         if where is None:
             raise UserError(f"{source.name} is empty: it holds no rows.")
 
-    def _note_unused(self, name: str, where: Where) -> None:
-        known = name in self.stats.unused or len(self.stats.unused) < _MAX_NAMED
-        count(self.stats.unused, name if known else "...", where)
+    def _count_fields(self, row: records.ParsedRow, where: Where) -> None:
+        stats = self.stats
+        stats.ignored += [name for name in row.ignored if name not in stats.ignored]
+        for name in row.unused:
+            count(stats.unused, name if name in stats.unused or len(stats.unused) < _MAX_NAMED else "...", where)
+        for column, fault in row.unless_read.items():
+            first = next((key for key in stats.unless_read if key.startswith(f"{column}\n")), f"{column}\n{fault}")
+            count(stats.unless_read, first, where)
 
     def _render(self, record: Content, where: Where) -> list[Rendered]:
         if isinstance(record, TokenIds):
@@ -107,9 +122,9 @@ class Encoder:
             ended = record.last and record.text.rstrip().endswith(eos)  # or white space would hide that it has its EOS
             rendered, texts = [Rendered(record.text.rstrip() if ended else record.text, [], [])], [record.text]
         else:
-            chats = _chats(record)
-            rendered = [self._render_chat(chat, isinstance(record, Prompt)) for chat in chats]
-            texts = [text for chat in chats for text in _texts(chat)]
+            as_prompt = isinstance(record, Prompt)
+            rendered = [each for chat in chats_of(record) for each in self._render_chat(chat, as_prompt)]
+            texts = self._texts_without_markup(record)
         notes = {note: None for each in rendered for note in each.notes}
         if any(map(self.vocabulary.control.search, texts)):
             notes["the text holds a control token, which the model reads as that token"] = None
@@ -117,43 +132,54 @@ class Encoder:
             count(self.stats.noted, note, where)
         return rendered
 
-    def _render_chat(self, chat: Chat, as_prompt: bool) -> Rendered:
+    def _texts_without_markup(self, record: Content) -> list[str]:
+        texts = records.texts(record)
+        has_any = any(map(self.vocabulary.control.search, texts)) and not self.config.as_in_format_2
+        return [] if has_any and self._renderer.written_out.describes(chats_of(record)[0]) else texts
+
+    def _render_chat(self, chat: Chat, as_prompt: bool) -> list[Rendered]:
         first = chat.turns[0].message
         tools = json.dumps(chat.tools, default=str) if chat.tools else ""
         self.stats.narrow_common(first["content"] if first["role"] == "system" else "", tools)
-        chat = chat._replace(turns=[self._find_spans.strip_end_token(turn) for turn in chat.turns])
-        if as_prompt:
-            messages = [turn.message for turn in chat.turns]
-            return Rendered(self._find_spans.template.render(messages, chat.tools, prompt=True), [], [])
-        rendered = self._find_spans(chat)
-        if not self.config.train_on_all:
-            return rendered
-        off = [turn._replace(target=turn.message["role"] == "assistant" and turn.flag is False) for turn in chat.turns]
-        gaps = self._find_spans(chat._replace(turns=off)).spans if any(turn.target for turn in off) else []
-        edges = [-1, *itertools.chain(*gaps), len(rendered.text) + 1]
-        return rendered._replace(spans=list(zip(edges[::2], edges[1::2], strict=True)))
+        renderer, every_token = self._renderer.with_keywords(chat.keywords), self.config.train_on_all
+        if self.config.as_in_format_2:
+            return [Rendered(renderer.as_it_is(chat), [], []) if as_prompt else renderer.whole(chat, every_token)]
+        return [Rendered(renderer.prompt(chat), [], [])] if as_prompt else renderer.examples(chat, every_token)
 
     def _tokenise(self, batch: list[Pending]) -> Iterator[Entry]:
         encodings = iter(self.vocabulary.encode([each.text for *_, rendered in batch for each in rendered]))
-        for where, (_, record, extras, _, columns), rendered in batch:
-            row = _kept(record, columns, where) if self.keep_rows else None
+        for where, parsed, rendered in batch:
+            record = parsed.record
+            row = _kept(record, parsed.columns, where) if self.keep_rows else None
             if isinstance(record, Passage):
-                yield from (Entry(window, extras, row) for window in self._windows(next(encodings).ids, record.last))
+                windows = self._windows(next(encodings).ids, record.last)
+                yield from (Entry(window, parsed.extras, row) for window in windows)
                 continue
             if isinstance(record, TokenIds):
                 mask = np.array(record.mask, bool) | self.config.train_on_all
-                examples = [Example(np.array(record.ids, np.int32), mask)]
+                examples, key = [Example(np.array(record.ids, np.int32), mask)], None
             else:
-                examples = [self._masked(next(encodings), each) for each in rendered]
+                examples, key = [self._masked(next(encodings), each) for each in rendered], _key(parsed.content)
             fit = self._fit_prompt if isinstance(record, Prompt) else self._fit
-            if item := fit(examples, where):
-                yield Entry(item, extras, row)
+            for number, group in enumerate([examples] if isinstance(record, Pair) else [[each] for each in examples]):
+                if item := fit(group, where):
+                    kept = row and self._with_whole(row, record, number, group[0], item[0])
+                    yield Entry(item, parsed.extras, kept, key)
+
+    def _with_whole(self, row: KeptRow, record: Content, number: int, whole: Example, example: Example) -> KeptRow:
+        """A reference is never cut, and is told from its prompt."""
+        if self.config.train_on_all and isinstance(record, Chat):
+            rendered = self._renderer.with_keywords(record.keywords).examples(record)[number]
+            whole = self._masked(self.vocabulary.encode([rendered.text])[0], rendered)
+        elif len(whole.mask) == len(example.mask):
+            return row
+        return row._replace(whole=(whole.input_ids.tolist(), whole.mask.tolist()))
 
     def _fit_prompt(self, examples: list[Example], where: Where) -> Item | None:
         """Cut short, it would ask something else."""
-        if len(examples[0].mask) <= self.config.max_length:
+        if len(examples[0].mask) <= self._limit:
             return tuple(examples)
-        count(self.stats.dropped, f"over `max_length={self.config.max_length}`", where)
+        count(self.stats.dropped, self._over, where)
         return None
 
     def _masked(self, encoding: Any, rendered: Rendered) -> Example:
@@ -168,16 +194,15 @@ class Encoder:
         return Example(ids, mask)
 
     def _fit(self, examples: list[Example], where: Where) -> Item | None:
-        limit = self.config.max_length
-        over = f"over `max_length={limit}`"
+        limit, over = self.config.max_length, self._over
         for example in examples:
             example.mask[:1] = False
-        overlong = any(len(example.mask) > limit for example in examples)
+        overlong = any(len(example.mask) > self._limit for example in examples)
         item = tuple(Example(ids[:limit], mask[:limit]) for ids, mask in examples)
 
         if not all(example.mask.any() for example in examples):
             reason = "no target"
-        elif overlong and self.config.overlong == "drop":
+        elif overlong and not self._cuts:
             reason = over
         elif overlong and not all(example.mask.any() for example in item):
             reason = f"no target within `max_length={limit}`"
@@ -194,7 +219,7 @@ class Encoder:
 
     def _windows(self, ids: list[int], last: bool) -> Iterator[Item]:
         """Each window opens with BOS, or else with the token before it, so every token is a target once."""
-        bos, eos, limit = self.vocabulary.bos_id, self.vocabulary.eos_id, self.config.max_length
+        bos, eos, limit = self.vocabulary.bos_id, self.vocabulary.eos_id, self._window
         tokens = self._document + ids
         if bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
@@ -210,21 +235,15 @@ class Encoder:
 
 
 def _kept(record: Content, columns: Mapping[Any, Any], where: Where) -> KeptRow:
-    chat = Chat([]) if isinstance(record, Passage | TokenIds) else _chats(record)[0]
+    chat = next(iter(chats_of(record)), Chat([]))
     as_messages, reference = record[1:] if isinstance(record, Prompt) else (True, None)
     messages, named = [turn.message for turn in chat.turns], {str(name): value for name, value in columns.items()}
     return KeptRow(messages, chat.tools, as_messages, reference, named, *where)
 
 
-def _chats(record: Chat | Pair | Prompt) -> list[Chat]:
-    return list(record) if isinstance(record, Pair) else [record.chat if isinstance(record, Prompt) else record]
-
-
-def _texts(chat: Chat) -> Iterator[str]:
-    for message, _, _ in chat.turns:
-        yield (message["content"] if len(message) == 2 else json.dumps(message, ensure_ascii=False, default=str))
-    if chat.tools:
-        yield json.dumps(chat.tools, ensure_ascii=False, default=str)
+def _key(content: list[str]) -> int:
+    """White space makes no difference."""
+    return hash_of("\0".join(" ".join(text.split()) for text in content).encode())
 
 
 def _reason_without_targets(record: Content) -> str | None:
@@ -232,13 +251,13 @@ def _reason_without_targets(record: Content) -> str | None:
         return None
     if isinstance(record, Passage):
         return None if record.text.strip() else "empty text"
-    for chat in _chats(record):
+    for chat in chats_of(record):
         if not chat.turns:
             return "no prompt" if isinstance(record, Prompt) else "no target"
-        for message, _, _ in chat.turns:
+        for message, *_ in chat.turns:
             if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
                 return "an empty assistant turn"
-        asked = [message["content"] for message, _, _ in chat.turns if message["role"] == "user"]
+        asked = [message["content"] for message, *_ in chat.turns if message["role"] == "user"]
         if not all(map(str.strip, asked)):
             return "an empty user turn"
     return None

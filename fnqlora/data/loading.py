@@ -2,22 +2,21 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
-
 from fnqlora.console import Console
-from fnqlora.data import cache, records, sources, task, template
-from fnqlora.data.config import DataConfig
+from fnqlora.data import cache, records, sources, splitting, task, template
+from fnqlora.data.config import DataConfig, Format2Config
 from fnqlora.data.dataset import Dataset
 from fnqlora.data.encode import Encoder
 from fnqlora.data.report import tallies
-from fnqlora.data.rows import BadRow
+from fnqlora.data.rows import BadColumn, BadRow
 from fnqlora.data.shapes import Kind
-from fnqlora.errors import UserError
+from fnqlora.errors import UserError, warn
+from fnqlora.settings import fields_of
 
 _FILES_CHECKED, _ROWS_CHECKED = 20, 10_000
 
@@ -36,6 +35,7 @@ def load(
     With `preference`, rows are prompt/chosen/rejected and each item is a pair. None leaves that to the columns.
     With `prompts`, for `fq.grpo`, a row needs only a prompt, and its columns are kept for the rewards.
     The rows are those of `source`, whatever `config.path` says. A held-out set takes a call of its own.
+    The model's context is the tokenizer's `model_max_length`, which `fq.load_tokenizer` sets.
 
     >>> data = load([{"question": "2 + 2?", "answer": "4"}], tokenizer)
     >>> (example,) = data[0]
@@ -50,14 +50,20 @@ def load(
     if prompts and preference:
         raise UserError("Pass `prompts` or `preference`, not both.")
     kind: Kind | None = "prompts" if prompts else None if preference is None else "pairs" if preference else "examples"
-    return read(source, tokenizer, config, kind, progress)
+    dataset = read(source, tokenizer, config, kind, progress)
+    if idle := idle_settings(config, [dataset]):
+        raise UserError(" ".join(idle.values()))
+    for line in tallies(dataset.stats):
+        if line.startswith("Dropped"):
+            warn(line)
+    return dataset
 
 
 def read(
     source: Any, tokenizer: Any, config: DataConfig, kind: Kind | None, progress: bool = False, keep_rows: bool = False
 ) -> Dataset:
     """A `kind` of None leaves it to the columns whether the rows are pairs."""
-    found = sources.resolve(source)
+    found = sources.resolve(source, config.eval_path)
     chosen = template.find(config.template, tokenizer)
     kind = kind or records.kind_of(found[0], config)
     form = cache.Form(2 if kind == "pairs" else 1, config.extras, keep_rows or kind == "prompts", kind == "prompts")
@@ -69,7 +75,8 @@ def read(
             dataset = cache.in_memory(entries, form, encoder.stats)
         else:
             libraries = version("transformers"), version("tokenizers")
-            name = cache.key(digests, chosen.vocabulary.digest(), chosen.source, asdict(reading), form, libraries)
+            settings = asdict(reading), config.as_in_format_2
+            name = cache.key(digests, chosen.vocabulary.digest(), chosen.source, settings, form, libraries)
             dataset = _renamed(cache.cached(name, entries, form, encoder.stats), [each.name for each in found])
     return replace(dataset, tokenizer=tokenizer, config=reading)
 
@@ -83,10 +90,10 @@ def prepare(
     progress: bool = False,
     keep_rows: bool = False,
 ) -> tuple[Dataset, Dataset | None]:
-    """The training set and the held-out set that `config` names."""
+    """The training set and the held-out set that `config` names, which have no row in common."""
 
     def read_rows(source: Any) -> Dataset:
-        return read(source, tokenizer, config.of_the_rows, kind, progress, keep_rows)
+        return read(source, tokenizer, config, kind, progress, keep_rows)
 
     if config.path:
         train, held_out = read_rows(config.path), None
@@ -98,15 +105,32 @@ def prepare(
         train, held_out = (_renamed(read_rows(rows), [task.NAME]) for rows in task.generate())
 
     if config.eval_path:
-        return train, read_rows(config.eval_path)
-    if not config.eval_fraction:
-        return train, held_out
-    size = max(1, round(config.eval_fraction * len(train)))
-    if size >= len(train):
-        fault = f"`eval_fraction={config.eval_fraction}` of {len(train)} leaves no example to train on."
-        raise UserError(f"{fault} Lower it, or pass `eval_path`.")
-    order = np.random.RandomState(seed % 2**32).permutation(len(train))  # NumPy keeps this stream stable.
-    return train.select(np.sort(order[size:])), train.select(np.sort(order[:size]))
+        held_out = read(config.eval_path, tokenizer, config.of_the_rows, kind, progress, keep_rows)
+    elif config.eval_fraction:
+        split = splitting.by_position if config.as_in_format_2 else splitting.split
+        train, held_out = split(train, config.eval_fraction, seed)
+    return train if config.as_in_format_2 or held_out is None else splitting.without(train, held_out), held_out
+
+
+def idle_settings(config: DataConfig, datasets: Sequence[Dataset]) -> dict[str, str]:
+    """A message for each setting that has had no effect on any of these, by its name."""
+    idle = {}
+    found = {name for dataset in datasets for name in dataset.stats.ignored} | set(config.ignore) - config.hidden
+    if missing := [name for name in config.ignore if name not in found]:
+        idle["ignore"] = f"`ignore` names {missing[0]!r}, which no row has. Check its spelling, or leave it out."
+    if not any(dataset.template for dataset in datasets):
+        idle |= {
+            name: f"`{name}` has no effect on text or token ids. Leave it out."
+            for name in ("template", "template_kwargs")
+            if getattr(config, name) is not None
+        }
+    if all(dataset.stats.shapes == ["text"] for dataset in datasets):
+        idle |= {
+            name: f"`{name}` has no effect on plain text, all of which is learned. Leave it out."
+            for name in ("train_on_all", "overlong")
+            if getattr(config, name) != getattr(DataConfig, name)
+        }
+    return idle
 
 
 def with_references(prompts: Dataset, config: DataConfig) -> Dataset | None:
@@ -116,7 +140,8 @@ def with_references(prompts: Dataset, config: DataConfig) -> Dataset | None:
     rows = [row for row in map(prompts.row, range(len(prompts))) if row.reference]
     numbered = [conversation | {"id": number} for number, conversation in enumerate(conversations)]
     examples = read(numbered, prompts.tokenizer, config, "examples", keep_rows=True)
-    entries = (cache.Entry(item, (), rows[examples.row(i).columns["id"]]) for i, item in enumerate(examples))
+    kept = (rows[row.columns["id"]]._replace(whole=row.whole) for row in map(examples.row, range(len(examples))))
+    entries = (cache.Entry(item, (), row) for item, row in zip(examples, kept, strict=True))
     dataset = cache.in_memory(entries, cache.Form(1, (), rows=True), replace(examples.stats, unused={}))
     return replace(dataset, sources=prompts.sources, tokenizer=prompts.tokenizer)
 
@@ -136,6 +161,8 @@ def _entries(encoder: Encoder, found: list[sources.DataSource], progress: bool) 
         lines = [f"No row of {', '.join(stats.sources)} is left to train on.", *tallies(stats)]
         if any("max_length" in reason for reason in stats.dropped):
             lines.append("Raise `max_length`.")
+        if any("context" in reason for reason in stats.dropped):
+            lines.append("Shorten the rows, or pass a `max_length` to cut them at.")
         if "no target" in stats.dropped:
             lines.append("A conversation needs an assistant turn, or `train_on_all`.")
         raise UserError("\n".join(lines))
@@ -143,14 +170,20 @@ def _entries(encoder: Encoder, found: list[sources.DataSource], progress: bool) 
 
 def check_first_rows(config: DataConfig, kind: Kind | None) -> None:
     """Finds a missing file or column at once, without a tokenizer. A hub dataset has to be downloaded first."""
-    for paths in filter(None, (config.path, config.eval_path)):
-        found = [each for name in paths if sources.is_local(name) for each in sources.resolve(name)]
+    for paths, held_out in (config.path, config.eval_path), (config.eval_path, ()):
+        found = [each for name in paths if sources.is_local(name) for each in sources.resolve(name, held_out)]
         for source in found[:_FILES_CHECKED]:
             rows = records.read(source, config, kind or records.kind_of(found[0], config), lambda note: None)
             first = list(itertools.islice(rows, _ROWS_CHECKED if config.skip_bad_rows else 1))
             excused = config.skip_bad_rows and (len(found) > 1 or len(first) == _ROWS_CHECKED)
+            excused &= not (first and isinstance(first[0][1], BadColumn))
             if first and all(isinstance(row, BadRow) for _, row in first) and not excused:
                 raise UserError(f"{source.name}, {first[0][0]}: {first[0][1]}")
+
+
+def check_columns(config: DataConfig, kind: Kind | None) -> None:
+    """Likewise, but a column that is to spare is no fault."""
+    check_first_rows(Format2Config(**fields_of(config, DataConfig)), kind)
 
 
 def kind_for_any_use(config: DataConfig) -> Kind | None:

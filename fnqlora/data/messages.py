@@ -5,8 +5,20 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fnqlora.data import unread
-from fnqlora.data.rows import BadRow, DataRow, Fields, as_list, as_switch, as_text, fold, is_empty, is_list, parse_cell
+from fnqlora.data import unread, verdicts
+from fnqlora.data.rows import (
+    REASONING,
+    BadRow,
+    DataRow,
+    Fields,
+    as_list,
+    as_switch,
+    as_text,
+    fold,
+    is_empty,
+    is_list,
+    parse_cell,
+)
 
 MAX_TURNS = 1000
 ROLES = {
@@ -33,11 +45,13 @@ class Turn(NamedTuple):
     message: DataRow  # role and content, and where present tool_calls, reasoning_content, name, tool_call_id
     target: bool
     flag: bool | None = None  # whether the data itself says to learn it
+    prefill: str = ""  # the start of its content that the prompt gave, which is no target
 
 
 class Chat(NamedTuple):
     turns: list[Turn]
     tools: list[DataRow] | None = None
+    keywords: dict[str, Any] | None = None  # for the chat template
 
 
 def turn(role: str, content: str, **extra: Any) -> Turn:
@@ -98,13 +112,18 @@ def _turn(item: Fields) -> Turn:
     message: DataRow = {"role": role, "content": _content(content, path, role, item)}
     if calls:
         message["tool_calls"] = [_call(Fields(call, path, item)) for call, path in calls]
-    if reasoning := item.text(item.first("reasoning_content", "thinking", "reasoning"), default=""):
+    if reasoning := item.text(item.first(*REASONING), default=""):
         message["reasoning_content"] = message["thinking"] = reasoning
     message |= {key: text for key in ("name", "tool_call_id") if (text := item.text(key, default=""))}
-    flag = _flag(item)
+    flag = False if role == "assistant" and _is_marked_bad(item) else _flag(item)
     if content is None and not calls and any(fields is item for fields, _, _ in item.unread()):
         item.require(text_key)  # The text may be under another name.
     return Turn(message, role == "assistant" and flag is not False, flag)
+
+
+def _is_marked_bad(item: Fields) -> bool:
+    marks = [name for name, value in item.values.items() if item.is_unread(name) and verdicts.is_bad(name, value)]
+    return bool([item.get(name) for name in marks])
 
 
 def _flag(item: Fields) -> bool | None:

@@ -1,5 +1,6 @@
 """Several datasets as one, each as often as its weight says."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -28,7 +29,8 @@ def mix(
         note = f"source {number} has weight {weight:g}: an epoch takes {count:,} examples from its {len(source):,}"
         stats.append(replace(source.stats, file_notes=source.stats.file_notes | {note: Tally(1, 0, "")}))
         start += len(source)
-    train = replace(whole, stats=joined(stats)).select(np.concatenate(chosen))
+    removed = sum((collections.Counter(source.removed) for source in sources), collections.Counter[str]())
+    train = replace(whole, stats=joined(stats), removed=removed).select(np.concatenate(chosen))
     read_apart = [part.stats for part in held_out if all(part.stats is not source.stats for source in sources)]
     rest = replace(whole, stats=joined(read_apart)).select(np.arange(start, len(whole)))
     return train, rest if held_out else None
@@ -46,7 +48,8 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
             raise UserError(f"{names} cannot be mixed. All sources or none must hold pairs, with the same `extras`.")
     form = cache.Form(len(first[0]), tuple(first.extras), first.store.rows is not None, first.holds_prompts)
     rows = [(len(p.sources), checksums.of_bytes([p.store.rows[0].data])) for p in parts if p.store.rows]
-    name = cache.key([(part.fingerprint, part.template) for part in parts], rows)
+    contents = [(part.fingerprint, part.template, checksums.of_bytes([part.keys.tobytes()])) for part in parts]
+    name = cache.key(contents, rows)
     whole = cache.cached(name, _entries(parts), form, Stats(template_source=next(iter(templates), None)))
     return replace(whole, sources=[source for part in parts for source in part.sources], tokenizer=first.tokenizer)
 
@@ -54,9 +57,9 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
 def _entries(parts: Sequence[Dataset]) -> Iterator[cache.Entry]:
     sources_before = 0
     for part in parts:
-        columns = list(part.extras.values())
+        columns, keys = list(part.extras.values()), part.keys
         for i, item in enumerate(part):
             row = part.row(i) if part.store.rows else None
             row = row and row._replace(source=sources_before + row.source)
-            yield cache.Entry(item, [column[i] for column in columns], row)
+            yield cache.Entry(item, [column[i] for column in columns], row, int(keys[i, 0]))
         sources_before += len(part.sources)

@@ -7,8 +7,9 @@ from bisect import bisect_right
 from operator import itemgetter
 from typing import Any
 
-from fnqlora.data import shapes, template
+from fnqlora.data import column_templates, template
 from fnqlora.data.messages import Chat, as_context, turn
+from fnqlora.data.rendering import Renderer
 from fnqlora.data.rows import JSON, BadRow, as_row
 from fnqlora.data.spans import Rendered, SpanFinder
 from fnqlora.data.vocabulary import Vocabulary
@@ -21,21 +22,21 @@ _EXCHANGE = Chat([turn("user", "a"), turn("assistant", _REPLY)])
 def has_the_form(text: str, prompt_template: str) -> bool:
     """Whether `text` could have come from the template, which has some text of its own."""
     pieces, position = [], 0
-    for match in shapes.PLACEHOLDER.finditer(prompt_template):
+    for match in column_templates.PLACEHOLDER.finditer(prompt_template):
         pieces += [re.escape(prompt_template[position : match.start()]), ".+?" if match[1] else re.escape(match[0][0])]
         position = match.end()
-    has_words = bool(shapes.PLACEHOLDER.sub("", prompt_template).strip())
+    has_words = bool(column_templates.PLACEHOLDER.sub("", prompt_template).strip())
     return has_words and bool(re.fullmatch("".join(pieces) + re.escape(prompt_template[position:]), text, re.DOTALL))
 
 
 def user_turn(text: str, prompt_template: str) -> str:
     """`text` is the template's one column, a JSON object of its several columns, or the filled template."""
-    columns = shapes.placeholders(prompt_template)
+    columns = column_templates.placeholders(prompt_template)
     if len(columns) == 1:
         filled = has_the_form(text, prompt_template)
-        return text if filled else shapes.fill(prompt_template, as_row({columns[0]: text}))
+        return text if filled else column_templates.fill(prompt_template, as_row({columns[0]: text}))
     with contextlib.suppress(ValueError, BadRow, RecursionError):
-        return shapes.fill(prompt_template, as_row(JSON.decode(text)))
+        return column_templates.fill(prompt_template, as_row(JSON.decode(text)))
     if has_the_form(text, prompt_template):
         return text
     example = ", ".join(f'"{column}": "..."' for column in columns)
@@ -54,12 +55,12 @@ class Prompter:
         self.vocabulary = Vocabulary(tokenizer)
 
     @functools.cached_property
-    def _find_spans(self) -> SpanFinder:
-        return _span_finder(self._tokenizer)
+    def _renderer(self) -> Renderer:
+        return Renderer(template.settle(template.find(None, self._tokenizer)))
 
     @functools.cached_property
     def _spans_of_a_reply(self) -> int:
-        return len(self._find_spans(_EXCHANGE).spans)
+        return len(self._renderer.whole(_EXCHANGE).spans)
 
     def of_text(self, text: str) -> list[int]:
         ids, bos = self.vocabulary.encode([text])[0].ids, self.vocabulary.bos_id
@@ -67,30 +68,35 @@ class Prompter:
 
     def of_chat(self, chat: Chat) -> list[int]:
         whole, prompted = self._render(chat)
+        if whole is None:
+            return self.vocabulary.encode([prompted])[0].ids
         trained, asked = self.vocabulary.encode([whole.text, prompted])
-        if not self._as_trained:
-            return asked.ids
         first_target = bisect_right(trained.offsets, whole.spans[-self._spans_of_a_reply][0], key=itemgetter(1))
         same = [a == b for a, b in zip(trained.ids, asked.ids, strict=False)]
         return trained.ids[: max(first_target, [*same, False].index(False))]
 
     def text_of_chat(self, chat: Chat) -> str:
         whole, prompted = self._render(chat)
-        return whole.text[: whole.spans[-self._spans_of_a_reply][0]] if self._as_trained else prompted
+        return whole.text[: whole.spans[-self._spans_of_a_reply][0]] if whole else prompted
 
-    def _render(self, chat: Chat) -> tuple[Rendered, str]:
-        """With a reply, and with the generation prompt."""
-        has_system = any(each.message["role"] == "system" for each in chat.turns)
-        turns = [*([turn("system", self._system)] if self._system and not has_system else []), *as_context(chat.turns)]
-        tools, messages = chat.tools or self._tools, [each.message for each in turns]
-        whole = self._find_spans(Chat([*turns, turn("assistant", _REPLY)], tools))
-        return whole, self._find_spans.template.render(messages, tools, prompt=True)
+    def _render(self, chat: Chat) -> tuple[Rendered | None, str]:
+        """With a reply, if that says where a prompt ends, and with the generation prompt."""
+        renderer = self._renderer.with_keywords(chat.keywords)
+        turns = as_context(chat.turns)
+        if renderer.written_out.describes(chat):
+            return None, renderer.prompt(chat)
+        if self._system and not any(each.message["role"] == "system" for each in turns):
+            turns = [turn("system", self._system), *turns]
+        chat = Chat(turns, chat.tools or self._tools)
+        if not self._as_trained or turns[-1].message["role"] == "assistant":
+            return None, renderer.prompt(chat)
+        return renderer.examples(chat._replace(turns=[*turns, turn("assistant", _REPLY)]))[-1], renderer.prompt(chat)
 
 
 def end_of_turn(tokenizer: Any) -> list[int]:
     """The first control token after a reply, or else the first added one. Ordinary text is never a stop."""
     try:
-        find_spans = _span_finder(tokenizer)
+        find_spans = SpanFinder(template.settle(template.find(None, tokenizer)))
         text = find_spans(_EXCHANGE).text
     except (BadRow, UserError):
         return []
@@ -98,7 +104,3 @@ def end_of_turn(tokenizer: Any) -> list[int]:
     added = {id_ for id_, token in vocabulary.backend.get_added_tokens_decoder().items() if token.content.strip()}
     after = vocabulary.encode([text.rpartition(_REPLY)[2]])[0].ids
     return ([id_ for id_ in after if id_ in vocabulary.control_ids] or [id_ for id_ in after if id_ in added])[:1]
-
-
-def _span_finder(tokenizer: Any) -> SpanFinder:
-    return SpanFinder(template.settle(template.find(None, tokenizer)))

@@ -1,9 +1,10 @@
 """Every row of some files, in order, each with what it asks. Nothing is kept in memory or cached."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple
 
-from fnqlora.data import shapes, sources, unread
+from fnqlora.data import column_templates, companions, recognition, shapes, sources, unread
 from fnqlora.data.config import DataConfig
 from fnqlora.data.messages import Chat, turn
 from fnqlora.data.readers.common import PlacedRows, ReadOptions
@@ -25,21 +26,23 @@ def read(
     Of several shapes that fit, it takes one that was `trained_on`, or else the one that training would.
     """
     others = [RowShape("text", ("text",), _text), *(shape for shape in shapes.SHAPES if shape.name == "token-ids")]
-    candidates = [shape for shape in others if shape.name == config.shape] or shapes.candidates(config, "prompts")
+    candidates = [shape for shape in others if shape.name == config.shape] or recognition.candidates(config, "prompts")
     if config.shape == "auto" and config.prompt is None:
-        candidates = [RowShape("preference", ("chosen", "rejected"), _prompt_of_pair), *candidates, *others]
-    column = next(iter(shapes.placeholders(config.prompt)), "text")
+        pairs = [RowShape("preference", sides, partial(_prompt_of_pair, sides)) for sides in shapes.SIDES]
+        candidates = [*pairs, *candidates, *others]
+    column = next(iter(column_templates.placeholders(config.prompt)), "text")
+    hidden = config.hidden
     for source in sources.resolve(config.path):
         shape = None
-        rows = source.read(ReadOptions([each.needs for each in candidates], config.encoding, note))
+        rows = source.read(ReadOptions(recognition.headers(candidates), config.encoding, note))
         for place, value in _by_line(rows, column):
             asked: Any = value
             try:
                 if not isinstance(value, BadRow):
-                    row = as_row(value)
-                    shape = shape or shapes.first_fitting(row, _by_preference(candidates, row, trained_on))
-                    asked = shape.read(row)
-                    unread.refuse_media(row)
+                    row = as_row(value, hidden)
+                    shape = shape or recognition.first_fitting(row, _by_preference(candidates, row, trained_on))
+                    asked = companions.add(shape.read(row), row, shape)
+                    unread.refuse_media(row, config.ignore)
             except BadRow as fault:
                 asked = fault
             columns = value if isinstance(value, Mapping) else {}
@@ -51,9 +54,8 @@ def _by_preference(candidates: list[RowShape], row: Fields, trained_on: Collecti
     return sorted(candidates, key=lambda shape: (shape.name not in trained_on, shape.name not in labelled))
 
 
-def _prompt_of_pair(row: Fields) -> Prompt:
-    (shape,) = shapes.candidates(DataConfig(), "pairs")
-    chat = cast(shapes.Pair, shape.read(row)).chosen
+def _prompt_of_pair(sides: tuple[str, str], row: Fields) -> Prompt:
+    chat = shapes.pair(sides, None, row).chosen
     return Prompt(chat._replace(turns=chat.turns[:-1]), True, None)
 
 

@@ -1,48 +1,48 @@
-"""A source's rows, read as their shape. Nothing here needs a tokenizer."""
+"""A source's rows, read as their shape, with every field used or refused. Nothing here needs a tokenizer."""
 
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-from fnqlora.data import shapes, unread
+from fnqlora.data import column_templates, companions, recognition, shapes, unread, verdicts
 from fnqlora.data.config import DataConfig
 from fnqlora.data.messages import Chat
 from fnqlora.data.readers.common import ReadOptions
-from fnqlora.data.rows import BadRow, Fields, Passage, as_number, as_row, fold, is_null
+from fnqlora.data.rows import BadColumn, BadRow, Fields, Passage, as_number, as_row, fold, is_null, without_indices
+from fnqlora.data.shapes import Content, Prompt, RowShape, TokenIds
 from fnqlora.data.sources import DataSource
+
+_MARKS_A_BAD_REPLY = "is {!r}, which marks a bad reply that would be learned"
+Decode = Callable[[list[int]], str]
 
 
 class ParsedRow(NamedTuple):
     shape: str
-    record: shapes.Content
+    record: Content
     extras: list[float]
-    unused: list[str]  # the names of fields
     columns: Mapping[Any, Any]  # the row itself
+    content: list[str]  # what tells it from other rows, however a template words it
+    ignored: Collection[str] = ()  # the names of `DataConfig.ignore` that it has
+    unused: Collection[str] = ()  # the names of fields
+    marked_bad: str | None = None  # the field that says so
+    unless_read: Mapping[str, str] = {}  # a fault by column, which a loss or a reward that reads the column clears
 
 
 def read(
-    source: DataSource, config: DataConfig, kind: shapes.Kind, note: Callable[[str], None]
+    source: DataSource, config: DataConfig, kind: shapes.Kind, note: Callable[[str], None], decode: Decode | None = None
 ) -> Iterator[tuple[str, ParsedRow | BadRow]]:
     """Each row with its place. The first that has a shape gives it to the rest."""
-    candidates, shape = shapes.candidates(config, kind), None
-    for place, value in source.read(ReadOptions([each.needs for each in candidates], config.encoding, note)):
+    candidates, shape, hidden = recognition.candidates(config, kind), None, config.hidden
+    for place, value in source.read(ReadOptions(recognition.headers(candidates), config.encoding, note)):
         try:
             if isinstance(value, BadRow):
                 raise value
-            row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value)
+            row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value, hidden)
             if kind == "prompts":
-                shape = shape or shapes.first_fitting(row, candidates)
-            shape = shape or shapes.recognise(row, candidates, config.extras)
-            record = shape.read(row)
-            record = value if isinstance(value, Passage) and shape.name == "text" else record
-            extras = [as_number(row.require(fold(name)), name) for name in config.extras]
-            _check_flags(record, config)
-            unused = unread.names(row, kind == "prompts" or shape.name in ("table", "text"))
-            if kind == "prompts":  # Rewards read every column.
-                unused.clear()
-                for name in row.values:
-                    row.get(name)
-            yield place, ParsedRow(shape.name, record, extras, unused, {} if isinstance(value, Passage) else value)
+                shape = shape or recognition.first_fitting(row, candidates)
+            shape = shape or recognition.recognise(row, candidates, config.extras)
+            yield place, _parse(value, row, shape, config, decode)
         except BadRow as fault:
             yield place, fault
 
@@ -51,16 +51,96 @@ def kind_of(source: DataSource, config: DataConfig) -> shapes.Kind:
     """Pairs, if its columns and the settings allow."""
     if config.completion is not None or config.shape != "auto" or config.train_on_all:
         return "examples"
-    headers = [("chosen", "rejected"), *(shape.needs for shape in shapes.SHAPES)]
+    headers = [*shapes.SIDES, *(shape.needs for shape in shapes.SHAPES)]
     rows = (row for _, row in islice(source.read(ReadOptions(headers, config.encoding, lambda note: None)), 10))
     first: Any = next((row for row in rows if isinstance(row, Mapping)), {})
-    filled = {fold(name) for name, value in first.items() if not is_null(value)}
-    return "pairs" if {"chosen", "rejected"} <= filled else "examples"
+    filled = {fold(name) for name, value in first.items() if not is_null(value)} - set(config.ignore)
+    return "pairs" if recognition.holds_pairs(filled) else "examples"
 
 
-def _check_flags(record: shapes.Content, config: DataConfig) -> None:
+def texts(record: Content) -> list[str]:
+    """All that a model is shown of it, or is compared with."""
+    if isinstance(record, Passage):
+        return [record.text]
+    found = []
+    for chat in shapes.chats_of(record):
+        for message, *_ in chat.turns:
+            found += [message["content"], message.get("reasoning_content"), _json(message.get("tool_calls"))]
+        found.append(_json(chat.tools))
+    return [text for text in (*found, record.reference if isinstance(record, Prompt) else None) if text]
+
+
+def _json(value: Any) -> str | None:
+    return json.dumps(value, ensure_ascii=False, default=str) if value else None
+
+
+def _parse(value: Any, row: Fields, shape: RowShape, config: DataConfig, decode: Decode | None) -> ParsedRow:
+    record = shape.read(row)
+    if isinstance(value, Passage) and shape.name == "text":
+        record = value
+    if not config.as_in_format_2:
+        record = companions.add(record, row, shape)
+    _check_flags(record, config)
+    extras = [as_number(row.require(fold(name)), name) for name in config.extras]
+    if shape.name == "table":
+        content = [column_templates.text_at(name, row) for name in shape.needs]
+    else:
+        content = texts(record.chosen if isinstance(record, shapes.Pair) else record)
+    parsed = ParsedRow(shape.name, record, extras, {} if isinstance(value, Passage) else value, content, row.ignored)
+    return _with_leftovers(parsed, row, shape, config, decode)
+
+
+def _with_leftovers(
+    parsed: ParsedRow, row: Fields, shape: RowShape, config: DataConfig, decode: Decode | None
+) -> ParsedRow:
+    """The fields of a prompt may yet be read by a reward, and `extras` by a loss."""
+    record = parsed.record
+
+    def used() -> list[str]:
+        return [decode(record.ids)] if isinstance(record, TokenIds) and decode else texts(record)
+
+    is_prompt = isinstance(record, Prompt)
+    left = unread.of(row, config.ignore, used, layout_is_known=not is_prompt and shape.name not in ("table", "text"))
+    parsed = parsed._replace(unused=() if is_prompt else dict.fromkeys(left.names))
+    if config.as_in_format_2:
+        return parsed
+    if isinstance(record, Prompt):
+        for name in row.values:
+            row.get(name)  # which refuses a cell that cannot be read
+        marks = [*left.bad, *(field.path for field in left.doubtful)] if record.reference else []
+        faults = {path: f"field {path!r} marks the reference as bad. Take such rows out" for path in marks}
+        faults |= {path: recognition.how_to_use([path], row, shape, config, is_prompt) for path in left.prose}
+        return parsed._replace(unless_read={column_templates.column_of(path): faults[path] for path in faults})
+    if left.bad:
+        return parsed._replace(marked_bad=without_indices(left.bad[0]))
+    for path, value in [(field.path, field.value) for field in left.doubtful] + _numeric_verdicts(row, config):
+        cure = "Take such rows out, as `skip_bad_rows` does"
+        raise unread.refusal(path, f"{_MARKS_A_BAD_REPLY.format(value)}. {cure}", config.ignore)
+    if left.prose and (decode or not isinstance(record, TokenIds)):
+        use = recognition.how_to_use(left.prose, row, shape, config, is_prompt)
+        raise BadColumn(f"{use}. To leave it out, pass {unread.ignoring(left.prose, config.ignore)}.")
+    return parsed._replace(unless_read=dict(_bad_among_extras(row, config)))
+
+
+def _numeric_verdicts(row: Fields, config: DataConfig) -> list[tuple[str, Any]]:
+    """A `label` of 0 beside a column such as `category` is that class. Beside a `response` it judges it."""
+    if not set(column_templates.placeholders(config.completion)) & set(unread.ANSWERS):
+        return []
+    values = ((name, value) for name, value in row.values.items() if row.is_unread(name) and name not in config.ignore)
+    return [(name, value) for name, value in values if verdicts.may_be_bad(name, value, numbers_count=True)]
+
+
+def _bad_among_extras(row: Fields, config: DataConfig) -> Iterator[tuple[str, str]]:
+    for name in map(fold, config.extras):
+        value = row.values[name]
+        is_bad = verdicts.is_bad(name, value) or verdicts.may_be_bad(name, value, numbers_count=True)
+        if is_bad and name not in row.paths_read:
+            yield name, f"field {name!r} {_MARKS_A_BAD_REPLY.format(value)}. Take such rows out"
+
+
+def _check_flags(record: Content, config: DataConfig) -> None:
     if isinstance(record, Chat) and not config.train_on_all:
-        for number, (message, _, flag) in enumerate(record.turns, 1):
+        for number, (message, _, flag, _) in enumerate(record.turns, 1):
             if flag and message["role"] != "assistant":
                 raise BadRow(
                     f"turn {number} ({message['role']}) is flagged to be learned, and only replies are. "

@@ -33,13 +33,25 @@ def tallies(stats: Stats) -> list[str]:
     return lines + [f"Note on {stats.sources[t.source]}: {note}" for note, t in stats.file_notes.items()]
 
 
+def removals(dataset: Dataset) -> list[str]:
+    return [f"Removed {counted(number, 'example')}: {reason}" for reason, number in dataset.removed.items()]
+
+
+def as_json(dataset: Dataset) -> dict[str, dict[str, int]]:
+    """How many rows were dropped and cut, by reason."""
+    stats = dataset.stats
+    dropped, cut = ({reason: tally.rows for reason, tally in group.items()} for group in (stats.dropped, stats.cut))
+    return {"dropped": dropped | dict(dataset.removed), "cut": cut}
+
+
 def summary(dataset: Dataset) -> list[str]:
     """The short form that `fnqlora train` prints."""
     stats = dataset.stats
     names = ", ".join(stats.sources[:3]) + (f" and {len(stats.sources) - 3} more" * (len(stats.sources) > 3))
     template = f", template: {stats.template}" if stats.template else ""
     shapes = " + ".join(stats.shapes)
-    return [f"{names}: {counted(stats.rows, 'row')}, shape: {shapes}{template}", size(dataset), *tallies(stats)]
+    read = f"{names}: {counted(stats.rows, 'row')}, shape: {shapes}{template}"
+    return [read, size(dataset), *tallies(stats), *removals(dataset)]
 
 
 def of_held_out(train: Dataset, held_out: Dataset | None) -> list[str]:

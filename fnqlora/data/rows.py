@@ -5,7 +5,7 @@ import json
 import math
 import numbers
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,18 @@ TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels. Flatten it.
 SURROGATE = re.compile("[\ud800-\udfff]")
 _LARGEST = float(np.finfo(np.float32).max)
 _SWITCHES = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_INDEX = re.compile(r"\[-?\d*\]")
+REASONING = ("reasoning_content", "thinking", "reasoning")  # of a turn
 
 DataRow = dict[str, Any]
 
 
 class BadRow(Exception):
     """A fault in one row. The loader adds the file and the line, or skips and counts the row."""
+
+
+class BadColumn(BadRow):
+    """A fault that a setting mends. Skipping rows would lose good ones."""
 
 
 class Passage(NamedTuple):
@@ -70,16 +76,31 @@ JSON = json.JSONDecoder(parse_float=_Written, object_pairs_hook=_without_repeats
 class Fields:
     """An object of a row, which knows what has been read of it, and of the objects inside it."""
 
-    def __init__(self, value: object, path: str = "", parent: "Fields | None" = None) -> None:
+    def __init__(
+        self, value: object, path: str = "", parent: "Fields | None" = None, hidden: Collection[str] = ()
+    ) -> None:
+        """The fields at the paths `hidden` count as absent."""
         self.path, self.title = path, f"field {path!r}" if path else "the row"
         if not isinstance(value, Mapping):
             raise BadRow(f"{self.title} is {kind(value)}, where an object with named fields belongs.")
         self.values = {fold(name): item for name, item in value.items()}
         if len(self.values) < len(value):
             raise BadRow(f"{self.title} has the same name twice among {', '.join(map(repr, value))}. Rename one.")
+        self.paths_read: set[str] = set()  # by templates, which reach inside a field
+        self.ignored: set[str] = parent.ignored if parent else set()  # the names given to `ignore` that were found
+        self._hidden: Collection[str] = parent._hidden if parent else hidden
+        if self._hidden:
+            self._hide()
         self._unread = dict(self.values)
         self._all: list[Fields] = parent._all if parent else []
         self._all.append(self)
+
+    def _hide(self) -> None:
+        for name in list(self.values):
+            spellings = {without_indices(self.name(name)), *([name] if name in REASONING else [])}
+            if found := spellings.intersection(self._hidden):
+                self.ignored.update(found)
+                del self.values[name]
 
     def __contains__(self, name: str) -> bool:
         """A null is as good as absent, since Parquet cannot tell the two apart."""
@@ -96,6 +117,16 @@ class Fields:
         self._unread.pop(name, None)
         if isinstance(value := self.values.get(name), Unreadable):
             raise BadRow(f"field {self.name(name)!r} is {value.reason}.")
+        return value
+
+    def is_unread(self, name: str) -> bool:
+        return not is_empty(self._unread.get(name))
+
+    def replace(self, name: str, value: Any) -> Any:
+        """With what its text stands for."""
+        self.values[name] = value
+        if name in self._unread:
+            self._unread[name] = value
         return value
 
     def require(self, name: str) -> Any:
@@ -124,6 +155,10 @@ def fold(name: object) -> str:
     return " ".join(str(name).split()).casefold()
 
 
+def without_indices(path: str, replacement: str = "") -> str:
+    return _INDEX.sub(replacement, path)
+
+
 def kind(value: object) -> str:
     """What a value is, in JSON's words."""
     if value is None:
@@ -134,9 +169,9 @@ def kind(value: object) -> str:
     return names.get(type(value), type(value).__name__)
 
 
-def as_row(value: object) -> Fields:
+def as_row(value: object, hidden: Collection[str] = ()) -> Fields:
     """A top-level object, checked against the limits."""
-    row = Fields(value)
+    row = Fields(value, hidden=hidden)
     size = 0
     for name, cell in row.values.items():
         stack = [(cell, 1)]
@@ -197,12 +232,14 @@ def as_plain(value: Any) -> Any:
 def as_switch(value: Any) -> bool | None:
     """True or false, as a file of any kind may write them. None for anything else."""
     if isinstance(value, str):
-        return _SWITCHES.get(fold(value[:8]))
+        return _SWITCHES.get(value.strip().casefold())
     return None if is_list(value) or isinstance(value, Mapping) or value not in (0, 1) else bool(value)
 
 
 def as_number(value: Any, field: str) -> float:
     """A number that float32 can hold, which a table's cell holds as text."""
+    if isinstance(value, str) and (switch := as_switch(value)) is not None:
+        return float(switch)
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if abs(number := float(value)) <= _LARGEST:
             return number

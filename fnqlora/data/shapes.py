@@ -1,16 +1,15 @@
-"""Recognises a shape from a file's columns, and reads each row as that shape."""
+"""The shapes that rows come in, and how each is read."""
 
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Literal, NamedTuple
 
-from fnqlora.data.config import DataConfig
+from fnqlora.data.column_templates import fill
 from fnqlora.data.messages import Chat, Turn, as_context, read_history, read_tools, read_turns, turn
-from fnqlora.data.rows import BadRow, Fields, Passage, as_list, fold, is_list
-from fnqlora.errors import UserError
+from fnqlora.data.rows import BadRow, Fields, Passage, as_list, fold, is_list, parse_cell
 
 
 class Pair(NamedTuple):
@@ -43,28 +42,29 @@ class RowShape(NamedTuple):
 
 MASKS = ("labels", "mask", "loss_mask", "assistant_masks", "completion_mask")
 PROMPTS = ("prompt", "question", "instruction", "input")  # of a preference pair
-# Columns that describe a row, and are not a second half of it.
-METADATA = re.compile(
-    r"(.*[_ ])?(id|idx|index|url|source|meta|metadata|timestamp|date|held_out)|unnamed.*|column \d+|__.*|#"
-)
 _MESSAGES_AS_TEXT = re.compile(r'(?s)\[\s*\{\s*"(role|from|content|value)"(?=.*"(user|human|assistant|gpt)").*\}\s*\]')
-_ASKS = ("text", "prompt", "question", "instruction", "query", "problem", "input")
-_ANSWERS = ("completion", "answer", "response", "output", "solution", "reply", "target")
 REFERENCES = ("reference", "ground_truth", "answer", "solution", "completion", "output", "response", "target")
-PLACEHOLDER = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}')
+SETTING = ("system", "system_prompt", "tools", "functions", "history")  # the columns that `in_setting` reads
+SIDES = [("chosen", "rejected"), ("preferred_output", "non_preferred_output")]  # of a pair. The second is OpenAI's.
+
+
+def chats_of(record: Content) -> list[Chat]:
+    if isinstance(record, Pair):
+        return list(record)
+    return [record.chat] if isinstance(record, Prompt) else [record] if isinstance(record, Chat) else []
 
 
 def _turns(row: Fields, name: str, role: str) -> list[Turn]:
     """A column that holds either messages or the text of one turn."""
-    return read_turns(row, name) if _holds_messages(row.require(name)) else [turn(role, row.text(name))]
+    return read_turns(row, name) if holds_messages(row.require(name)) else [turn(role, row.text(name))]
 
 
-def _holds_messages(value: object) -> bool:
+def holds_messages(value: object) -> bool:
     one_message = isinstance(value, Mapping) and not {"role", "from"}.isdisjoint(map(fold, value))
     return is_list(value) or one_message or bool(isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value))
 
 
-def _chat(row: Fields, turns: list[Turn]) -> Chat:
+def in_setting(row: Fields, turns: list[Turn]) -> Chat:
     """With what the row's other columns put around the turns."""
     opening = turns[:1] if turns and turns[0].message["role"] == "system" else []
     system_turns = [each.message["content"].strip() for each in turns if each.message["role"] == "system"]
@@ -79,11 +79,11 @@ def _chat(row: Fields, turns: list[Turn]) -> Chat:
 
 
 def _conversation(name: str, row: Fields) -> Chat:
-    return _chat(row, read_turns(row, name))
+    return in_setting(row, read_turns(row, name))
 
 
 def _exchange(prompt: str, reply: str, row: Fields) -> Chat:
-    return _chat(row, as_context(_turns(row, prompt, "user")) + _turns(row, reply, "assistant"))
+    return in_setting(row, as_context(_turns(row, prompt, "user")) + _turns(row, reply, "assistant"))
 
 
 def _instruction(row: Fields) -> list[Turn]:
@@ -92,7 +92,7 @@ def _instruction(row: Fields) -> list[Turn]:
 
 
 def _alpaca(row: Fields) -> Chat:
-    return _chat(row, [*_instruction(row), turn("assistant", row.text("output"))])
+    return in_setting(row, [*_instruction(row), turn("assistant", row.text("output"))])
 
 
 def _integers(row: Fields, name: str, length: int | None = None) -> list[int]:
@@ -124,23 +124,33 @@ def _tokens(row: Fields) -> TokenIds:
     return TokenIds([ids[index] for index in real], [mask[index] for index in real])
 
 
-def fill(template: str, row: Fields) -> str:
-    return PLACEHOLDER.sub(lambda match: row.text(fold(match[1])) if match[1] else match[0][0], template)
-
-
-def _filled(prompt: str, completion: str, row: Fields) -> Chat:
+def filled(prompt: str, completion: str, row: Fields) -> Chat:
     return Chat([turn("user", fill(prompt, row)), turn("assistant", fill(completion, row))])
 
 
-def _pair(template: str | None, row: Fields) -> Pair:
-    chosen, rejected = _turns(row, "chosen", "assistant"), _turns(row, "rejected", "assistant")
-    for name, turns in (("chosen", chosen), ("rejected", rejected)):
+def pair(sides: tuple[str, str], template: str | None, row: Fields) -> Pair:
+    chosen, rejected = (_turns(row, name, "assistant") for name in sides)
+    for name, turns in zip(sides, (chosen, rejected), strict=True):
         if not turns or turns[-1].message["role"] != "assistant":
             raise BadRow(f"field {name!r} must end with the assistant's reply.")
     if as_context(chosen[:-1]) != as_context(rejected[:-1]):
-        raise BadRow("fields 'chosen' and 'rejected' may differ only in their last turn.")
-    before, tools = _chat(row, _prompt_of_pair(template, row, chosen))
-    return Pair(*(Chat([*as_context(before), turns[-1]], tools) for turns in (chosen, rejected)))
+        raise BadRow(f"fields {sides[0]!r} and {sides[1]!r} may differ only in their last turn.")
+    if template is None and "messages" in (request := _request(row)):
+        row = request
+    before = in_setting(row, _prompt_of_pair(template, row, chosen))
+    replies = chosen[-1], rejected[-1]._replace(target=True)  # though it is marked as bad
+    return Pair(*(before._replace(turns=[*as_context(before.turns), reply]) for reply in replies))
+
+
+def _request(row: Fields) -> Fields:
+    """OpenAI's pairs have their messages and tools in an object under `input`."""
+    value = row.values.get("input")
+    if isinstance(value, str) and re.match(r'\s*\{\s*"(messages|tools)"', value):
+        value = parse_cell(value, "input")
+    if not isinstance(value, Mapping) or "messages" not in value:
+        return Fields({})
+    row.get("input")
+    return Fields(value, "input", row)
 
 
 def _prompt_of_pair(template: str | None, row: Fields, chosen: list[Turn]) -> list[Turn]:
@@ -197,20 +207,20 @@ def _prompt(name: str, row: Fields) -> Prompt:
         turns, as_messages = _instruction(row), False
     else:
         turns = read_turns(row, name) if name in ("messages", "conversations") else _turns(row, name, "user")
-        as_messages = _holds_messages(row.values[name])
+        as_messages = holds_messages(row.values[name])
     reference = None
     while turns and turns[-1].message["role"] == "assistant":
-        reference = reference or turns[-1].message["content"]
+        reference = reference or (turns[-1].message["content"] if turns[-1].target else None)
         turns = turns[:-1]
-    return Prompt(_chat(row, as_context(turns)), as_messages, reference or _reference(row))
+    return Prompt(in_setting(row, as_context(turns)), as_messages, reference or reference_of(row))
 
 
-def _filled_prompt(prompt: str, completion: str | None, row: Fields) -> Prompt:
-    reference = _reference(row) if completion is None else fill(completion, row)
+def filled_prompt(prompt: str, completion: str | None, row: Fields) -> Prompt:
+    reference = reference_of(row) if completion is None else fill(completion, row)
     return Prompt(Chat([turn("user", fill(prompt, row))]), False, reference)
 
 
-def _reference(row: Fields) -> str | None:
+def reference_of(row: Fields) -> str | None:
     """A column that is neither text nor a reply is left to the user's own rewards."""
     for name in (name for name in REFERENCES if name in row):
         with contextlib.suppress(BadRow, IndexError):
@@ -229,86 +239,3 @@ PROMPT_SHAPES = [  # The first that fits is taken, since the other columns are f
         "instruction": "alpaca",
     }.items()
 ]
-
-
-def placeholders(template: str | None) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(fold(name) for name in PLACEHOLDER.findall(template or "") if name))
-
-
-def candidates(config: DataConfig, kind: Kind) -> list[RowShape]:
-    """The shapes that the settings allow."""
-    for name, template in (("prompt", config.prompt), ("completion", config.completion)):
-        if template is not None and not placeholders(template):
-            raise UserError(f'`{name}` {template!r} names no column. Put one in braces, as in "{{text}}".')
-    named = tuple(dict.fromkeys(placeholders(config.prompt) + placeholders(config.completion)))
-    if kind == "prompts":
-        if config.train_on_all or config.shape in ("text", "token-ids"):
-            raise UserError("Only prompts are read, so `train_on_all` and that `shape` do not apply. Leave them out.")
-        if config.prompt is not None:
-            return [RowShape("table", named, partial(_filled_prompt, config.prompt, config.completion))]
-        return [shape for shape in PROMPT_SHAPES if config.shape in ("auto", shape.name)]
-    if kind == "pairs":
-        if config.completion is not None or config.shape != "auto" or config.train_on_all:
-            others = "`completion`, `shape` or `train_on_all`"
-            raise UserError(f"Preference data is read from the columns 'chosen' and 'rejected'. Do not pass {others}.")
-        return [RowShape("preference", (*named, "chosen", "rejected"), partial(_pair, config.prompt))]
-    if config.prompt is None:
-        return [shape for shape in SHAPES if config.shape in ("auto", shape.name)]
-    if config.completion is None:
-        raise UserError("`prompt` needs `completion`, such as `completion='{category}'`.")
-    return [RowShape("table", named, partial(_filled, config.prompt, config.completion))]
-
-
-def recognise(row: Fields, shapes: list[RowShape], extras: Collection[str]) -> RowShape:
-    """By the columns that are not null, if those are enough."""
-    spare = set(map(fold, extras)) - {name for shape in shapes for name in shape.needs}
-    present = [name for name in row.values if name not in spare]
-    filled = [name for name in present if name in row]
-    enough = any(set(shape.needs) <= set(filled) for shape in shapes)
-    return _recognise(filled if enough else present, shapes)
-
-
-def first_fitting(row: Fields, shapes: list[RowShape]) -> RowShape:
-    """For prompts."""
-    if len(shapes) == 1:
-        return _recognise(row.values, shapes)
-    if shape := next((shape for shape in shapes if all(name in row for name in shape.needs)), None):
-        return shape
-    columns = [name for name in row.values if not METADATA.fullmatch(name)]
-    template = "{" + next(name for name in (*_ASKS, *columns, "COLUMN") if name in (*columns, "COLUMN")) + "}"
-    found = ", ".join(map(repr, row.values)) or "none"
-    raise BadRow(
-        f"field 'prompt' is missing: the columns are {found}. Name the ones to use, as in `prompt={template!r}`."
-    )
-
-
-def _recognise(columns: Collection[str], shapes: list[RowShape]) -> RowShape:
-    """The one shape that fits. Where the settings leave a choice, nothing is guessed."""
-    fitting = [shape for shape in shapes if all(name in columns for name in shape.needs)]
-    if len(shapes) == 1 and fitting:
-        return fitting[0]
-    found = f"the columns are {', '.join(map(repr, columns)) or 'none'}"
-    content = [name for name in columns if not METADATA.fullmatch(name)] + ["COLUMN"] * 2
-    answers = [name for name in _ANSWERS if name in columns]
-    first = next(name for name in (*_ASKS, *content) if name in content and name not in answers)
-    second = next(name for name in (*answers, *content) if name != first or name == "COLUMN")
-    templates = f"`prompt={'{' + first + '}'!r}, completion={'{' + second + '}'!r}`"
-    choices = " or ".join(f"`shape={shape.name!r}`" for shape in fitting)
-
-    if shapes[0].name == "preference" and not ("chosen" in columns and "rejected" in columns):
-        raise BadRow(f"`preference=True` needs the columns 'prompt', 'chosen' and 'rejected', but {found}.")
-    if len(shapes) == 1:
-        missing = next(name for name in shapes[0].needs if name not in columns)
-        raise BadRow(f"field {missing!r} is missing: {found}.")
-    if "chosen" in columns and "rejected" in columns:
-        raise BadRow(f"{found}, which is preference data. Pass `preference=True`{choices and ', or '}{choices}.")
-    if len(fitting) > 1:
-        raise BadRow(f"{found}, which can be read in more than one way. Pass {choices}.")
-    if not fitting:
-        near = [name for s in shapes if set(s.needs) & set(columns) for name in s.needs if name not in columns]
-        problem = f"field {near[0]!r} is missing: {found}" if near else f"{found}, which fit no known shape"
-        raise BadRow(f"{problem}. Name the columns to use, as in {templates}.")
-    if fitting[0].name == "text" and any(name != "text" and not METADATA.fullmatch(name) for name in columns):
-        ways = f"Pass {templates} to learn one from the other, or {choices} to learn the text alone."
-        raise BadRow(f"{found}, which can be read in more than one way. {ways}")
-    return fitting[0]

@@ -4,7 +4,7 @@ import difflib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +28,8 @@ class DataSource(NamedTuple):
     read: Callable[[ReadOptions], PlacedRows]
 
 
-def resolve(source: Any) -> list[DataSource]:
+def resolve(source: Any, held_out: Sequence[str] = ()) -> list[DataSource]:
+    """A folder may hold another split, if that is among the paths `held_out`."""
     if isinstance(source, str | os.PathLike):
         source = [source]
     if isinstance(source, Mapping) or not isinstance(source, Iterable) or hasattr(source, "to_records"):
@@ -38,7 +39,7 @@ def resolve(source: Any) -> list[DataSource]:
         return [DataSource("the dataset", None, partial(arrow.read_dataset, source))]
     items = list(source)
     if items and all(isinstance(item, str | os.PathLike) for item in items):
-        return [found for item in items for found in _named(os.fspath(item))]
+        return [found for item in items for found in _named(os.fspath(item), held_out)]
     return [DataSource("the list", None, lambda _: ((f"row {number}", row) for number, row in enumerate(items, 1)))]
 
 
@@ -47,10 +48,10 @@ def is_local(name: str) -> bool:
     return os.path.isdir(path.parent) or suffix(path) in FORMATS or not HUB_NAME.fullmatch(name)
 
 
-def _named(name: str) -> list[DataSource]:
+def _named(name: str, held_out: Sequence[str]) -> list[DataSource]:
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
-        return _folder(path)
+        return _folder(path, held_out)
     if os.path.isfile(path):
         return [_file(path)]
     if not is_local(name) and (match := HUB_NAME.fullmatch(name)):
@@ -60,20 +61,26 @@ def _named(name: str) -> list[DataSource]:
     raise UserError(f"There is no data file or folder {name!r}. {hint}")
 
 
-def _folder(folder: Path) -> list[DataSource]:
+def _folder(folder: Path, held_out: Sequence[str]) -> list[DataSource]:
     every = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     every = [path for path in every if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)]
     known = [path for path in every if suffix(path) in FORMATS]
-    files = [path for path in known if suffix(path) != ".xlsx"] or known  # Beside others, a workbook is their source.
+    exported = {_stem(path) for path in known if suffix(path) != ".xlsx"}  # A workbook of that name is their source.
+    files = [path for path in known if suffix(path) != ".xlsx" or _stem(path) not in exported]
     if not files:
         raise UserError(f"The folder {folder} holds no data file ({KINDS}).")
     texts = [path for path in files if suffix(path) == ".txt"]
     if 0 < len(texts) < len(files):  # more likely a README or a licence than data
         raise UserError(f"The folder {folder} holds both rows and plain text ({texts[0]}). Name the files.")
-    _refuse_several_splits(folder, files)
+    apart = [Path(os.path.expanduser(name)).resolve() for name in held_out]
+    _refuse_several_splits(folder, [path for path in files if not any(map(path.resolve().is_relative_to, apart))])
     others = [repr(str(path.relative_to(folder))) for path in sorted(set(every) - set(files))]
     left_out = f"{len(others):,} of its folder's files are not read: {', '.join(others[:5])}" if others else ""
     return [_file(files[0], left_out), *map(_file, files[1:])]
+
+
+def _stem(path: Path) -> Path:
+    return path.with_name(path.name.lower().removesuffix(".gz")).with_suffix("")
 
 
 def _refuse_several_splits(folder: Path, files: list[Path]) -> None:

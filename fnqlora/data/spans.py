@@ -40,7 +40,7 @@ class Probe:
         self.tools = chat.tools and [self._function(tool, "the tools") for tool in chat.tools]
         self.messages: list[DataRow] = []
         self.last: list[int | None] = []  # for each turn, the last mark so far
-        for index, (message, _, _) in enumerate(chat.turns, 1):
+        for index, (message, *_) in enumerate(chat.turns, 1):
             self.messages.append(self._message(message, index))
             self.last.append(len(self.names) - 1 if self.names else None)
 
@@ -82,10 +82,9 @@ def _agree(first: str, second: str) -> int:
 def _left_out(chat: Chat, text: str) -> list[str]:
     """Notes on what the template does not write as it stands in the data."""
     notes = []
-    for message, _, _ in chat.turns:
-        if any(message.get(key, "").strip() not in text for key in ("content", "reasoning_content")):
-            what = "a reply, such as its reasoning" if message["role"] == "assistant" else f"a {message['role']} turn"
-            notes.append(f"the template leaves out or rewrites part of {what}")
+    for message, *_ in chat.turns:
+        if message["role"] != "assistant" and message["content"].strip() not in text:
+            notes.append(f"the template rewrites part of a {message['role']} turn")
         labels: list[tuple[str, object]] = [(key, message[key]) for key in ("name", "tool_call_id") if key in message]
         labels += [("id", call["id"]) for call in message.get("tool_calls", ()) if "id" in call]
         notes += [f"the template leaves out a turn's {key!r}" for key, value in labels if str(value) not in text]

@@ -32,6 +32,9 @@ class Stats:
     noted: dict[str, Tally] = field(default_factory=dict)  # rows that were kept, but deserve a look
     unused: dict[str, Tally] = field(default_factory=dict)  # by the field's name
     file_notes: dict[str, Tally] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)  # the names of `DataConfig.ignore` that some row had
+    # What is wrong unless the objective reads a column. A key is the column, a line break, and the fault.
+    unless_read: dict[str, Tally] = field(default_factory=dict)
 
     def narrow_common(self, system: str, tools: str) -> None:
         seen = [system, tools]
@@ -47,12 +50,13 @@ def joined(parts: Sequence[Stats]) -> Stats:
     """The counts of several readings together."""
     whole = Stats()
     for part in parts:
-        for group in "dropped", "cut", "noted", "unused", "file_notes":
+        for group in "dropped", "cut", "noted", "unused", "file_notes", "unless_read":
             tallies = getattr(whole, group)
             for reason, (rows, source, place) in getattr(part, group).items():
                 count(tallies, reason, Where(len(whole.sources) + source, place), rows)
         whole.sources += part.sources
         whole.shapes = list(dict.fromkeys(whole.shapes + part.shapes))
+        whole.ignored += part.ignored
         whole.template = whole.template or part.template
         whole.template_source = whole.template_source or part.template_source
         whole.rows += part.rows

@@ -1,7 +1,9 @@
 """Chooses the chat template, and renders conversations with it."""
 
+import json
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ _AS_PARTS = (
     "[dict(turn, content=[{'type': 'text', 'text': turn.content}]) if turn.content is string else turn] %}"
     "{% endfor %}{% set messages = parted.turns %}"
 )
+_NO_KEYWORDS = ("messages", "tools", "documents", "add_generation_prompt", "chat_template", "conversations")
 
 Span = tuple[int, int]  # in characters
 
@@ -27,6 +30,7 @@ class Template:
     name: str
     source: str
     vocabulary: Vocabulary
+    keywords: Mapping[str, Any] = field(default_factory=dict)  # a row's own
 
     @property
     def cure(self) -> str:
@@ -46,7 +50,7 @@ class Template:
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        named = self.vocabulary.named
+        named = self.vocabulary.named | dict(self.keywords)
         try:
             return render_jinja_template([messages], tools, chat_template=self.source, **options, **named)
         except TemplateSyntaxError as error:
@@ -80,9 +84,35 @@ def find(choice: str | None, tokenizer: Any) -> Template:
     return Template(name, source, vocabulary)
 
 
+def check_keywords(template: Template, keywords: Mapping[str, Any]) -> str | None:
+    """The fault, if one of them cannot act."""
+    for name in keywords:
+        if name in _NO_KEYWORDS or not name.isidentifier() or not re.search(rf"\b{name}\b", template.source):
+            return f"has {name!r}, which is no keyword of the template ({template.name})."
+    return None
+
+
+def with_defaults(template: Template, keywords: Mapping[str, Any]) -> Template:
+    """In the source itself, so that all who use it see the same, unless they pass other values."""
+    if fault := check_keywords(template, keywords):
+        raise UserError(f"`template_kwargs` {fault} Leave it out.")
+    line = "{{% if {0} is not defined %}}{{% set {0} = {1} %}}{{% endif %}}\n"
+    defaults = "".join(line.format(name, _literal(value)) for name, value in keywords.items())
+    return template if defaults in template.source else replace(template, source=defaults + template.source)
+
+
+def _literal(value: Any) -> str:
+    """In Jinja, which writes all but null as JSON does."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
 def settle(template: Template) -> Template:
     """Fixes the date, and supplies parts and a missing BOS, in the source itself, so that generation sees the same."""
-    if "strftime_now" in template.source:
+    if "strftime_now" in template.source and "macro strftime_now" not in template.source:
         codes = [f"%{code}" for code in [*"aAbBdFHIjmMpSTyY", "-d", "-m"]]
         values = [FIXED_DATE.strftime(code.replace("-", "")).lstrip("0" * ("-" in code)) for code in codes]
         filters = "".join(f"|replace('{code}','{value}')" for code, value in zip(codes, values, strict=True))

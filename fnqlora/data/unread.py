@@ -1,66 +1,160 @@
-"""What becomes of a field that no shape reads: it is noted, unless it changes what should be learned."""
+"""The one rule for a field that nothing has read: it is refused, unless it is no part of what a model could learn."""
 
+import functools
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from fnqlora.data.rows import BadRow, Fields, as_switch, fold, is_empty, is_list
+from fnqlora.data import verdicts
+from fnqlora.data.rows import BadRow, Fields, as_switch, fold, is_empty, is_list, without_indices
 
 LEARN = re.compile(
     r"(is_|do_|should_|use_|compute_|calculate_)?(train(ing|able)?|learn|(step_)?loss)(_on|_flag|_mask)?"
 )
 SKIP = re.compile(r"(is_)?(masked|ignored?|skip(ped)?|excluded?)(_from)?(_loss|_training)?")
 WEIGHT = re.compile(r"((loss|sample|example|train)_)?weight|loss_scale")
-_VERDICT = re.compile(r"label|kto_tag|thumbs_up|(is_)?(correct|desirable)")
-_MEDIA = re.compile(r"(image|img|video|audio)s?(_(urls?|paths?|files?|base64|bytes|\d+))?|pixel_values")
-_MEDIA_FILE = re.compile(
-    r"(?is).*\.(png|jpe?g|webp|gif|bmp|tiff?|mp[34]|webm|avi|wav|flac|ogg)(\?.*)?|data:.*|\S{256,}"
+# Columns that describe a row, and are not a second half of it.
+METADATA = re.compile(
+    r"(.*[_ ])?(id|idx|index|url|source|meta|metadata|timestamp|date|held_out)|unnamed.*|column \d+|__.*|#"
 )
-_BAD = ("-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong", "thumbs_down")
+ASKS = ("text", "prompt", "question", "instruction", "query", "problem", "input")
+ANSWERS = ("completion", "answer", "response", "output", "solution", "reply", "target")
+_CONTENT = {*ASKS, *ANSWERS, "context", "passage", "hint", "choices", "options", "reasoning", "reasoning_content"}
+
+_MEDIA = re.compile(
+    r"(image|img|photo|picture|video|audio)s?([_ ]?(urls?|paths?|files?|base64|bytes|\d+))?|pixel_values"
+)
+_MEDIA_FILE = re.compile(
+    r"(?i)[^\n]{1,2000}\.(png|jpe?g|webp|gif|bmp|tiff?|heic|avif|mp[34]|webm|avi|wav|flac|ogg)(\?\S*)?\s*\Z"
+    r"|data:(image|video|audio)/"
+)
 _OF_A_CONVERSATION = ("tool_calls", "function_call", "tools", "functions", "chat_template_kwargs")
 _BY_TOKEN = re.compile(r"labels|((loss|completion|assistant)_)?masks?|train(ing)?_details?")
-_NO_MEDIA = "cannot be learned from, as images, video and sound are not supported. Take such rows out"
-_INDEX = re.compile(r"\[\d+\]")
+
+_PART_OF_A_DATE_OR_NUMBER = re.compile(
+    r"(?i)\W*\d[\d\Wtz]*(st|nd|rd|th|[ap]m)?\W*|(am|pm|at|utc|gmt\S*|(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?"
+    r"|jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|(sept?|nov|dec)(ember)?|oct(ober)?)[.,]?"
+)
+_WITHOUT_SPACES = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{3}")  # about a word
+_LOOKED_AT = 2000  # characters
 
 
-def names(row: Fields, chosen_by_user: bool) -> list[str]:
-    """For the notes. With `chosen_by_user`, templates or a shape name the columns, and the others may mean anything."""
-    found = []
+class Field(NamedTuple):
+    path: str
+    name: str  # its last key
+    value: Any
+    depth: int  # 0 for a column, or a field of a turn
+
+
+class Leftovers(NamedTuple):
+    """By their paths."""
+
+    names: list[str]  # all of them, without indices
+    prose: list[str]
+    bad: list[str]  # those that mark the reply as bad
+    doubtful: list[Field]  # those that may
+
+
+def of(row: Fields, ignore: Collection[str], used: Callable[[], list[str]], layout_is_known: bool) -> Leftovers:
+    """`used` gives the texts that are read. Unless the `layout_is_known`, a column's name may mean anything."""
+    found = Leftovers([], [], [], [])
+    texts = functools.cache(lambda: [fold(text) for text in used()])
+    for field in _fields(row, ignore):
+        if fault := _fault(field) or (layout_is_known and not field.depth and _fault_in_conversation(field)):
+            raise refusal(field.path, fault, ignore)
+        if not field.depth:
+            found.names.append(without_indices(field.path, "[]"))
+        if verdicts.is_bad(field.name, field.value):
+            found.bad.append(field.path)
+        elif verdicts.may_be_bad(field.name, field.value, layout_is_known and not field.depth):
+            found.doubtful.append(field)
+        elif _is_content(field) and not _is_repeated(field, texts()):
+            found.prose.append(field.path)
+    return found
+
+
+def refuse_media(row: Fields, ignore: Collection[str]) -> None:
+    for field in _fields(row, ignore):
+        if _is_media(field):
+            raise refusal(field.path, "would not be seen: images, video and sound are not supported", ignore)
+
+
+def refusal(path: str, fault: str, ignore: Collection[str]) -> BadRow:
+    return BadRow(f"field {path!r} {fault}. If it means something else, pass {ignoring([path], ignore)}.")
+
+
+def ignoring(paths: list[str], already: Collection[str]) -> str:
+    """The argument that leaves them out."""
+    names = tuple(dict.fromkeys([*already, *map(without_indices, paths)]))
+    return f"`ignore={names[0] if len(names) == 1 else names!r}`"
+
+
+def is_prose(text: str, words: int = 2) -> bool:
+    """An id, a number, a date or a label is not."""
+    pieces = _WITHOUT_SPACES.sub(" word ", text[:_LOOKED_AT]).split()
+    return len(pieces) >= words and sum(not _PART_OF_A_DATE_OR_NUMBER.fullmatch(piece) for piece in pieces) >= words
+
+
+def _fields(row: Fields, ignore: Collection[str]) -> Iterator[Field]:
+    """At every depth, an object before what it holds."""
+
+    def walk(path: str, name: str, value: Any, depth: int) -> Iterator[Field]:
+        if is_empty(value) or path in row.paths_read:
+            return
+        if ignore and (named := {name, without_indices(path)}.intersection(ignore)):
+            row.ignored.update(named)
+            return
+        yield Field(path, name, value, depth)
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                yield from walk(f"{path}.{fold(key)}", fold(key), item, depth + 1)
+        elif is_list(value):
+            for index, item in enumerate(value):
+                if isinstance(item, str | Mapping | list | tuple):
+                    yield from walk(f"{path}[{index}]", name, item, depth + 1)
+
     for fields, name, value in row.unread():
-        fault = _fault_in_any_row(name, value) or (None if chosen_by_user else _fault_in_conversation(name, value))
-        if fault:
-            raise BadRow(f"field {fields.name(name)!r} {fault}, or rename the field if it means something else.")
-        found.append(_INDEX.sub("[]", fields.name(name)))
-    return list(dict.fromkeys(found))
+        yield from walk(fields.name(name), name, value, 0)
 
 
-def refuse_media(row: Fields) -> None:
-    for fields, name, value in row.unread():
-        if _MEDIA.fullmatch(name) and not isinstance(value, str | int | float):
-            raise BadRow(f"field {fields.name(name)!r} would not be seen: images, video and sound are not supported.")
+def _is_content(field: Field) -> bool:
+    if not isinstance(field.value, str):
+        return False
+    if field.name in _CONTENT or field.path.partition(".")[0] in ("choices", "options"):
+        return is_prose(field.value, words=1)
+    return is_prose(field.value, words=4 if METADATA.fullmatch(field.name) else 2)
 
 
-def _fault_in_any_row(name: str, value: Any) -> str | None:
-    if _MEDIA.fullmatch(name) and not isinstance(value, str | int | float):
-        return _NO_MEDIA
-    if isinstance(value, Mapping):  # such as metadata
-        inside = ((key, _fault_in_any_row(fold(key), item)) for key, item in value.items() if not is_empty(item))
-        return next((f"holds {key!r}, which {fault}" for key, fault in inside if fault), None)
-    is_word = isinstance(value, bool | str) and str(value).lower() in ("true", "false")  # A number may be a measure.
-    return _fault_if_excluded(name, value) if is_word else None
+def _is_repeated(field: Field, texts: list[str]) -> bool:
+    """Many datasets have a column `text` that is their other columns in a template."""
+    text = fold(field.value)
+    return any(text in used for used in texts) or (field.path == "text" and all(used in text for used in texts))
 
 
-def _fault_if_excluded(name: str, value: Any) -> str | None:
+def _is_media(field: Field) -> bool:
+    if isinstance(field.value, str):
+        encoded = len(field.value) >= 256 and " " not in field.value
+        by_name = field.name == "image_url" or (encoded and _MEDIA.fullmatch(field.name))
+        return bool(by_name or _MEDIA_FILE.match(field.value))
+    return bool(_MEDIA.fullmatch(field.name)) and not isinstance(field.value, int | float)
+
+
+def _fault(field: Field) -> str | None:
+    if _is_media(field):
+        return "cannot be learned from, as images, video and sound are not supported. Take such rows out"
+    is_word = isinstance(field.value, bool | str) and str(field.value).lower() in ("true", "false")
+    return _fault_if_excluded(field) if is_word else None  # A number may be a measure.
+
+
+def _fault_if_excluded(field: Field) -> str | None:
+    _, name, value, _ = field
     if (LEARN.fullmatch(name) and as_switch(value) is False) or (SKIP.fullmatch(name) and as_switch(value)):
         return f"is {value!r}, so this is not to be learned. Take such rows out"
     return None
 
 
-def _fault_in_conversation(name: str, value: Any) -> str | None:
-    if _MEDIA.fullmatch(name) and (_MEDIA_FILE.fullmatch(str(value)) or name == "image_url"):
-        return _NO_MEDIA
-    if _VERDICT.fullmatch(name) and (as_switch(value) is False or fold(value) in _BAD):
-        return f"is {value!r}, which marks a bad reply that would be learned. Take such rows out"
+def _fault_in_conversation(field: Field) -> str | None:
+    _, name, value, _ = field
     if name == "mask" and as_switch(value) is not None:
         return "could mean to learn this or not to. Write it as 'train'"
     if WEIGHT.fullmatch(name) and not as_switch(value) and re.fullmatch(r"[\d.e-]+|False", str(value)):
@@ -68,4 +162,4 @@ def _fault_in_conversation(name: str, value: Any) -> str | None:
     flags = is_list(value) and len(value) and not isinstance(value[0], str)
     if name in _OF_A_CONVERSATION or (flags and any(kind.fullmatch(name) for kind in (_BY_TOKEN, LEARN, SKIP, WEIGHT))):
         return "would change the example, and cannot be read here. Take it out"
-    return _fault_if_excluded(name, value)
+    return _fault_if_excluded(field)

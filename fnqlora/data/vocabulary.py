@@ -23,6 +23,7 @@ class Vocabulary:
         self.eos_id: int = tokenizer.eos_token_id
         adds_bos = self.backend.encode("a").ids[:1] == [tokenizer.bos_token_id]
         self.bos_id: int | None = tokenizer.bos_token_id if adds_bos else None
+        self.context: int | None = tokenizer.model_max_length if tokenizer.model_max_length < 2**31 else None
 
         added = self.backend.get_added_tokens_decoder()
         self.control_ids = {index for index, token in added.items() if token.special}
@@ -30,7 +31,10 @@ class Vocabulary:
         self.control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
     def digest(self) -> str:
-        return checksums.of_bytes([json.dumps([self.backend.to_str(), self.named], default=str).encode()])
+        return checksums.of_bytes([json.dumps([self.backend.to_str(), self.named, self.context], default=str).encode()])
 
     def encode(self, texts: list[str]) -> list[Any]:
         return self.backend.encode_batch(texts, add_special_tokens=False)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.backend.decode([token for token in ids if 0 <= token < self.size], skip_special_tokens=False)

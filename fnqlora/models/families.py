@@ -193,10 +193,18 @@ def unknown_rope(config: Any) -> str | None:
     return next((kind for kind in kinds if kind != "default" and kind not in ROPE_INIT_FUNCTIONS), None)
 
 
+def context(config: Any) -> int | None:
+    """The most tokens that the model was made for. A recurrent one may name none."""
+    text = config.get_text_config()
+    tokens = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if tokens and rope.get("rope_type") == "yarn":  # Some configs leave it at the length before YaRN.
+        return max(tokens, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0)))
+    return tokens if tokens and tokens > 0 else None
+
+
 def position_limit(config: Any, backbone: nn.Module) -> int | None:
     """How many positions the model has, if it looks them up in a table."""
-    text = config.get_text_config()
-    context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     tables = (*backbone.named_parameters(), *backbone.named_buffers())
     looked_up = any(x.ndim == 2 and re.search(r"\bwpe\b|posit|pos_enc", name) for name, x in tables)
-    return context if looked_up or text.model_type == "mpt" else None
+    return context(config) if looked_up or config.get_text_config().model_type == "mpt" else None

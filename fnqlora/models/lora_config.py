@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fnqlora.errors import UserError, require_counts
+from fnqlora.errors import UserError, require_at_most, require_counts, require_positive
 from fnqlora.settings import Fixed
 
 ALL_LINEAR, DENSE_LINEAR = "all-linear", "dense-linear"
@@ -54,8 +54,9 @@ class LoraConfig:
         require_counts(vocab_size=self.vocab_size)
         if not isinstance(self.rank, int) or self.rank < 1:
             raise UserError(f"`rank` is {self.rank}. Pass a whole number from 1 up, such as 8.")
-        if self.alpha is not None and not 0 < self.alpha < math.inf:
-            raise UserError(f"`alpha` is {self.alpha}. Pass a positive number, or leave it out.")
+        require_at_most(65_536, rank=self.rank)
+        require_at_most(2**24, vocab_size=self.vocab_size)
+        require_positive(alpha=self.alpha)
         if not 0 <= self.dropout < 1:
             raise UserError(f"`dropout` is {self.dropout}. Pass a rate from 0 to below 1.")
         if not self.targets:

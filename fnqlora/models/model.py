@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fnqlora.console import format_bytes
 from fnqlora.errors import UserError
-from fnqlora.models import vocabulary
+from fnqlora.models import families, vocabulary
 from fnqlora.models.experts import ExpertLinear, Router
 from fnqlora.models.layers import Embedding, Settings, StandIn
 from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, matching
@@ -50,6 +50,11 @@ class Model:
     def config(self) -> Any:
         """transformers' config of the text model."""
         return self.skeleton.config.get_text_config()
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that it was made for."""
+        return families.context(self.skeleton.config)
 
     @property
     def stop_tokens(self) -> list[int]:

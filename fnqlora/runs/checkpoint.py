@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fnqlora import checksums, devices, errors
+from fnqlora import checksums, devices
 from fnqlora.core import tree
 from fnqlora.core.checks import check_leaves
 from fnqlora.core.step import TrainState
@@ -35,18 +35,19 @@ from fnqlora.sharding import world
 
 FORMAT = 1
 MANIFEST, SUMS = "fnqlora.json", "SHA256SUMS"
+_NEWEST = "newest"  # names the step that was saved last, unless that is the highest
 
 
 def save_state(path: str | os.PathLike[str], state: TrainState) -> None:
     """Save a checkpoint as `path/STEP`. Under a placement all ranks call this, and one writes to each path."""
+    path = Path(path).expanduser()
     ranks, leaves = world.joined(), snapshot(state)
     if ranks.all_gather(os.path.abspath(path)).index(os.path.abspath(path)) == ranks.rank:
-        if (latest := max(steps(Path(path)), default=0)) > int(state.step):
-            errors.warn(
-                f"{path} holds the later step {latest}, perhaps of another run. fq.restore_state will return that, "
-                f"unless it is passed `step={int(state.step)}`. Save to a folder of this run's own."
-            )
-        write(Path(path), int(state.step), leaves, {})
+        write(path, int(state.step), leaves, {})
+        if max(steps(path)) > int(state.step):  # of an earlier attempt, which is kept
+            files.write_text(path / _NEWEST, str(int(state.step)))
+        else:
+            (path / _NEWEST).unlink(missing_ok=True)
     ranks.barrier()  # so that no rank goes on to read it early
 
 
@@ -55,7 +56,7 @@ def restore_state(path: str | os.PathLike[str], like: TrainState, step: int | No
 
     state = restore_state("checkpoints", init_state(lora, optimizer, key(0)))
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     path = path / "checkpoints" if (path / "checkpoints").is_dir() else path
     step = choose(path, step, lambda message: warnings.warn(message, stacklevel=4))
     if step is None:
@@ -123,7 +124,7 @@ def choose(path: Path, step: int | None, warn: Callable[[str], None]) -> int | N
     if step is not None:
         require(path, step)
     problems: list[str] = []
-    for candidate in reversed(steps(path)) if step is None else [step]:
+    for candidate in _newest_first(path) if step is None else [step]:
         if (problem := _damage(path, candidate)) is None:
             for message in problems:
                 warn(f"{message} Using step {candidate} instead.")
@@ -134,8 +135,16 @@ def choose(path: Path, step: int | None, warn: Callable[[str], None]) -> int | N
     return None
 
 
+def _newest_first(path: Path) -> list[int]:
+    found = steps(path)[::-1]
+    with contextlib.suppress(OSError, ValueError):
+        return found[found.index(int((path / _NEWEST).read_text())) :]
+    return found
+
+
 def set_aside_after(path: Path, step: int) -> None:
     """Keep damaged checkpoints under other names, out of the way of new ones, and clear unfinished saves."""
+    (path / _NEWEST).unlink(missing_ok=True)
     for later in steps(path):
         if later > step:
             (path / str(later)).rename(path / f"{later}.damaged-{uuid.uuid4().hex[:4]}")

@@ -9,8 +9,8 @@ from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
 from fnqlora.io import files
 
-FORMAT = 2  # Format 1 lacks some settings, and the fields below that have defaults for it.
-OF_THE_ROWS = ("max_length", "overlong", "prompt", "completion", "shape", "train_on_all", "skip_bad_rows")
+FORMAT = 3  # See `_migrated`. Format 1 also lacks some settings, and the fields below that have defaults for it.
+OF_THE_ROWS = ("max_length", "overlong", "prompt", "completion", "shape", "train_on_all", "skip_bad_rows", "ignore")
 NAME = "config.json"
 
 
@@ -57,7 +57,7 @@ def read(path: Path) -> Record | None:
         if "settings" not in stored:
             return None
         if (version := int(stored.pop("format"))) <= FORMAT:
-            return _migrated(stored)
+            return _migrated(stored, version)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, KeyError) as error:
@@ -65,10 +65,14 @@ def read(path: Path) -> Record | None:
     raise UserError(f"{path} has the newer format {version}; this fnqlora reads {FORMAT}. Upgrade fnqlora.")
 
 
-def _migrated(stored: dict[str, Any]) -> Record:
+def _migrated(stored: dict[str, Any], version: int) -> Record:
     """From what any release stored."""
     if stored["settings"].get("compile") == "auto":  # which never compiled
         stored["settings"]["compile"] = "off"
+    if version < 3 and "data" in stored["settings"] and not stored.get("from_python"):
+        # Its rows were read and split by other rules, and its adapter was started on any base.
+        stored["settings"]["data"]["format_2_fingerprint"] = stored.get("defining", {}).get("data")
+        stored["settings"]["lora"]["allow_other_base"] = bool(stored["settings"]["lora"].get("init_from"))
     return Record(**{"fixed": stored.pop("defining", {}), "steps": 0, "chat": False} | stored)
 
 
@@ -77,12 +81,15 @@ def write(path: Path, record: Record) -> None:
     files.write_json(path, stored | {"format": FORMAT})
 
 
+def of(folder: Path) -> Record | None:
+    """Of a run, or of the run whose adapter this is."""
+    saved = read(folder / NAME)
+    return read(folder.resolve().parent / NAME) if saved is None and folder.resolve().name == "adapter" else saved
+
+
 def notes_of(folder: Path) -> dict[str, Any]:
     """How a run or an adapter was trained, as far as that is known."""
-    saved = read(folder / NAME)
-    if saved is None and folder.resolve().name == "adapter":
-        saved = read(folder.resolve().parent / NAME)
-    return saved.notes if saved else files.read_notes(folder)
+    return saved.notes if (saved := of(folder)) else files.read_notes(folder)
 
 
 def kind_of_rows(notes: dict[str, Any]) -> Kind | None:

@@ -17,7 +17,6 @@ from fnqlora.ops.ranks import ALONE, Ranks
 from fnqlora.runs import checkpoint, metrics, record
 
 _LOCK = ".lock"
-_CHECKSUMS = ("model", "data", "lora.init_from")  # among the fixed values
 
 
 class Request(NamedTuple):
@@ -85,7 +84,7 @@ class Run:
         """For a model card: the settings, and the held-out result at a step, by default the last. It has no path."""
         rows, fixed = metrics.read(self.path), settings.flatten(saved.fixed)
         step = max((row["step"] for row in rows), default=saved.steps) if step is None else step
-        shown = {name: value for name, value in fixed.items() if name not in _CHECKSUMS and value not in (None, [])}
+        shown = {name: value for name, value in fixed.items() if not _is_a_checksum(name) and value not in (None, [])}
         scored = [row for row in rows if "eval_loss" in row and saved.held_out_since <= row["step"] <= step]
         name = "reward" if "grpo" in saved.fixed else "loss"
         held_out = [[row["step"], row[f"eval_{name}"]] for row in (*scored[:1], *scored[1:][-1:])]
@@ -109,6 +108,11 @@ class Run:
             if refusal := self.ranks.broadcast(refusal):
                 raise refusal
             yield dataclasses.replace(self, claimed=True)
+
+
+def _is_a_checksum(name: str) -> bool:
+    """Among the fixed values."""
+    return name in ("model", "data", "lora.init_from") or name.startswith("arguments.")
 
 
 def best_step(losses: Mapping[int, float]) -> int | None:

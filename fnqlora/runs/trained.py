@@ -31,6 +31,7 @@ class Trained:
     tokenizer: Any  # with the template used in training
     record: Record | None  # None for a bare adapter
     notes: dict[str, Any]  # see `Record.notes`. Another program's adapter has none.
+    any_base: bool = False  # An adapter on its own may be tried on a base that the user names.
 
     @property
     def chat(self) -> bool:
@@ -49,9 +50,9 @@ class Trained:
         model, base = loader.open_base(self.model, Placement().resolve(1), random_weights, tell)
         if not self.notes.get("random_weights") and self.notes.get("model") not in (None, model.fingerprint):
             fault = f"The weights of {model.name} are not those that were trained on."
-            if self.record:
+            if not self.any_base:
                 raise UserError(f"{fault} Pass them with `model`.")
-            self.run.console.warn(fault)  # An adapter on its own may be tried on any base.
+            self.run.console.warn(fault)
         return model, base
 
 
@@ -82,12 +83,24 @@ def open_run(
     else:
         model, lora, step = _from_checkpoint(run, saved, step, model)
         notes |= {"training": run.summary(saved, step)}
-    folder = run.tokenizer if saved else path
+    trained_with = _tokenizer(run.tokenizer if saved else path, name, revision)
+    tokenizer.set_context(trained_with, config)
+    return Trained(run, model, lora, trained_with, saved, notes, any_base=saved is None and base_name is not None)
+
+
+def starting_adapter(run: Run, model: Model) -> tuple[Model, TensorDict]:
+    """As `load_adapter`, but of a run that has written no adapter yet, the newest checkpoint's."""
+    if (saved := run.read()) and not run.adapter.exists():
+        return _from_checkpoint(run, saved, None, model)[:2]
+    return reader.load_adapter(run.path, model)
+
+
+def _tokenizer(folder: Path, name: str, revision: str | None) -> Any:
     if (folder / hub.TOKENIZER_CONFIG).exists():
-        return Trained(run, model, lora, tokenizer.load_tokenizer(folder), saved, notes)
+        return tokenizer.load_tokenizer(folder)
     of_the_base = tokenizer.load_tokenizer(name, revision=revision)
     of_the_base.chat_template = tokenizer.saved_template(folder) or of_the_base.chat_template
-    return Trained(run, model, lora, of_the_base, saved, notes)
+    return of_the_base
 
 
 def _summary_in(folder: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from fnqlora.errors import UserError
+from fnqlora.errors import UserError, require_at_most
 
 REST = "rest"  # the unit of all that is outside the blocks and in no unit of its own
 
@@ -35,6 +35,7 @@ class Placement:
         for name, count in ("shard", self.shard), ("replicate", self.replicate):
             if count is not None and count < 1:
                 raise UserError(f"`{name}` is {count}. Pass a number of ranks, from 1 up.")
+        require_at_most(2**20, shard=self.shard, replicate=self.replicate)
         if self.adapters not in ("replicate", "shard"):
             raise UserError(f"`adapters` is {self.adapters!r}. Pass replicate or shard.")
 

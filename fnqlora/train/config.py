@@ -1,13 +1,15 @@
 """The settings of the loop. They are `fit`'s arguments, and flags of `train`."""
 
 import dataclasses
+import re
 from typing import Literal, get_args
 
-from fnqlora.errors import UserError, require_at_least, require_counts, require_positive
+from fnqlora.errors import UserError, require_at_least, require_at_most, require_counts, require_positive, require_seed
 from fnqlora.settings import Fixed
 
 Switch = Literal["auto", "on", "off"]
 Sink = Literal["tensorboard", "wandb"]
+MAX_NEW_TOKENS = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,8 @@ class GrpoConfig:
     def __post_init__(self) -> None:
         require_counts(**{"grpo.samples": self.samples, "grpo.max_new_tokens": self.max_new_tokens})
         require_at_least(2, **{"grpo.samples": self.samples})
+        require_at_most(4096, **{"grpo.samples": self.samples})
+        require_at_most(MAX_NEW_TOKENS, **{"grpo.max_new_tokens": self.max_new_tokens})
         require_positive(**{"grpo.temperature": self.temperature})
         require_at_least(0, **{"grpo.beta": self.beta})
 
@@ -99,10 +103,10 @@ class FitConfig:
         require_counts(batch_size=self.batch_size, epochs=self.epochs, max_steps=self.max_steps)
         require_counts(eval_every=self.eval_every, patience=self.patience, micro_tokens=self.micro_tokens)
         require_positive(memory_gb=self.memory_gb)
-        if not isinstance(self.seed, int):
-            raise UserError(f"`seed` is {self.seed!r}. Pass a whole number.")
-        if self.remat not in ("auto", "none", "all") and not self.remat.isdecimal():
-            raise UserError(f"`remat` is {self.remat!r}. Pass auto, none, all or a number of blocks.")
+        require_at_most(1_000_000, batch_size=self.batch_size)
+        require_seed(self.seed)
+        if self.remat not in ("auto", "none", "all") and not re.fullmatch("[0-9]{1,6}", self.remat):
+            raise UserError(f"`remat` is {self.remat!r:.40}. Pass auto, none, all or a number of blocks.")
         if self.share_prefixes not in get_args(Switch):
             raise UserError(f"`share_prefixes` is {self.share_prefixes!r}. Pass auto, on or off.")
         if unknown := set(self.log_to) - set(get_args(Sink)):

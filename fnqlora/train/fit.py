@@ -14,13 +14,13 @@ from fnqlora.core import optim
 from fnqlora.core.checks import checked_base
 from fnqlora.core.losses import LossFn
 from fnqlora.core.step import TrainState
-from fnqlora.data import DataConfig, Dataset
+from fnqlora.data import DataConfig, Dataset, report
 from fnqlora.io.load import loader
 from fnqlora.models.base import Base
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model
 from fnqlora.runs.run import Request, Run
-from fnqlora.train import inputs, objectives, optimizers
+from fnqlora.train import inputs, objectives, optimizers, resuming
 from fnqlora.train.config import CheckpointConfig, FitConfig, OptimConfig
 from fnqlora.train.job import Job
 from fnqlora.train.running import run_job
@@ -61,8 +61,8 @@ def fit(
         loss_fn: as for `train_step`, or `fq.grpo(...)`. The default is cross-entropy. It scores `held_out` too.
         optimizer: any `GradientTransformation`. The default is AdamW at 3e-4, with warm-up, cosine and clipping.
         lora: the adapter to start from. The default is a new one, from `seed`.
-        resume: continue the run in `out`, or start it. Another model, dataset or setting is refused, but
-            functions cannot be compared: keep `loss_fn` and `optimizer` the same yourself.
+        resume: continue the run in `out`, or start it. Another model, base, dataset, loss, optimizer or setting
+            is refused.
         remat: "auto" is the model's own if it was loaded with one, and otherwise planned.
         share_prefixes: "auto" is off with a `loss_fn`. Pass "on" if it needs only log-probabilities.
     """
@@ -85,7 +85,15 @@ def fit(
     ranks = checked_base(model, base).ranks
     inputs.check_formats(model, base)
     inputs.check_dataset("dataset", dataset)
-    run = Run(Path(out), Console(quiet=not ranks.is_main, expendable=True), ranks)
+    if held_out is not None:
+        inputs.check_dataset("held_out", held_out)
+    run = Run(Path(out).expanduser(), Console(quiet=not ranks.is_main, expendable=True), ranks)
+    if not (resume and resuming.began_with(run, dataset, held_out)):
+        dataset, held_out = inputs.to_train_on(model, dataset, held_out)
+    for line in report.removals(dataset):
+        run.console.say(line)
+    for line in report.removals(held_out) if held_out else ():
+        run.console.say(f"Held out: {line}")
     request = _request(model, dataset, lora, loss_fn, chosen, config)
     start = inputs.starting_adapter(model, lora)
     return run_job(Job(run, request, model, base, start, dataset, held_out, objective, chosen, config, resume))

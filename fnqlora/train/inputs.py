@@ -9,7 +9,9 @@ from tensordict import TensorDict
 from fnqlora import settings
 from fnqlora.core import optim, tree
 from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_lora
-from fnqlora.data import Dataset
+from fnqlora.data import Dataset, splitting, unread
+from fnqlora.data.encode import over_the_context
+from fnqlora.data.rows import fold
 from fnqlora.errors import UserError
 from fnqlora.io.load import loader
 from fnqlora.models.model import Model
@@ -19,6 +21,7 @@ from fnqlora.runs.run import Request
 from fnqlora.sharding.spec import Grid
 from fnqlora.train.config import FitConfig, OptimConfig
 from fnqlora.train.job import Job
+from fnqlora.train.objectives import Objective
 
 
 def starting_adapter(model: Model, lora: TensorDict | None) -> TensorDict | None:
@@ -57,14 +60,45 @@ def check_data(job: Job) -> None:
             raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
         check_tokens(model, torch.tensor(int(part.store.ids.max())))
         check_length(model, part.longest)
+        check_fields(objective, part)
         objective.check(model, part)
     if job.config.patience and held_out is None:
         raise UserError("`patience` counts evaluations, and nothing is held out. Pass `held_out`.")
-    context = getattr(model.config, "max_position_embeddings", None)
+    context = model.context
     if context and (longest := dataset.longest) > context:
         job.run.console.warn(
             f"An example has {longest:,} tokens, but the model was made for {context:,}. Lower `max_length`."
         )
+
+
+def check_fields(objective: Objective, dataset: Dataset) -> None:
+    """Those that are a fault unless the loss or a reward reads them."""
+    for key, (_, source, place) in dataset.stats.unless_read.items():
+        column, _, fault = key.partition("\n")
+        if not objective.reads_column(column):
+            cure = f"If it is meant to go unread, pass {unread.ignoring([column], dataset.config.ignore)}."
+            cure = "Or train with a loss of your own that reads it." if column in map(fold, dataset.extras) else cure
+            raise UserError(f"{dataset.stats.sources[source]}, {place}: {fault}. {cure}")
+
+
+def to_train_on(model: Model, dataset: Dataset, held_out: Dataset | None) -> tuple[Dataset, Dataset | None]:
+    """What the command line sees to as it reads: no example is over the model's context, or on both sides."""
+    dataset = _within_the_context(model, dataset)
+    if held_out is None:
+        return dataset, None
+    return splitting.without(dataset, held_out), _within_the_context(model, held_out)
+
+
+def _within_the_context(model: Model, dataset: Dataset) -> Dataset:
+    if dataset.config.max_length or not model.context or dataset.longest <= model.context:
+        return dataset
+    over = dataset.store.index[dataset.positions, :, 1].max(axis=1) > model.context
+    if over.all() or "text" in dataset.stats.shapes:
+        raise UserError(
+            f"An example has {dataset.longest:,} tokens, and {model.name} was made for {model.context:,}. Load the "
+            f"data with the tokenizer that fq.load_tokenizer gives, or with `max_length={model.context}`."
+        )
+    return dataset.remove(over, over_the_context(model.context))
 
 
 def check_settings(job: Job, saved: Record | None) -> list[str]:

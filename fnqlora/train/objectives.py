@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from tensordict import TensorDict
 
-from fnqlora.core import gradients, losses
+from fnqlora.core import gradients, losses, provenance
 from fnqlora.core.batch import Batch
 from fnqlora.data import Dataset, steps
 from fnqlora.data.shapes import Kind
@@ -19,6 +19,7 @@ from fnqlora.settings import Fixed
 from fnqlora.train import user_code
 
 Items = Sequence[int] | np.ndarray
+_A_FUNCTION = "a function"
 
 
 class Policy(NamedTuple):
@@ -57,6 +58,15 @@ class Objective:
 
     def __call__(self, *arguments: Any) -> losses.Totals:
         return self.loss_fn(*arguments)
+
+    @property
+    def user_functions(self) -> tuple[Callable[..., Any], ...]:
+        """Those that a call from Python gave, of which no setting tells."""
+        return (self.loss_fn,) if self.loss == _A_FUNCTION else ()
+
+    def reads_column(self, column: str) -> bool:
+        """Whether it can make use of a column that is no part of the examples, as a user's loss can of `extras`."""
+        return self.loss_fn is not losses.cross_entropy and provenance.of(self.loss_fn) is None
 
     def check(self, model: Model, dataset: Dataset) -> None:
         """Refuse, before the run begins, data that it cannot use."""
@@ -106,12 +116,11 @@ def dpo(beta: float) -> Objective:
 
 
 def of(loss_fn: losses.LossFn | None) -> Objective:
-    """What a function computes cannot be told from outside, so any two count as the same."""
     if loss_fn is None or isinstance(loss_fn, Objective):
         return loss_fn or sft()
     if not callable(loss_fn):
         raise UserError(f"`loss_fn` is {loss_fn!r:.80}. Pass a function of (model, base, lora, batch, key).")
-    return Objective("a function", loss_fn, reads=None)
+    return Objective(_A_FUNCTION, loss_fn, reads=None)
 
 
 def of_file(path: Path, name: str) -> Objective:

@@ -61,8 +61,9 @@ def end(job: Job, record: Record, saver: Saver, lora: TensorDict | None) -> None
 
 
 def _some_answers(model: Model, base: Any, lora: TensorDict, held_out: Dataset) -> list[answers.Answer]:
-    context = getattr(model.config, "max_position_embeddings", None) or math.inf
+    context = model.context or math.inf
     first = (item[0] for item in held_out.select(range(min(100, len(held_out)))))
+    first = (example for example in first if len(example.mask) != held_out.config.max_length)  # and so perhaps cut
     prompted = (example for example in first if 0 < example.mask.sum() < len(example.mask) - 1)  # a prompt and a reply
     examples = [example for example in prompted if len(example.mask) + _ANSWER_TOKENS <= context][:_ANSWERS]
     if not examples or held_out.tokenizer is None or loader.has_random_weights(model):

@@ -1,7 +1,7 @@
 """Deciding whether a folder's run can be continued, and from which step. Nothing here writes."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
@@ -9,16 +9,19 @@ from torch import Tensor
 from fnqlora import checksums, settings
 from fnqlora.core import tree
 from fnqlora.core.step import TrainState
+from fnqlora.data import Dataset
 from fnqlora.errors import UserError
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import checkpoint
 from fnqlora.runs.record import Record
 from fnqlora.runs.run import Run
+from fnqlora.train import fingerprints
 from fnqlora.train.config import OptimConfig
 from fnqlora.train.job import Job
 
 _ARGUMENTS = {"data": "dataset", "lora.init_from": "lora", "loss": "loss_fn", "optim": "optimizer"}  # by stored name
 _CHECKSUMS = ("model", "data", "lora.init_from")
+_WHILE_TRAINING = ("eval_every", "checkpoint.every", "checkpoint.keep", "log_to", "profile")
 _ITS_SETTINGS = {"model": ("model", "revision"), "data": ("data", "add_tokens")}
 
 
@@ -34,7 +37,24 @@ def fixed_values(job: Job) -> dict[str, Any]:
         "lora": settings.fixed(model.lora) | resolved,
         "optim": settings.fixed(optimizer) if isinstance(optimizer, OptimConfig) else "your own",
     }
+    if job.request.given is None:
+        values["arguments"] = _of_arguments(job)
     return settings.to_json(values | settings.fixed(model) | settings.fixed(job.objective) | settings.fixed(job.config))
+
+
+def _of_arguments(job: Job) -> dict[str, str]:
+    """Those of `fit` that no setting describes."""
+    found = fingerprints.of_base(job.model, job.base)
+    if functions := job.objective.user_functions:
+        found |= fingerprints.of_function("loss_fn", functions[0] if len(functions) == 1 else functions)
+    if not isinstance(job.optimizer, OptimConfig):
+        found |= fingerprints.of_function("optimizer", job.optimizer)
+    return found
+
+
+def began_with(run: Run, dataset: Dataset, held_out: Dataset | None) -> bool:
+    saved, of_held_out = run.read(), held_out.fingerprint if held_out else None
+    return saved is not None and saved.fixed["data"] == dataset.fingerprint and saved.held_out == of_held_out
 
 
 def check_same(run: Run, fixed: dict[str, Any], asked: dict[str, Any]) -> Record | None:
@@ -46,7 +66,7 @@ def check_same(run: Run, fixed: dict[str, Any], asked: dict[str, Any]) -> Record
     return saved
 
 
-def starting_point(run: Run, new: Record) -> tuple[Record | None, int]:
+def starting_point(run: Run, new: Record, given: Collection[str] | None) -> tuple[Record | None, int]:
     """The record of the run to continue and its checkpoint's step, or None and 0 for a fresh start."""
     saved = check_same(run, new.fixed, new.settings)
     step = checkpoint.choose(run.checkpoints, None, run.console.warn)
@@ -63,10 +83,25 @@ def starting_point(run: Run, new: Record) -> tuple[Record | None, int]:
             f"The run in {run.path} has {saved.steps} steps, and `max_steps` and `epochs` now give {new.steps}, "
             "which would change its schedule. They can only be raised. To use a checkpoint, run fnqlora export."
         )
+    if saved.finished:
+        _refuse_without_effect(run, saved, new, step, given)
     if new.steps > saved.steps:
         run.console.say(f"The run grows from {saved.steps} to {new.steps} steps.{_on_the_schedule(new)}")
     run.console.say(f"Resuming from the checkpoint of step {step}.")
     return saved, step
+
+
+def _refuse_without_effect(run: Run, saved: Record, new: Record, step: int, given: Collection[str] | None) -> None:
+    """On a finished run, settings act only if it takes more steps."""
+    changed = [name for name in settings.differences(saved.settings, new.settings) if given is None or name in given]
+    same_count = new.settings["patience"] == saved.settings.get("patience") and new.held_out in (None, saved.held_out)
+    stopped = new.settings["patience"] and same_count and max(run.held_out_losses(), default=0) == step < saved.steps
+    if stopped and new.steps > saved.steps:
+        raise UserError(f"The run in {run.path} ran out of patience at step {step}. To go on, raise `patience` too.")
+    idle = [name for name in changed if name in _WHILE_TRAINING and settings.flatten(new.settings)[name]]
+    if idle and (stopped or step == new.steps):
+        cure = "Leave it out, or raise `max_steps`."
+        raise UserError(f"The run in {run.path} is finished, so `{idle[0]}` would have no effect. {cure}")
 
 
 def restore(run: Run, step: int, first_state: Callable[[], TrainState]) -> TrainState:
@@ -92,11 +127,17 @@ def _compare(run: Run, old: dict[str, Any], new: dict[str, Any], changed_setting
         )
         return f"the contents of `{_ARGUMENTS.get(name, name)}` differ" + (f" ({detail})" if detail else "")
 
+    def cause(name: str) -> str:
+        argument, _, checksum = name.removeprefix("arguments.").partition("/")
+        if checksum:
+            return "the weights of `base` differ" if argument == "base" else f"the code of `{argument}` differs"
+        return contents(name) if name in _CHECKSUMS else was(argument, found[name])
+
     if found := settings.differences(old, new):
-        causes = "; ".join(contents(name) if name in _CHECKSUMS else was(name, found[name]) for name in found)
         raise UserError(
-            f"{run.path} cannot be resumed like this: {causes}. Nothing was changed. "
-            "Resume with the original settings, or pass a new `out`."
+            f"{run.path} cannot be resumed like this: {'; '.join(map(cause, found))}. Nothing was changed. Resume with "
+            f"the original settings. To go on with {'other data' if 'data' in found else 'these'}, start a new run "
+            f"from this one's adapter: pass `lora={str(run.path)!r}` and a new `out`, without `resume`."
         )
 
 

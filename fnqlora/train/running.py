@@ -88,7 +88,7 @@ def _decide(job: Job) -> tuple[Record, Plan, int]:
         revision=job.model.revision,
         identity=secrets.token_hex(8),
     )
-    saved, resumed = resuming.starting_point(job.run, record)
+    saved, resumed = resuming.starting_point(job.run, record, job.request.given)
     for message in inputs.check_settings(job, saved):
         job.run.console.warn(message)
     return *resuming.with_choices(record, plan, saved, resumed), resumed

@@ -8,7 +8,7 @@ import safetensors.torch
 import transformers
 
 import fnqlora as fq
-from fnqlora.train import inputs
+from fnqlora.train import inputs, untrained
 from tests import families, helpers
 
 
@@ -89,7 +89,7 @@ def test_an_unknown_rope_type(tiny, flags, cli, tmp_path):
 
 
 @pytest.mark.parametrize("fill", ["zeros", "a spare row", "the mean"])
-def test_a_template_s_untrained_tokens_are_named_unless_they_can_learn(fill, tiny, flags, cli, tmp_path):
+def test_a_template_s_untrained_tokens_are_trained(fill, tiny, flags, cli, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     head = weights["lm_head.weight"]
@@ -97,7 +97,11 @@ def test_a_template_s_untrained_tokens_are_named_unless_they_can_learn(fill, tin
     safetensors.torch.save_file(weights, folder / "model.safetensors")
     train = "train", *flags, "--model", folder, "--max-steps", 1
     output = cli(*train, "--placement.cpu-offload", "--out", tmp_path / "frozen")
-    assert "'</s>', whose embeddings look untrained" in output and "--lora.targets all-linear lm_head" in output
+    assert "has not learned '</s>'" in output and "Warning" not in output
+    model, base = fq.load(folder, device="cpu")
+    assert fq.load_adapter(tmp_path / "frozen", model)[0].lora.trainable_tokens == (2,)
+    assert "from 1 to 2 steps" in cli(*train, "--out", tmp_path / "frozen", "--resume", "--max-steps", 2)
+    assert "`trainable_tokens=[2]`" in untrained.warning(model, base, fq.data.load(flags[3], fq.load_tokenizer(folder)))
     assert "Warning" not in cli(*train, "--lora.targets", "lm_head", "--out", tmp_path / "adapted")
 
 

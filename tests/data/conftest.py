@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 from tests.data.tiny import make_tokenizer
@@ -8,6 +10,11 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FNQLORA_CACHE", str(folder))
     return folder / "data"
+
+
+@pytest.fixture(autouse=True)
+def _drops_are_expected():
+    warnings.filterwarnings("ignore", "Dropped ")
 
 
 @pytest.fixture(scope="session")

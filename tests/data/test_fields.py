@@ -1,4 +1,4 @@
-"""Every field of every row is used, noted or refused, and the container makes no difference."""
+"""Every field of every row is used or refused, and the container makes no difference."""
 
 import json
 import re
@@ -45,12 +45,12 @@ def test_a_reply_that_is_flagged_off_is_context(flag, tokenizer):
         (PLAIN | {"label": "Bad"}, "'label' is 'Bad'"),
         (PLAIN | {"train": 0}, "'train' is 0"),
         (PLAIN | {"train": [False, True]}, "'train' would change"),
-        (PLAIN | {"meta": {"train": False}}, "'meta' holds 'train'"),
+        (PLAIN | {"meta": {"train": False}}, "'meta.train' is False"),
         (PLAIN | {"image_1": {"path": "a"}}, "'image_1'"),
         (PLAIN | {"weight": 0.3}, "`extras`"),
         (PLAIN | {"images": ["a.png"]}, "images, video and sound are not supported"),
         (PLAIN | {"audio": "a.wav"}, "'audio'"),
-        (PLAIN | {"chat_template_kwargs": {"enable_thinking": False}}, "'chat_template_kwargs'"),
+        (PLAIN | {"chat_template_kwargs": {"enable_thinking": False}}, "no keyword of the template"),
         (PLAIN | {"tools": [{"name": "f"}], "functions": [{"name": "g"}]}, "'functions'"),
         (PLAIN | {"history": [["only a question"]]}, "'history[0]'"),
         ({"messages": chat("A", "B", system="S"), "system": "T"}, "differs from the conversation's own"),
@@ -88,7 +88,7 @@ def test_the_rest_is_counted_at_every_depth(tokenizer):
 
 
 def test_columns_that_the_user_chose_among_may_mean_anything(tokenizer):
-    row = {"text": "A", "name": "B", "label": 0, "weight": 2.5, "image": "a.png", "loss": 0}
+    row = {"text": "A", "name": "B", "label": 0, "weight": 2.5, "image": "n7", "loss": 0}
     for config in DataConfig(prompt="{text}", completion="{name}"), DataConfig(shape="text"):
         assert "'label', 'weight', 'image'" in tallies(load([row], tokenizer, config).stats)[0]
     assert load([PLAIN | {"weight": 0.5}], tokenizer, DataConfig(extras=("weight",))).extras["weight"] == 0.5
@@ -106,7 +106,7 @@ def test_columns_that_the_user_chose_among_may_mean_anything(tokenizer):
         ({"messages": np.array([A, B])}, [A, B]),
         ({"prompt": json.dumps([A]), "completion": json.dumps([B])}, [A, B]),
         ({"messages": chat(*"ABCD"), "history": [["A", "B"]]}, chat(*"ABCD")),
-        (PLAIN | {"history": "[2019] a cold", "video_url": "https://example.org/watch"}, [A, B]),
+        (PLAIN | {"history": "[2019] flu", "video_url": "https://example.org/watch"}, [A, B]),
         ({"instruction": "A", "input": np.float32("nan"), "output": "B"}, [A, B]),
         ({"question": "A", "answer": torch.tensor(7)}, chat("A", "7")),
     ],
@@ -170,7 +170,7 @@ FLOATS = datasets.Features(question=datasets.Value("string"), answer=datasets.Va
         ([{"messages": [A, call({key: 1})]} for key in "xy"], None),
         ([{"messages": turns} for turns in TURNS], datasets.Features(messages=datasets.List(datasets.Json()))),
         ([{"messages": [A, call({"x": None})]}], datasets.Features(messages=datasets.Json())),
-        ([PLAIN | {"text": None, "system": None}, PLAIN | {"text": "T", "system": "S"}], None),
+        ([PLAIN | {"text": None, "system": None}, PLAIN | {"text": "A", "system": "S"}], None),
         ([{"question": "A", "answer": "yes"}], LABELS),
         ([{"question": "A", "answer": 0.1}], FLOATS),
     ],

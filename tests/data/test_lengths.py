@@ -19,6 +19,22 @@ def test_a_cut_keeps_the_start_and_adds_no_end_token(tokenizer):
     }
 
 
+def test_by_default_nothing_is_cut_and_only_what_is_over_the_context_is_dropped():
+    tokenizer, rows = make_tokenizer(), [{"messages": chat("A", "x" * size)} for size in (1, 3000, 5000)]
+    assert load(rows, tokenizer).lengths.tolist() == [23, 3022, 5022]
+    tokenizer.model_max_length = 3022
+    with pytest.warns(UserWarning, match=r"Dropped 1 row: over the model's context of 3,022 tokens \(first at row 3"):
+        assert load(rows, tokenizer).lengths.tolist() == [23, 3022]
+
+
+@pytest.mark.parametrize(("context", "window"), [(131_072, 2048), (1024, 1024)])
+def test_windows_of_plain_text_stay_small(context, window):
+    tokenizer = make_tokenizer()
+    tokenizer.model_max_length = context
+    data = load([{"text": "x" * 5000}], tokenizer)
+    assert data.longest == window and data.target_counts.sum() == 5000
+
+
 def test_drop_keeps_a_row_of_exactly_the_limit(tokenizer):
     limit = int(load(ROWS, tokenizer).lengths[0])
     data = load(ROWS, tokenizer, DataConfig(max_length=limit, overlong="drop"))

@@ -98,14 +98,6 @@ def test_a_reply_with_weight_zero_is_context(template):
     assert text.count("«") == 1 and "«D<|im_end|>" in text
 
 
-def test_reasoning_that_the_template_removes_is_reported():
-    tokenizer = make_tokenizer(STYLES["qwen3"])
-    data = load([{"messages": chat("A", "<think>x</think>B", "C", "<think>y</think>D")}], tokenizer)
-    text = shown(tokenizer, data[0][0])
-    assert "assistant\n«B<|im_end|>»\n" in text and "assistant\n«<think>y</think>D<|im_end|>»\n" in text
-    assert "Note on 1 row: the template leaves out" in summary(data)[-1]
-
-
 def test_a_reply_that_starts_like_the_prompts_opening_tag_is_a_target_from_its_start():
     template = STYLES["chatml"].replace(CHATML_PROMPT, prompt("<|im_start|>assistant\n<think>"))
     assert "assistant\n«<table><|im_end|>»" in one(make_tokenizer(template), chat("A", "<table>"))

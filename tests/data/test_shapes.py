@@ -58,13 +58,13 @@ def test_token_ids(tokenizer, extra, mask):
 
 
 def test_unused_columns_are_reported(tokenizer):
-    data = load([{"id": 1, "context": "C", "question": "A", "answer": "B"}], tokenizer)
-    assert summary(data)[-1] == "Note on 1 row: not used: 'id', 'context' (first at row 1)"
+    data = load([{"id": 1, "topic": "C", "question": "A", "answer": "B"}], tokenizer)
+    assert summary(data)[-1] == "Note on 1 row: not used: 'id', 'topic' (first at row 1)"
 
 
 def test_shape_settles_an_ambiguity(tokenizer):
-    row = {"instruction": "A", "output": "B", "text": "T"}
-    assert shown(tokenizer, load([row], tokenizer, DataConfig(shape="text"))[0][0]) == "T«</s>»"
+    row = {"instruction": "A", "output": "B", "text": "T: A B"}
+    assert shown(tokenizer, load([row], tokenizer, DataConfig(shape="text"))[0][0]) == "T«: A B</s>»"
 
 
 def nested(depth):

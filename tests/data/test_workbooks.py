@@ -198,3 +198,15 @@ def test_a_sheet_s_claimed_size_costs_nothing(read, path):
     replace(b'<row r="1048576"', b'<row r="99999999999"')
     with pytest.raises(UserError, match="beyond the end of a sheet"):
         read(None)
+
+
+def test_a_folder_s_workbook_is_read_unless_it_was_exported_and_a_hidden_mark_counts(tokenizer, tmp_path):
+    book = openpyxl.Workbook()
+    for row in ["question", "answer", "Thumbs down"], ["a", "b", False], ["a", "a chair", True]:
+        book.active.append(row)
+    book.active.column_dimensions["C"].hidden = True
+    book.save(tmp_path / "more.xlsx")
+    book.save(tmp_path / "Rows.xlsx")
+    (tmp_path / "rows.csv").write_text("question,answer\nc,d\n")
+    expected = load([{"question": "a", "answer": "b"}, {"question": "c", "answer": "d"}], tokenizer)
+    assert load(tmp_path, tokenizer).fingerprint == expected.fingerprint

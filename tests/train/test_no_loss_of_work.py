@@ -80,11 +80,13 @@ def test_a_crash_saves_the_step_before_it(inputs, tmp_path):
     assert fq.tree.equal(parts, whole)
 
 
-def test_saving_beneath_a_later_step_is_doubted(tmp_path):
+def test_the_state_that_was_saved_last_is_restored_though_a_later_step_is_kept(tmp_path):
     state = fq.init_state(fq.init_lora(fq.key(0), *fq.testing.tiny_model()), fq.optim.adamw(0.1), fq.key(1))
     fq.save_state(tmp_path, state._replace(step=state.step + 9))
-    with pytest.warns(UserWarning, match="holds the later step 9"):
-        fq.save_state(tmp_path, state)
+    fq.save_state(tmp_path, state)
+    assert [int(fq.restore_state(tmp_path, state, step).step) for step in (None, 9)] == [0, 9]
+    fq.save_state(tmp_path, state._replace(step=state.step + 10))
+    assert fq.restore_state(tmp_path, state).step == 10
 
 
 def test_when_a_rank_dies_the_others_say_so_once(flags, tmp_path):

@@ -8,10 +8,10 @@ from tyro.conf import Positional
 
 from fnqlora.cli.flags.training import Dtype, Quantize
 from fnqlora.data.config import DataConfig
-from fnqlora.data.rows import SURROGATE
-from fnqlora.errors import UserError, require_at_least, require_positive
+from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive, require_seed
+from fnqlora.train.config import MAX_NEW_TOKENS
 
-OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows")  # the data flags that generate reads
+OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows", "ignore")  # the data flags of generate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,10 +87,11 @@ class GenerateFlags(InferenceFlags):
             raise UserError("--data.path and --to go together: the rows, and the file for their predictions.")
         if self.compare and self.data.path:
             raise UserError("--compare is for one --prompt. fnqlora eval compares the base and the adapter on a file.")
-        if SURROGATE.search((self.prompt or "") + (self.system or "")):
-            raise UserError("--prompt or --system holds a broken character. Set the terminal to UTF-8.")
         require_at_least(1, max_new_tokens=self.max_new_tokens)
+        require_at_most(MAX_NEW_TOKENS, max_new_tokens=self.max_new_tokens)
         require_at_least(0, temperature=self.temperature)
+        require_positive(temperature=self.temperature or None)
+        require_seed(self.seed)
         if not 0 < self.top_p <= 1 or (self.top_p != 1 and not self.temperature):
             raise UserError("--top-p must be above 0 and at most 1, and needs a --temperature above 0.")
         if self.top_k is not None and (self.top_k < 1 or not self.temperature):

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from fnqlora.cli.flags.training import DataFlags, Dtype
-from fnqlora.errors import UserError, require_at_least
+from fnqlora.errors import UserError, require_at_least, require_seed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,5 +29,6 @@ class QuantizeFlags:
 
     def __post_init__(self) -> None:
         require_at_least(1, tokens=self.tokens)
+        require_seed(self.seed)
         if not self.data.given and (self.tokens or self.data != DataFlags()):
             raise UserError("--tokens and the --data flags are for calibration, which needs --data.path. Pass it.")

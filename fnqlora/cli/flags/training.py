@@ -1,6 +1,7 @@
 """The flags of train, and of the commands that take them too."""
 
 import dataclasses
+import math
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -9,9 +10,8 @@ from tyro.conf import Suppress
 
 from fnqlora import settings
 from fnqlora.data.config import DataConfig
-from fnqlora.data.rows import SURROGATE
 from fnqlora.data.shapes import Kind
-from fnqlora.errors import UserError, require_at_least, require_positive
+from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive
 from fnqlora.io.load.presets import PRESETS
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.runs import record
@@ -34,7 +34,10 @@ class LoraFlags(LoraConfig):
     trainable_tokens: Suppress[Any] = ()
     vocab_size: Suppress[int | None] = None
     init_from: str | None = None
-    """Start from this PEFT adapter or finished run. Its rank, alpha, targets and kind are used."""
+    """Start from this PEFT adapter or run. Its rank, alpha, targets and kind are used, and so are its model and its
+    templates unless flags name others."""
+    allow_other_base: bool = False
+    """Start from it even on other weights than it was trained on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,7 @@ class DataFlags(DataConfig):
     """Where the data is, and how its rows become examples. A --config file can list several sources."""
 
     sources: Suppress[tuple[dict[str, Any], ...]] = ()  # what each sets for itself
+    format_2_fingerprint: Suppress[str | None] = None  # of the training set of a stored run: see `Format2Config`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,6 +78,7 @@ class DataFlags(DataConfig):
             try:
                 source = SourceFlags(**common | overrides)
                 require_positive(weight=source.weight)
+                require_at_most(1000, weight=source.weight)
             except UserError as error:
                 raise UserError(f"In source {len(found) + 1}, {', '.join(overrides['path'])}: {error}") from None
             found.append((DataConfig(**settings.fields_of(source, DataConfig)), source.weight))
@@ -137,7 +142,7 @@ class TrainFlags(FitConfig, _Inputs):
         require_positive(dpo_beta=self.dpo_beta)
         if self.loss not in LOSSES and not all(self.loss.rpartition(":")):
             raise UserError(f"--loss is {self.loss!r}. Pass sft, dpo, grpo, or FILE.py:NAME for your own function.")
-        if blank := [token for token in self.add_tokens if not token.strip() or SURROGATE.search(token)]:
+        if blank := [token for token in self.add_tokens if not token.strip()]:
             raise UserError(f"--add-tokens has {blank[0]!r}. Pass tokens of visible text, in quotes, such as '<tool>'.")
         if self.resume and self.out is None:
             raise UserError("--resume needs --out, the folder of the run to continue.")
@@ -189,3 +194,12 @@ class SweepFlags(TrainFlags):
     """Values of --lora.alpha."""
     dropouts: tuple[float, ...] = ()
     """Values of --lora.dropout."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (count := math.prod(len(set(getattr(self, axis))) or 1 for axis in SWEPT)) > 1000:
+            raise UserError(f"The lists make {count:,} runs, over the limit of 1,000. Shorten them.")
+        for axis, name in SWEPT.items():
+            section, _, field = name.partition(".")
+            for value in getattr(self, axis):
+                dataclasses.replace(getattr(self, section), **{field: value})  # which checks it

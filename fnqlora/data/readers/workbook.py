@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fnqlora.data import verdicts
 from fnqlora.data.readers import sheet, sheet_layout, tables
 from fnqlora.data.readers.common import PlacedRows, ReadOptions, open_bytes
 from fnqlora.data.readers.sheet import SheetRow
@@ -89,6 +90,8 @@ def _records(table: _Table, path: Path, options: ReadOptions) -> PlacedRows:
     header = _header(table, options)
     above = table.head[: table.header.position]
     tables.note_title((row.cells for row in above), f"row {header.number}", options)
+    # A reply that is marked as bad stays so, even if the mark is out of sight.
+    table.layout.hidden_columns -= {at for at, name in enumerate(header.cells) if verdicts.may_judge(str(name))}
     names = _visible(header.cells, table.layout)
     if left_out := _hidden_names(header, table.layout):
         if table.header.fit and not options.fit(tables.names_of(names)):

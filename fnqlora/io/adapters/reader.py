@@ -46,7 +46,7 @@ def adapter_folder(path: Path) -> Path:
 
 def load_adapter(path: str | os.PathLike[str], model: Model) -> tuple[Model, TensorDict]:
     """A PEFT LoRA folder as `model` with the adapter's settings, and the full adapter on its device."""
-    path = adapter_folder(Path(path))
+    path = adapter_folder(Path(path).expanduser())
     if not (path / CONFIG).exists():
         raise UserError(f"{path} has no {CONFIG}. Pass the folder of a PEFT adapter, or of a finished run.")
     config = files.read_json(path / CONFIG)

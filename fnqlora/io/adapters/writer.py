@@ -29,7 +29,7 @@ def save_adapter(path: str | os.PathLike[str], model: Model, lora: TensorDict, t
 
     If the model was loaded with a placement, every rank calls this, and the first writes.
     """
-    write_adapter(Path(path), model, lora, tokenizer, {})
+    write_adapter(Path(path).expanduser(), model, lora, tokenizer, {})
 
 
 def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, notes: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Tokenizers: a model's own, or one of bytes that needs no download."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,17 @@ from fnqlora.data import prompts
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.load import hub
+from fnqlora.models import families
 from fnqlora.models.model import Model
+
+_NO_LIMIT = int(1e30)  # as transformers writes it
 
 
 def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None) -> Any:
-    """The tokenizer of a preset, a hub id, a model's folder or an adapter's."""
+    """The tokenizer of a preset, a hub id, a model's folder or an adapter's.
+
+    Its `model_max_length` is the model's context, by which `fq.data.load` goes.
+    """
     source = hub.canonical(name)
     folder = hub.folder(source, hub.commit(source, revision) if revision else None, tokenizer=True)
     if not is_in(folder):
@@ -27,7 +34,14 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
     if not tokenizer.chat_template and (folder / hub.PROCESSOR_TEMPLATE).exists():
         tokenizer.chat_template = files.read_json(folder / hub.PROCESSOR_TEMPLATE).get("chat_template")
     tokenizer.init_kwargs.pop("auto_map", None)  # It names code that is not run, and not saved with the tokenizer.
+    with contextlib.suppress(UserError):  # An adapter's folder has no config.
+        set_context(tokenizer, hub.load_config(str(folder.absolute())))
     return tokenizer
+
+
+def set_context(tokenizer: Any, config: Any) -> None:
+    """What a tokenizer comes with is often another model's, or none."""
+    tokenizer.model_max_length = families.context(config) or _NO_LIMIT
 
 
 def is_in(folder: Path) -> bool:
@@ -62,7 +76,10 @@ def tokenizer_at_hand(name: str) -> Any:
     folder = hub.local_folder(name)
     if folder and is_in(folder):
         return load_tokenizer(folder)
-    return byte_tokenizer(hub.load_config(name, shapes_suffice=True).get_text_config().vocab_size)
+    config = hub.load_config(name, shapes_suffice=True)
+    tokenizer = byte_tokenizer(config.get_text_config().vocab_size)
+    set_context(tokenizer, config)
+    return tokenizer
 
 
 def byte_tokenizer(size: int = 259) -> Any:

@@ -61,6 +61,13 @@ class _Grpo(Objective):
         "If that lasts, add an easier reward."
     )
 
+    @property
+    def user_functions(self) -> tuple[Callable[..., Any], ...]:
+        return tuple(reward.function for reward in self.functions if reward.identity == rewards.A_FUNCTION)
+
+    def reads_column(self, column: str) -> bool:
+        return any(reward.reads_column(column) for reward in self.functions)
+
     def check(self, model: Model, dataset: Dataset) -> None:
         check_length(model, dataset.longest + self.grpo.max_new_tokens, "Lower `grpo.max_new_tokens` or `max_length`.")
         for function in self.functions:
@@ -137,7 +144,8 @@ def _batches(prompts: Dataset, groups: Sequence[ReplyGroup], division: steps.Div
 
 
 def _shown(dataset: Dataset, group: ReplyGroup) -> list[dict[str, Any]]:
-    prompt = dataset.row(group.item).messages[-1]["content"]
+    messages = dataset.row(group.item).messages
+    prompt = next((turn for turn in reversed(messages) if turn["role"] != "assistant"), messages[-1])["content"]
     return [
         {"prompt": prompt, "reply": text, "reward": None if math.isnan(reward) else float(reward)}
         | {f"logged/{name}": values[i] for name, values in group.extras.items() if i < len(values)}

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import copy
+import dis
 import inspect
 import math
 import numbers
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnqlora.data import Dataset
+from fnqlora.data.rows import fold
 from fnqlora.data.shapes import REFERENCES
 from fnqlora.errors import UserError
 from fnqlora.train import user_code
@@ -21,6 +23,8 @@ from fnqlora.train.grpo import built_in
 
 _OURS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "reference_replies")
 _LARGEST = float(np.finfo(np.float32).max)
+A_FUNCTION = "a function"  # the identity of one that is not named by text
+_LOCAL = (*dis.haslocal, *dis.hasfree)  # the instructions that name a variable, or two
 Arguments = dict[str, Any]  # A list among them has an entry for each reply.
 
 
@@ -39,6 +43,16 @@ class Reward(NamedTuple):
         named = (p for p in self.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
         return [p.name for p in named if p.default is p.empty and p.name not in _OURS]
 
+    def reads_column(self, column: str) -> bool:
+        """By its name, or perhaps among `**kwargs`, unless its code never touches those."""
+        rest = next((p.name for p in self.parameters.values() if p.kind == p.VAR_KEYWORD), None)
+        if column in map(fold, self.parameters) or rest is None:
+            return column in map(fold, self.parameters)
+        code = getattr(self.function, "__code__", None)
+        if code is None or rest not in code.co_varnames:
+            return True
+        return any(rest in np.atleast_1d(each.argval) for each in dis.get_instructions(code) if each.opcode in _LOCAL)
+
 
 def resolve(given: Sequence[str | Callable[..., Any]]) -> tuple[Reward, ...]:
     """From functions, the names of built-in ones, and FILE.py:NAME. Each file is run once."""
@@ -56,7 +70,7 @@ def resolve(given: Sequence[str | Callable[..., Any]]) -> tuple[Reward, ...]:
     rewards: list[Reward] = []
     for each in given:
         if callable(each):
-            name, found = getattr(getattr(each, "func", each), "__name__", type(each).__name__), (each, "a function")
+            name, found = getattr(getattr(each, "func", each), "__name__", type(each).__name__), (each, A_FUNCTION)
         elif isinstance(each, str) and (found := known.get(each) or known.get(each.replace("_", "-"))):  # type: ignore[assignment]
             name = each.rpartition(":")[2].replace("-", "_")
         else:

@@ -1,0 +1,55 @@
+"""Templates over a row's columns, such as "Sort: {text}", which may reach inside one, as "{answers.text[0]}" does."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from fnqlora.data.rows import BadRow, Fields, as_text, fold, is_list, kind, parse_cell
+
+PLACEHOLDER = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}')
+_STEP = re.compile(r"[^.\[\]]+")
+_INDEX = re.compile(r"-?[0-9]{1,9}")
+
+
+def placeholders(template: str | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(fold(name) for name in PLACEHOLDER.findall(template or "") if name))
+
+
+def column_of(placeholder: str) -> str:
+    """The one that it reaches into."""
+    return re.split(r"[.\[]", placeholder)[0] or placeholder
+
+
+def is_among(placeholder: str, columns: Collection[str]) -> bool:
+    return placeholder in columns or column_of(placeholder) in columns
+
+
+def fill(template: str, row: Fields) -> str:
+    return PLACEHOLDER.sub(lambda match: text_at(fold(match[1]), row) if match[1] else match[0][0], template)
+
+
+def text_at(placeholder: str, row: Fields) -> str:
+    """A column that has the whole name, dots and all, comes first."""
+    path, steps = placeholder, []
+    if placeholder not in row.values and column_of(placeholder) in row.values:
+        path, *steps = _STEP.findall(placeholder)
+    value = row.values[path] if steps else row.require(path)
+    if steps and isinstance(value, str):  # as a table's cell holds it
+        value = row.replace(path, parse_cell(value, path))
+    for step in steps:
+        path, value = _inside(path, value, step.strip("'"))
+    if isinstance(value, Mapping) or is_list(value):
+        part = f".{next(iter(value), 'NAME')}" if isinstance(value, Mapping) else "[0]"
+        raise BadRow(f"field {path!r} is {kind(value)}, where text belongs. Name a part of it, as in {{{path}{part}}}.")
+    row.paths_read.add(path)
+    return as_text(value, path)
+
+
+def _inside(path: str, value: object, step: str) -> tuple[str, object]:
+    if isinstance(value, Mapping):
+        return f"{path}.{step}", Fields(value, path).require(step)
+    if not is_list(value) or not _INDEX.fullmatch(step):
+        raise BadRow(f"field {path!r} is {kind(value)}, which has no {step!r} inside it. Mend the template.")
+    items, index = list(value), int(step)  # type: ignore[call-overload]
+    if not -len(items) <= index < len(items):
+        raise BadRow(f"field {path!r} has {len(items)} items, so none is [{index}]. The first is [0].")
+    return f"{path}[{index % len(items)}]", items[index]

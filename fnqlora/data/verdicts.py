@@ -1,0 +1,46 @@
+"""Fields that mark a reply as bad."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fnqlora.data.rows import as_switch, is_list
+
+_SAYS_BAD = re.compile(r"(is_)?(thumbs?_?down|downvoted|disliked)")
+_THUMBS_DOWN = re.compile(r":?thumbs?_?down:?|👎.?")
+# These may as well be a class, or describe the prompt.
+_MAY_SAY_GOOD = re.compile(r"label|kto_tag|thumbs?_?up|(is_)?(correct|desirable|good|helpful|accepted|approved)")
+_MAY_SAY_BAD = re.compile(r"(is_)?(bad|wrong|incorrect|undesirable|rejected)")
+_MAY_RATE = re.compile(r"(user_|human_)?(rating|feedback|vote|thumbs?|reaction|verdict|quality)")
+_BAD = ("bad", "rejected", "undesirable", "incorrect", "wrong", "down", "downvote", "dislike", "unhelpful")
+
+
+def is_bad(name: str, value: Any) -> bool:
+    """Beyond doubt."""
+    if _SAYS_BAD.fullmatch(_spelled(name)):
+        return as_switch(value) is True
+    return isinstance(value, str) and bool(_THUMBS_DOWN.fullmatch(_spelled(value)))
+
+
+def may_be_bad(name: str, value: Any, numbers_count: bool) -> bool:
+    """With `numbers_count`, 0 and -1 are verdicts, and otherwise classes."""
+    if is_list(value) or isinstance(value, Mapping):
+        return False
+    name, word = _spelled(name), _spelled(value)
+    is_number = word.lstrip("_")[:1].isdigit()
+    if is_number and not numbers_count:
+        return False
+    if _MAY_SAY_GOOD.fullmatch(name):
+        return as_switch(value) is False or word in _BAD or str(value) in ("-1", "-1.0")
+    if _MAY_RATE.fullmatch(name):
+        return word in (*_BAD, "false", "negative")
+    return bool(_MAY_SAY_BAD.fullmatch(name)) and as_switch(value) is True
+
+
+def may_judge(name: str) -> bool:
+    """Whether a column of this name can mark replies."""
+    return any(kind.fullmatch(_spelled(name)) for kind in (_SAYS_BAD, _MAY_SAY_GOOD, _MAY_SAY_BAD, _MAY_RATE))
+
+
+def _spelled(text: object) -> str:
+    return re.sub(r"[ -]", "_", str(text)[:40].strip().casefold())

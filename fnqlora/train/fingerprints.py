@@ -1,0 +1,140 @@
+"""Telling whether `fit` is given the same base, loss and optimizer again, in this process or in another."""
+
+import dataclasses
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from fnqlora import checksums
+from fnqlora.core import optim, provenance, tree
+from fnqlora.core.checks import checked_base
+from fnqlora.models.model import Model
+from fnqlora.ops import formats
+
+_SAMPLED = 2**16  # elements of each tensor
+_STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")
+
+
+def of_base(model: Model, base: Any) -> dict[str, str]:
+    """By kind of device, as each quantises in its own way. Every rank calls this."""
+
+    def of_site(names: list[str], leaves: Mapping[str, Tensor]) -> str:
+        return _of_tensors([leaves[name] for name in names])
+
+    base = checked_base(model, base)
+    sites = {site.name: sorted(site.leaves.values()) for site in model.skeleton.sites}
+    digests = [base.use(site, functools.partial(of_site, names), in_backward=False) for site, names in sites.items()]
+    digests.append(of_site(sorted(model.skeleton.loose), base.leaves))
+    return {f"base/{model.device.type}": checksums.of_json(digests)}
+
+
+def of_function(argument: str, value: Any) -> dict[str, str]:
+    """Its settings in words, and a checksum of the user's code, which only the same Python can compare."""
+    reader = _Reader()
+    words = reader.describe(value)
+    return {argument: words, f"{argument}/{sys.implementation.cache_tag}": checksums.of_json(reader.operations)}
+
+
+def _of_tensors(leaves: list[Any]) -> str:
+    def sample(part: Tensor) -> Any:
+        flat = part.detach().flatten()
+        return flat[:: len(flat) // _SAMPLED | 1].contiguous().cpu().view(torch.uint8).numpy().data
+
+    return checksums.of_bytes(sample(part) for leaf in leaves for part in formats.parts(leaf) if not part.is_meta)
+
+
+@dataclasses.dataclass
+class _Reader:
+    """Follows a function to the values that it reads: its defaults, its closure, its globals and their fields.
+
+    What it assigns to, and lists, are its own state and logs. Other libraries' functions count by name.
+    """
+
+    operations: list[str] = dataclasses.field(default_factory=list)
+    _mentioned: set[str] = dataclasses.field(default_factory=set)
+    _assigned: set[str] = dataclasses.field(default_factory=set)
+    _seen: set[int] = dataclasses.field(default_factory=set)
+
+    def describe(self, value: Any) -> str:
+        if isinstance(value, int | float | None):
+            return repr(value if isinstance(value, bool | None) else float(value)).removesuffix(".0")
+        if isinstance(value, str):  # which may be a secret
+            return f"text {checksums.of_json(value)[:6]}"
+        if isinstance(value, Tensor | TensorDict):
+            return f"tensors {_of_tensors(tree.leaves(value))[:8]}"
+        if isinstance(value, optim.GradientTransformation):
+            return self.describe(value.update)
+        if isinstance(value, tuple):
+            return f"({', '.join(map(self.describe, value))})"
+        if call := provenance.of(value):
+            return self._call(*call)
+        if id(value) in self._seen:
+            return "the same"
+        self._seen.add(id(value))
+        if isinstance(value, functools.partial):
+            return self._call("partial", {"of": value.func, "with": value.args, **value.keywords})
+        if isinstance(value, types.MethodType):
+            return self._call("method", {"function": value.__func__, "of": value.__self__})
+        if isinstance(value, types.FunctionType) and not _is_a_library_s(value):
+            return self._call(value.__name__, self._read_by(value))
+        if isinstance(value, types.FunctionType | types.BuiltinFunctionType | types.ModuleType | type):
+            return value.__name__
+        return self._object(value)
+
+    def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return f"{name}({', '.join(f'{key}={self.describe(value)}' for key, value in arguments.items())})"
+
+    def _read_by(self, function: types.FunctionType) -> dict[str, Any]:
+        code, instructions = function.__code__, list(_instructions(function.__code__))
+        self.operations += map(_operation, instructions)
+        self._mentioned |= {each.argval for each in instructions if isinstance(each.argval, str)}
+        self._assigned |= {each.argval for each in instructions if each.opname in _STORES} - set(code.co_cellvars)
+        names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
+        values = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        values |= {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        values |= zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+        values |= function.__kwdefaults__ or {}
+        settings = {name: value for name, value in values.items() if not isinstance(value, types.ModuleType | list)}
+        return {name: value for name, value in settings.items() if name not in self._assigned}
+
+    def _object(self, value: Any) -> str:
+        """By those of its fields or keys that the code so far names."""
+        methods = [getattr(type(value), name, None) for name in ("__call__", "forward", "update")]
+        own = [method for method in methods if isinstance(method, types.FunctionType) and not _is_a_library_s(method)]
+        described = [self.describe(method) for method in own]
+        fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        if any(operation.startswith("STORE_SUBSCR") for operation in self.operations) and isinstance(value, dict):
+            fields = {}
+        named = {name: fields[name] for name in sorted(self._mentioned - self._assigned) if name in fields}
+        return " ".join([self._call(type(value).__name__, named), *described])
+
+
+def _is_a_library_s(function: types.FunctionType) -> bool:
+    file = function.__code__.co_filename
+    package = (function.__module__ or "").partition(".")[0]
+    return (package in ("fnqlora", *sys.stdlib_module_names) and package != "__main__") or "-packages" in file
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions inside it."""
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, types.CodeType):
+            yield from _instructions(each.argval)
+        elif each.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
+            yield each
+
+
+def _operation(instruction: dis.Instruction) -> str:
+    """The same wherever the function stands, in a script or in a notebook's cell."""
+    name, value = instruction.opname.replace("METHOD", "ATTR"), instruction.argval
+    if instruction.opcode in dis.hasjrel:
+        return name
+    return f"{name} {sorted(map(repr, value)) if isinstance(value, frozenset) else value!r}"
