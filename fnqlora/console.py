@@ -26,6 +26,10 @@ class Console:
         """Likewise, without ending the line."""
         self._print(text, sys.stdout)
 
+    def write_aside(self, text: str) -> None:
+        """Likewise, for what is no part of a command's result."""
+        self._print(text, sys.stderr)
+
     def say(self, *lines: str) -> None:
         self.show(*map(self.spell, lines))
 

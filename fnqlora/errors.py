@@ -7,7 +7,7 @@ import warnings
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # The last two reorder text.
 _QUOTED = 5000  # characters from each end of a message, which may quote a user's text of any length
-_SMALLEST, _LARGEST = 1e-20, 10**9  # of any setting, so that what is worked out from it fits in 32 bits
+_SMALLEST, _LARGEST, _LARGEST_COUNT = 1e-30, 1e30, 10**9  # of any setting, so that it fits in 32 bits
 
 
 class UserError(ValueError):
@@ -45,7 +45,7 @@ def require_at_least(minimum: float, **arguments: float | None) -> None:
     for name, value in arguments.items():
         if value is not None and not (isinstance(value, numbers.Real) and minimum <= value < math.inf):
             raise UserError(f"`{name}` is {_shown(value)}. Pass a number of at least {minimum}.")
-    require_at_most(_LARGEST, **arguments)
+        require_at_most(_LARGEST_COUNT if isinstance(value, int) else _LARGEST, **{name: value})
 
 
 def require_positive(**arguments: float | None) -> None:
@@ -59,10 +59,10 @@ def require_counts(**arguments: int | None) -> None:
     for name, value in arguments.items():
         if value is not None and not (isinstance(value, numbers.Integral) and value >= 1):
             raise UserError(f"`{name}` is {_shown(value)}. Pass a whole number of at least 1.")
-    require_at_most(_LARGEST, **arguments)
+    require_at_most(_LARGEST_COUNT, **arguments)
 
 
-def require_at_most(limit: int, **arguments: float | None) -> None:
+def require_at_most(limit: float, **arguments: float | None) -> None:
     for name, value in arguments.items():
         if value is not None and value > limit:
             raise UserError(f"`{name}` is {_shown(value)}, over the limit of {limit:,}. Lower it.")

@@ -16,8 +16,7 @@ from fnqlora.cli.flags.inference import EvalFlags
 from fnqlora.cli.flags.training import DataFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core.checks import check_length
-from fnqlora.data import loading, report
-from fnqlora.data.dataset import KeptRow
+from fnqlora.data import loading, reasoning, report, template
 from fnqlora.data.steps import Division
 from fnqlora.errors import UserError
 from fnqlora.io.export import predictions
@@ -137,36 +136,41 @@ def _matches(
 ) -> tuple[int, list[str]]:
     """How many replies are right, and the first that are wrong, in words."""
     right, wrong = 0, []  # type: ignore[var-annotated]
-    room = _TOKENS_TO_READ if to else 0  # A wrong answer is cut short, unless someone will read it.
+    replies = answers.ReplyFormat.of(policy.model, trained.tokenizer, trained.chat)
+    # A wrong answer is cut short, unless someone will read it, or the model may reason before it answers.
+    room = _TOKENS_TO_READ if to or _may_reason(trained) else 0
+    spellings = dict(reversed(dataset.stats.headers))
     with contextlib.ExitStack() as stack:
         advance = stack.enter_context(CONSOLE.counting("Generating", len(dataset)))
-        if to:
-            columns = dict.fromkeys(name for i in range(len(dataset)) for name in _columns(dataset.row(i), ""))
-            write = stack.enter_context(predictions.writing(to, columns, ["prediction", "reference", "correct"]))
+        progress = stack.enter_context(predictions.writing(to)) if to else None
         for first in range(0, len(dataset), _ANSWERED_AT_ONCE):
             items = range(first, min(first + _ANSWERED_AT_ONCE, len(dataset)))
-            examples = list(map(dataset.whole, items))
-            found = answers.answer(
-                *policy[:3], trained.tokenizer, trained.chat, examples, advance=advance, min_tokens=room
-            )
-            for item, answer in zip(items, found, strict=True):
-                correct = answer.given == answer.expected
-                right += correct
-                if not correct and len(wrong) < _SHOWN:
+            examples, rows = list(map(dataset.whole, items)), list(map(dataset.row, items))
+            tools = [row.tools for row in rows]
+            found = answers.answer(*policy[:3], replies, examples, advance=advance, min_tokens=room, tools=tools)
+            for item, row, answer in zip(items, rows, found, strict=True):
+                right += answer.correct
+                if not answer.correct and len(wrong) < _SHOWN:
                     wrong.append(_describe_error(dataset, item, answer))
-                if to:
-                    added = {"prediction": answer.given, "reference": answer.expected, "correct": correct}
-                    write(_columns(dataset.row(item), answer.prompt), added)
+                if progress is not None:
+                    # A row that is no conversation has its prompt's text instead.
+                    columns = row.columns if row.messages else {"prompt": answer.prompt}
+                    progress.add({spellings.get(name, name): x for name, x in columns.items()}, _verdict(answer))
     return right, wrong
 
 
-def _columns(row: KeptRow, prompt: str) -> dict[str, Any]:
-    """A row that is no conversation has its prompt's text instead."""
-    return row.columns if row.messages else {"prompt": prompt}
+def _may_reason(trained: Trained) -> bool:
+    return trained.chat and reasoning.has_a_place(template.settle(template.find(None, trained.tokenizer)))
+
+
+def _verdict(answer: answers.Answer) -> dict[str, Any]:
+    calls = {"reference_tool_calls": answer.expected.tool_calls} if answer.expected.tool_calls else {}
+    return predictions.fields(answer.given) | {"reference": answer.expected.content, **calls, "correct": answer.correct}
 
 
 def _describe_error(dataset: data.Dataset, item: int, answer: answers.Answer) -> str:
     turns = reversed(dataset.row(item).messages)
     asked = next((turn["content"] for turn in turns if turn["role"] == "user"), answer.prompt)
-    asked, expected, given = (repr(text[:_WIDTH] + "..." * (len(text) > _WIDTH)) for text in (asked, *answer[1:]))
+    texts = asked, answers.as_text(answer.expected), answers.as_text(answer.given)
+    asked, expected, given = (repr(text[:_WIDTH] + "..." * (len(text) > _WIDTH)) for text in texts)
     return f"  {dataset.place(item)}: {asked}\n    expected {expected}\n    got      {given}"

@@ -10,7 +10,7 @@ import torch
 from fnqlora.cli import values
 from fnqlora.cli.flags.export import GGUF_FLOATS, ExportFlags
 from fnqlora.cli.startup import CONSOLE
-from fnqlora.data import shapes
+from fnqlora.data import column_templates
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.adapters import card, writer
@@ -51,7 +51,8 @@ def main(flags: ExportFlags) -> None:
 def _to_peft(trained: Trained, folder: Path) -> list[str]:
     model, lora = writer.with_one_rank(trained.model, trained.lora)
     stop = stop_tokens(model, trained.tokenizer, trained.chat)
-    tokenizer = serving.with_words(trained.tokenizer, serving.added_words(model, trained.tokenizer, stop))
+    tokenizer = serving.with_response_template(trained.tokenizer, trained.notes)
+    tokenizer = serving.with_words(tokenizer, serving.added_words(model, trained.tokenizer, stop))
     writer.write_adapter(folder, model, lora, tokenizer, {"quantize": None, "stop": stop} | trained.notes)
     modules = export_check.check_adapter(folder, trained)
     lines = [f"Checked: read back, its {modules} modules give the same outputs as the trained ones."]
@@ -196,7 +197,7 @@ def _about_prompts(notes: dict[str, Any]) -> list[str]:
     held = {"system turn": notes.get("system"), "tools": notes.get("tools"), "--data.prompt": prompt}
     names = [name for name, value in held.items() if value]
     lines = [f"Its chat template holds the run's {' and '.join(names)}, for all who get a copy."] if names else []
-    if len(shapes.placeholders(prompt)) > 1:
+    if len(column_templates.placeholders(prompt)) > 1:
         lines += [f"Its prompts have several columns. Pass a user's turn in the form {prompt!r}."]
     if len(notes.get("prompts", ())) > 1:
         forms = " or ".join(repr(each) for each in notes["prompts"] if each)

@@ -13,7 +13,6 @@ from fnqlora.data.column_templates import PLACEHOLDER
 from fnqlora.data.messages import Chat, turn
 from fnqlora.data.rows import BadRow
 from fnqlora.errors import UserError
-from fnqlora.io.load.tokenizer import stop_tokens
 from fnqlora.runs.trained import Trained
 from fnqlora.train import answers
 
@@ -22,36 +21,41 @@ def main(flags: GenerateFlags) -> None:
     trained = values.trained(flags)
     if flags.system and not trained.chat:
         raise UserError("This adapter was trained without a chat template. Leave --system out.")
+    room = flags.max_new_tokens or prompts.room_for_a_reply(trained.notes)
     prompter = trained.prompter(flags.system)
     sampling = generation.Sampling(repetition_penalty=flags.repetition_penalty)
     if flags.temperature:
         drawn: dict[str, Any] = {"temperature": flags.temperature, "top_k": flags.top_k, "top_p": flags.top_p}
         sampling = dataclasses.replace(sampling, key=keys.key(flags.seed), **drawn)
     if flags.prompt is None:
-        predict.main(flags, trained, prompter, sampling)
+        predict.main(flags, trained, prompter, sampling, room)
         return
 
     if not (prompt := _tokens(trained, prompter, _user_turn(trained, flags.prompt), flags.system)):
         raise UserError("--prompt is empty. Pass some text for the model to continue.")
     check_length(trained.model, len(prompt), "Shorten --prompt.")
     model, base = trained.open_base()
-    stop = stop_tokens(model, trained.tokenizer, trained.chat)
+    replies = answers.ReplyFormat.of(model, trained.tokenizer, trained.chat)
     for title, lora in [("Base", None), ("Adapter", trained.lora)] if flags.compare else [("", trained.lora)]:
-        weights, request = base.read(CONSOLE), (0, prompt, flags.max_new_tokens)
+        weights, request = base.read(CONSOLE), (0, prompt, room)
         CONSOLE.write(title and f"--- {title}\n")
-        generation.decode(model, weights, lora, [request], sampling, stop, _streaming(trained.tokenizer, stop))
+        show = _streaming(replies, prompt, trained.notes.get("tools"))
+        generation.decode(model, weights, lora, [request], sampling, replies.stop, show)
 
 
-def _streaming(tokenizer: Any, stop: list[int]) -> generation.Emit:
-    """Shows text once later tokens cannot change it. They may complete a character, or take a space away."""
-    shown, previous = "", ""
+def _streaming(replies: answers.ReplyFormat, prompt: list[int], tools: Any) -> generation.Emit:
+    """Shows the reply as it grows: reasoning on the standard error, and the rest on the standard output."""
+    thought, said = "", ""
 
     def show(index: int, tokens: list[int], finished: bool) -> None:
-        nonlocal shown, previous
-        text = answers.text(tokenizer, tokens, stop)
-        settled = text if finished else previous.rstrip("\ufffd") if text.startswith(previous) else ""
-        CONSOLE.write(settled[len(shown) :] + "\n" * finished)
-        shown, previous = max(shown, settled, key=len), text
+        nonlocal thought, said
+        reply = replies.parse(prompt, tokens, tools, partial=not finished)
+        text = answers.as_text(reply) if finished else reply.content
+        CONSOLE.write_aside(reply.reasoning[len(thought) :])
+        if reply.reasoning and not said and (text or finished):
+            CONSOLE.write_aside("\n\n")
+        CONSOLE.write(text[len(said) :] + "\n" * finished)
+        thought, said = max(thought, reply.reasoning, key=len), max(said, text, key=len)
 
     return show
 

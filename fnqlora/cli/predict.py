@@ -2,27 +2,32 @@
 
 import collections
 import dataclasses
+import hashlib
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fnqlora import checksums
 from fnqlora.cli.flags.inference import OF_QUESTIONS, GenerateFlags
 from fnqlora.cli.startup import CONSOLE
-from fnqlora.core import generation
+from fnqlora.core import generation, tree
 from fnqlora.data import column_templates, questions, shapes
 from fnqlora.data.config import DataConfig
 from fnqlora.data.prompts import Prompter
+from fnqlora.data.replies import Reply
 from fnqlora.data.report import counted
-from fnqlora.data.rows import BadRow, fold
+from fnqlora.data.rows import BadRow, as_plain, fold
 from fnqlora.errors import UserError
 from fnqlora.io.export import predictions
-from fnqlora.io.load.tokenizer import stop_tokens
+from fnqlora.models.model import Model
 from fnqlora.runs.trained import Trained
 from fnqlora.train import answers
 
 
-def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: generation.Sampling) -> None:
+def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: generation.Sampling, room: int) -> None:
+    """`room` is the most tokens in a reply."""
     assert flags.to is not None
     config = _with_run_prompt(DataConfig(**{name: getattr(flags.data, name) for name in OF_QUESTIONS}), trained)
     left_out = set(trained.notes.get("data", {}).get("ignore", ())) - set(column_templates.placeholders(config.prompt))
@@ -39,43 +44,57 @@ def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: g
                     raise UserError(f"{question.place}: {fault} {hint}") from None
                 yield question, f"bad input, such as: {fault}"
 
-    columns, count = _survey(rows(CONSOLE.warn))  # so that a bad row costs no work
+    count, digest = _survey(rows(CONSOLE.warn))  # so that a bad row costs no work
     model, unread = trained.open_base()
-    base, stop = unread.read(CONSOLE), stop_tokens(model, trained.tokenizer, trained.chat)
-    pending: dict[int, Any] = {}  # the columns of the rows that have been read and not written, in order
-    ready: dict[int, str | None] = {}
+    replies = answers.ReplyFormat.of(model, trained.tokenizer, trained.chat)
+    request = checksums.of_json([digest, _of_the_policy(model, trained), repr(sampling), room])
+    pending: dict[int, tuple[questions.Question, Any]] = {}  # the rows that have been read and not written, in order
+    ready: dict[int, Reply | None] = {}
     cut_off = 0
 
-    with predictions.writing(flags.to, columns, ["prediction"]) as write, CONSOLE.reporting("Rows", count) as advance:
+    with predictions.writing(flags.to, request) as progress:
+        done = progress.count
+        if done:
+            CONSOLE.show(f"Going on after the {counted(done, 'row')} that an earlier attempt answered.")
+        base = unread.read(CONSOLE)
 
-        def finish(index: int, text: str | None) -> None:
-            ready[index] = text
+        def finish(index: int, reply: Reply | None) -> None:
+            ready[index] = reply
             while (first := next(iter(pending), None)) in ready:
-                write(pending.pop(first), {"prediction": ready.pop(first)})
+                columns = {getattr(name, "written", name): x for name, x in pending.pop(first)[0].columns.items()}
+                progress.add(columns, predictions.fields(ready.pop(first)))
                 advance()
 
         def requests() -> Iterator[tuple[int, list[int], int]]:
-            for index, (question, prompt) in enumerate(rows(lambda note: None)):
-                pending[index] = question.columns
+            for index, (question, prompt) in itertools.islice(enumerate(rows(lambda note: None)), done, None):
+                pending[index] = question, prompt
                 if isinstance(prompt, str):
                     finish(index, None)
                 else:
-                    yield index, prompt, flags.max_new_tokens
+                    yield index, prompt, room
 
         def emit(index: int, tokens: list[int], finished: bool) -> None:
             nonlocal cut_off
             if finished:
-                cut_off += tokens[-1] not in stop
-                finish(index, answers.text(trained.tokenizer, tokens, stop))
+                cut_off += tokens[-1] not in replies.stop
+                question, prompt = pending[index]
+                tools = getattr(question.asked, "tools", None) or trained.notes.get("tools")
+                finish(index, replies.parse(prompt, tokens, tools))
 
         try:
-            generation.decode(model, base, trained.lora, requests(), sampling, stop, emit)
+            with CONSOLE.reporting("Rows", count - done) as advance:
+                generation.decode(model, base, trained.lora, requests(), sampling, replies.stop, emit)
         except KeyboardInterrupt:
-            CONSOLE.show(f"The rows so far are in {flags.to}")
+            CONSOLE.show(f"{counted(progress.count, 'row')} answered. Run the same command to go on.")
             raise
     if cut_off:
-        CONSOLE.warn(f"{cut_off:,} of the predictions were cut off at `max_new_tokens={flags.max_new_tokens}`.")
+        CONSOLE.warn(f"{cut_off:,} of the predictions were cut off at `max_new_tokens={room}`.")
     CONSOLE.show(f"Wrote {counted(count, 'row')} to {flags.to}")
+
+
+def _of_the_policy(model: Model, trained: Trained) -> list[Any]:
+    adapter = checksums.of_bytes(leaf.cpu().contiguous().numpy().data for leaf in tree.leaves(trained.lora))
+    return [model.fingerprint, model.quantize, str(model.dtype), model.lora.scale, adapter]
 
 
 def _with_run_prompt(config: DataConfig, trained: Trained) -> DataConfig:
@@ -124,12 +143,12 @@ def _prompt(
     return tokens or "the prompt is empty"
 
 
-def _survey(rows: Iterator[tuple[questions.Question, list[int] | str]]) -> tuple[list[Any], int]:
-    """The names of all columns, and the number of rows. Those that will have no prediction are warned of."""
-    columns: dict[Any, None] = {}
+def _survey(rows: Iterator[tuple[questions.Question, list[int] | str]]) -> tuple[int, str]:
+    """How many rows there are, and a checksum of them. Those that will have no prediction are warned of."""
+    digest = hashlib.sha256()
     counts, first = collections.Counter[str](), {}  # type: ignore[var-annotated]
     for question, prompt in rows:
-        columns |= dict.fromkeys(question.columns)
+        digest.update(json.dumps([list(question.columns.items()), prompt], default=as_plain).encode())
         kind = prompt.partition(":")[0] if isinstance(prompt, str) else ""
         counts[kind] += 1
         first.setdefault(kind, f"{prompt} (first at {question.place})")
@@ -137,4 +156,4 @@ def _survey(rows: Iterator[tuple[questions.Question, list[int] | str]]) -> tuple
         raise UserError("--data.path holds no rows.")
     for kind in filter(None, counts):
         CONSOLE.warn(f"No prediction for {counted(counts[kind], 'row')}: {first[kind]}")
-    return list(columns), counts.total()
+    return counts.total(), digest.hexdigest()

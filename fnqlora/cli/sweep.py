@@ -68,7 +68,7 @@ def _combinations(flags: SweepFlags) -> dict[str, TrainFlags]:
 
 
 def _rank(sweep: Run, runs: dict[str, Run], by_best: bool, headline: str) -> None:
-    """By each run's last held-out loss. But a run that ran out of patience ends past its best."""
+    """By each run's last held-out loss. But with patience, by its best, since a run may end past that."""
 
     def final_loss(run: Run) -> float:
         saved, losses = run.read(), run.held_out_losses()

@@ -165,10 +165,11 @@ def _new_folder(label: str) -> Path:
 
 def _show_answers(run: Run, base: loader.UnreadBase, lora: TensorDict, held_out: data.Dataset) -> None:
     """What the built-in task has taught the model."""
-    tokenizer, examples = answers.trained_tokenizer(held_out), [held_out[i][0] for i in range(_SHOWN)]
-    before, after = (answers.answer(base.model, base.read(), x, tokenizer, True, examples) for x in (None, lora))
+    replies = answers.ReplyFormat.of(base.model, answers.trained_tokenizer(held_out), chat=True)
+    examples = [held_out[i][0] for i in range(_SHOWN)]
+    before, after = (answers.answer(base.model, base.read(), x, replies, examples) for x in (None, lora))
     run.console.show("", "Held-out sentences, before and after training:")
     for row, *pair in zip(task.generate()[1], before, after, strict=False):
-        old, new = (" ".join(answer.given.split()) for answer in pair)
+        old, new = (" ".join(answer.given.content.split()) for answer in pair)
         verdict = "right" if new == row["completion"] else "wrong"
         run.console.show(f"  {row['prompt']}", f"    before: {old}", f"    after:  {new}  ({verdict})")

@@ -16,7 +16,7 @@ from fnqlora.data.config import WINDOW, DataConfig
 from fnqlora.data.dataset import Example, KeptRow
 from fnqlora.data.messages import Chat
 from fnqlora.data.rendering import Renderer
-from fnqlora.data.rows import BadColumn, BadRow, Passage
+from fnqlora.data.rows import BadColumn, BadRow, ColumnName, Passage
 from fnqlora.data.shapes import Content, Kind, Pair, Prompt, TokenIds, chats_of
 from fnqlora.data.sources import DataSource
 from fnqlora.data.spans import Rendered
@@ -74,7 +74,7 @@ class Encoder:
         def note(text: str) -> None:
             count(self.stats.file_notes, text, Where(index, ""))
 
-        where = None
+        where, has_headers = None, False
         for place, row in records.read(source, self.config, self.kind, note, self.vocabulary.decode):
             where = Where(index, place)
             self.stats.rows += 1
@@ -83,6 +83,9 @@ class Encoder:
                     raise row
                 self.stats.rows -= isinstance(row.record, Passage) and not row.record.last
                 self.stats.shapes += [row.shape] * (row.shape not in self.stats.shapes)
+                if not has_headers:
+                    has_headers = True
+                    self.stats.headers += [[name, name.written] for name in row.columns if isinstance(name, ColumnName)]
                 self._count_fields(row, where)
                 if row.marked_bad:
                     count(self.stats.dropped, f"{row.marked_bad!r} marks the reply as bad", where)

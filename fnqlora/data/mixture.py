@@ -32,7 +32,8 @@ def mix(
     removed = sum((collections.Counter(source.removed) for source in sources), collections.Counter[str]())
     train = replace(whole, stats=joined(stats), removed=removed).select(np.concatenate(chosen))
     read_apart = [part.stats for part in held_out if all(part.stats is not source.stats for source in sources)]
-    rest = replace(whole, stats=joined(read_apart)).select(np.arange(start, len(whole)))
+    headers = [names for part in held_out for names in part.stats.headers]
+    rest = replace(whole, stats=replace(joined(read_apart), headers=headers)).select(np.arange(start, len(whole)))
     return train, rest if held_out else None
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 from bisect import bisect_right
+from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -91,6 +92,11 @@ class Prompter:
         if not self._as_trained or turns[-1].message["role"] == "assistant":
             return None, renderer.prompt(chat)
         return renderer.examples(chat._replace(turns=[*turns, turn("assistant", _REPLY)]))[-1], renderer.prompt(chat)
+
+
+def room_for_a_reply(notes: Mapping[str, Any]) -> int:
+    """The most new tokens by default, for what has a run's `notes`."""
+    return max(256, 2 * notes.get("longest_reply", 0))
 
 
 def end_of_turn(tokenizer: Any) -> list[int]:

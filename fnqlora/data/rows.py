@@ -38,6 +38,17 @@ class Passage(NamedTuple):
     last: bool = True
 
 
+class ColumnName(str):
+    """A table's, folded, which remembers how the header wrote it."""
+
+    written: str
+
+    def __new__(cls, folded: str, written: str = "") -> "ColumnName":
+        name = super().__new__(cls, folded)
+        name.written = written if written.strip() else folded
+        return name
+
+
 class Unreadable:
     """A cell that is a fault only if it is used."""
 

@@ -32,6 +32,7 @@ class Stats:
     noted: dict[str, Tally] = field(default_factory=dict)  # rows that were kept, but deserve a look
     unused: dict[str, Tally] = field(default_factory=dict)  # by the field's name
     file_notes: dict[str, Tally] = field(default_factory=dict)
+    headers: list[list[str]] = field(default_factory=list)  # each column's folded name, and how a table wrote it
     ignored: list[str] = field(default_factory=list)  # the names of `DataConfig.ignore` that some row had
     # What is wrong unless the objective reads a column. A key is the column, a line break, and the fault.
     unless_read: dict[str, Tally] = field(default_factory=dict)
@@ -56,6 +57,7 @@ def joined(parts: Sequence[Stats]) -> Stats:
                 count(tallies, reason, Where(len(whole.sources) + source, place), rows)
         whole.sources += part.sources
         whole.shapes = list(dict.fromkeys(whole.shapes + part.shapes))
+        whole.headers += part.headers
         whole.ignored += part.ignored
         whole.template = whole.template or part.template
         whole.template_source = whole.template_source or part.template_source

@@ -1,10 +1,10 @@
 """Chooses the chat template, and renders conversations with it."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ _AS_PARTS = (
     "[dict(turn, content=[{'type': 'text', 'text': turn.content}]) if turn.content is string else turn] %}"
     "{% endfor %}{% set messages = parted.turns %}"
 )
+_ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _NO_KEYWORDS = ("messages", "tools", "documents", "add_generation_prompt", "chat_template", "conversations")
 
 Span = tuple[int, int]  # in characters
@@ -97,17 +98,25 @@ def with_defaults(template: Template, keywords: Mapping[str, Any]) -> Template:
     if fault := check_keywords(template, keywords):
         raise UserError(f"`template_kwargs` {fault} Leave it out.")
     line = "{{% if {0} is not defined %}}{{% set {0} = {1} %}}{{% endif %}}\n"
-    defaults = "".join(line.format(name, _literal(value)) for name, value in keywords.items())
+    defaults = "".join(line.format(name, literal(value)) for name, value in keywords.items())
     return template if defaults in template.source else replace(template, source=defaults + template.source)
 
 
-def _literal(value: Any) -> str:
-    """In Jinja, which writes all but null as JSON does."""
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+def literal(value: Any) -> str:
+    """A JSON value as a Jinja expression on one line, in which text stays text."""
+    if isinstance(value, str):
+        # Servers choose a parser by the tags that a template's source holds, so none may stand there in one piece.
+        pieces = re.split(r"(?<=[<\[])(?=.)", value)
+        quoted = " + ".join(f"'{piece.translate(_ESCAPES)}'" for piece in pieces)
+        return quoted if len(pieces) == 1 else f"({quoted})"
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
-    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+        return "[ " + ", ".join(map(literal, value)) + " ]"
+    if isinstance(value, float):
+        digits = format(Decimal(repr(value)), "f")  # llama.cpp reads no exponent.
+        return digits if "." in digits else f"{digits}.0"
+    return str(value).lower()
 
 
 def settle(template: Template) -> Template:

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora import checksums, devices
@@ -28,6 +29,7 @@ from fnqlora.core.checks import check_leaves
 from fnqlora.core.step import TrainState
 from fnqlora.errors import UserError
 from fnqlora.io import files
+from fnqlora.models.model import Model
 from fnqlora.ops import dtensors
 from fnqlora.runs import orbax_worker
 from fnqlora.runs.step_folders import require, steps
@@ -113,6 +115,11 @@ def read(path: Path, step: int) -> dict[str, Tensor]:
         stored = torch.tensor(arrays.pop(name)) if name in arrays else torch.empty(shape, dtype=getattr(torch, dtype))
         leaves[name] = stored.view(getattr(torch, dtype))
     return leaves
+
+
+def read_adapter(path: Path, step: int, model: Model) -> TensorDict:
+    leaves = read(path, step)
+    return tree.nest({leaf: leaves[f"lora.{leaf}"].to(model.device) for leaf in model.lora_shapes})
 
 
 def manifest(path: Path, step: int) -> dict[str, Any]:

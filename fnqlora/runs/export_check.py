@@ -14,7 +14,7 @@ from torch import Tensor
 from fnqlora.core import forward
 from fnqlora.core.batch import Batch, pack
 from fnqlora.core.checks import checked_lora
-from fnqlora.data import prompts, shapes
+from fnqlora.data import column_templates, prompts
 from fnqlora.data.messages import Chat, turn
 from fnqlora.data.rows import BadRow
 from fnqlora.errors import UserError
@@ -111,7 +111,7 @@ def check_prompt(folder: Path, trained: Trained) -> tuple[str, list[int]] | None
     question = filled = QUESTION
     if (template := chat_template.prompt_template(trained.notes)) is not None:
         filled = QUESTION.join(chat_template.split(template)[0])
-        question = QUESTION if len(shapes.placeholders(template)) == 1 else filled
+        question = QUESTION if len(column_templates.placeholders(template)) == 1 else filled
         filled = prompts.user_turn(question, template)
     # Where no text has just the tokens that stood before a reply, the generation prompt is the nearest.
     prompters = trained.prompter(), dataclasses.replace(trained, notes=trained.notes | {"sampled": True}).prompter()

@@ -29,6 +29,8 @@ class Record:
     shapes: list[str] = dataclasses.field(default_factory=list)  # that the rows were read as
     revision: str | None = None  # the commit of a hub model
     identity: str | None = None  # tells it from an earlier run at the same path
+    adapter_step: int | None = None  # the best, which `adapter/` holds if the run ran out of patience
+    longest_reply: int = 0  # the most targets in an example of a conversation
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -45,6 +47,7 @@ class Record:
             "system": system,
             "tools": json.loads(tools or "null"),
             "prompts": list(dict.fromkeys(source["prompt"] for source in sources)),
+            "longest_reply": self.longest_reply,
             "shapes": self.shapes or [data["shape"]],
             "data": {name: data[name] for name in OF_THE_ROWS if name in data},
         }

@@ -22,12 +22,14 @@ td { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 6rem; max-width:
 
 
 def write_run(run: Run, record: Record, defaults: dict[str, Any], answers: Sequence[Sequence[str]]) -> None:
-    """Each of `answers` is a held-out prompt, the data's reply and the model's."""
+    """Each of `answers` is a held-out prompt, the data's reply, the model's, and its reasoning."""
     rows, losses = metrics.read(run.path), run.held_out_losses()
     figure = charts.draw({"": rows}, charts.USUAL | charts.of_aux(rows), best_step(losses))
     sections = [f"<p>{html.escape(' '.join(_summary(record, rows, losses)))}</p>", figure]
     if answers:
-        sections += ["<h2>Held-out answers</h2>", _table(["Prompt", "In the data", "From the final adapter"], answers)]
+        whose = "the final adapter" if record.adapter_step is None else f"step {record.adapter_step}"
+        header = ["Prompt", "In the data", f"From {whose}", *["Its reasoning"] * any(row[3] for row in answers)]
+        sections += ["<h2>Held-out answers</h2>", _table(header, (row[: len(header)] for row in answers))]
     if samples := metrics.read(run.path, metrics.SAMPLES):
         steps = samples[0]["step"], samples[len(samples) // 2]["step"], samples[-1]["step"]
         shown = (

@@ -95,6 +95,11 @@ class Run:
         kept = checkpoint.steps(self.checkpoints)
         return best_step({step: loss for step, loss in losses.items() if step in kept})
 
+    def default_step(self, patience: int | None) -> int | None:
+        """The best, if the run has ended by running out of `patience`. None is the last."""
+        losses = self.held_out_losses()
+        return self.best_checkpoint(losses) if is_out_of_patience(losses, patience) else None
+
     @contextlib.contextmanager
     def claim(self, resume: bool, marker: str = record.NAME) -> Iterator["Run"]:
         """Lock the folder against other processes. It must be empty, or with `resume` hold the file `marker`."""
@@ -108,6 +113,11 @@ class Run:
             if refusal := self.ranks.broadcast(refusal):
                 raise refusal
             yield dataclasses.replace(self, claimed=True)
+
+
+def is_out_of_patience(losses: Mapping[int, float], patience: int | None) -> bool:
+    best = best_step(losses) or 0
+    return patience is not None and sum(step > best for step in losses) >= patience
 
 
 def _is_a_checksum(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Checkpoints written in the background, one at a time."""
 
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from fnqlora.core.step import TrainState
@@ -22,18 +22,22 @@ class Saver:
         if (step := int(state.step)) in self.saved:
             return
         self.saved.add(step)
-        self.poll(wait=True)
+        self.poll(block=True)
         leaves = checkpoint.snapshot(state)
         if self._run.ranks.is_main:
             self._pending = self._thread.submit(self._write, step, leaves, dict(held_out_losses))
 
-    def poll(self, wait: bool = False) -> None:
+    def poll(self, block: bool = False) -> None:
         """Report a save that has failed. Training goes on, as the next one may succeed."""
-        if self._pending and (wait or self._pending.done()):
+        if self._pending and (block or self._pending.done()):
             try:
                 self.finish()
             except UserError as error:
                 self._run.console.warn(f"{error} Earlier checkpoints are whole, and training goes on.")
+
+    def wait(self) -> None:
+        """Until the folder is at rest. An error is left to `finish`."""
+        wait([self._pending] if self._pending else [])
 
     def finish(self) -> None:
         """Wait for the last save, and raise its error."""

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import torch
 from tensordict import TensorDict
 
-from fnqlora.core import tree
 from fnqlora.data.prompts import Prompter
 from fnqlora.errors import UserError
 from fnqlora.io import files
@@ -20,7 +19,7 @@ from fnqlora.runs.record import Record, notes_of
 from fnqlora.runs.run import Run, best_step
 from fnqlora.sharding.spec import Placement
 
-Step = int | Literal["best"] | None
+Step = int | Literal["best", "last"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +65,7 @@ def open_run(
         raise UserError(f"{path} is neither a run nor an adapter. Pass the folder that train printed.")
     if saved is None and step is not None:
         raise UserError(f"{path} is an adapter, which has no checkpoints. Leave `step` out, or pass the run.")
-    step, notes = _best(run) if step == "best" else step, notes_of(path)
+    step, notes = _step_to_read(run, saved, step) if saved else None, notes_of(path)
     random_weights = bool(saved and saved.settings["random_weights"])
     if notes.get("random_weights"):
         run.console.warn("RANDOM WEIGHTS: this was a dry run.")
@@ -77,9 +76,9 @@ def open_run(
     model = loader.describe(name, config, LoraConfig(), quantize, device, dtype, skip_kernels=skip_kernels)
     model = dataclasses.replace(model, revision=revision)
 
-    if saved is None or (saved.finished and step is None and run.adapter.exists()):
+    if saved is None or (saved.finished and step == saved.adapter_step and run.adapter.exists()):
         model, lora = reader.load_adapter(path, model)
-        notes |= {"training": run.summary(saved)} if saved else _summary_in(path)
+        notes |= {"training": run.summary(saved, step)} if saved else _summary_in(path)
     else:
         model, lora, step = _from_checkpoint(run, saved, step, model)
         notes |= {"training": run.summary(saved, step)}
@@ -120,6 +119,13 @@ def _base(path: Path, saved: Record | None, name: str | None, revision: str | No
     return chosen, revision or (commit if hub.is_hub_id_of(chosen, stored) else None)
 
 
+def _step_to_read(run: Run, saved: Record, asked: Step) -> int | None:
+    """None is the last."""
+    if asked is None and saved.finished:  # A run that an earlier release wrote has its last step in `adapter/`.
+        return run.default_step(saved.settings.get("patience")) if saved.adapter_step is None else saved.adapter_step
+    return _best(run) if asked == "best" else None if asked == "last" else asked
+
+
 def _best(run: Run) -> int:
     losses = run.held_out_losses()
     if (step := run.best_checkpoint(losses)) is None:
@@ -134,8 +140,7 @@ def _from_checkpoint(run: Run, saved: Record, step: int | None, model: Model) ->
     chosen = checkpoint.choose(run.checkpoints, step, run.console.warn)
     if chosen is None:
         raise UserError(f"{run.path} has no checkpoint yet. Continue it with `resume=True, out={str(run.path)!r}`.")
-    if step is None:
+    if step is None and not saved.finished:
         run.console.warn(f"{run.path} is unfinished. Using its checkpoint of step {chosen} of {saved.steps}.")
     model = with_lora(model, LoraConfig(**{k: v for k, v in saved.fixed["lora"].items() if k != "init_from"}))
-    leaves = checkpoint.read(run.checkpoints, chosen)
-    return model, tree.nest({leaf: leaves[f"lora.{leaf}"].to(model.device) for leaf in model.lora_shapes}), chosen
+    return model, checkpoint.read_adapter(run.checkpoints, chosen, model), chosen

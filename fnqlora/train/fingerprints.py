@@ -45,7 +45,8 @@ def of_function(argument: str, value: Any) -> dict[str, str]:
 def _of_tensors(leaves: list[Any]) -> str:
     def sample(part: Tensor) -> Any:
         flat = part.detach().flatten()
-        return flat[:: len(flat) // _SAMPLED | 1].contiguous().cpu().view(torch.uint8).numpy().data
+        some = flat[:: len(flat) // _SAMPLED | 1].clone()  # FSDP cannot free what NumPy has seen.
+        return some.contiguous().cpu().view(torch.uint8).numpy().data
 
     return checksums.of_bytes(sample(part) for leaf in leaves for part in formats.parts(leaf) if not part.is_meta)
 

@@ -56,6 +56,7 @@ def fit(
 
     This is the loop of `fnqlora train`. Arguments that are not listed below mean what its flags do. With a placed
     base, every rank makes the same call. Ctrl-C and SIGTERM save the step, and then raise `KeyboardInterrupt`.
+    It returns the last state. If `patience` runs out, the folder's adapter is the best step's.
 
     Args:
         loss_fn: as for `train_step`, or `fq.grpo(...)`. The default is cross-entropy. It scores `held_out` too.

@@ -38,6 +38,8 @@ def conclude(job: Job, step: int) -> None:
         if step < job.steps:
             run.console.say(f"Stopped early at step {step}, as `patience` ran out.")
         use = "" if best == step else " fnqlora eval, generate and export take it with --step best."
+        if (saved := run.read()) and saved.adapter_step == best:
+            use = " The adapter is that step's. fnqlora eval, generate and export take the last with --step last."
         use = use if best == run.best_checkpoint(losses) else " It has no checkpoint."
         value = losses[best] if headline == "loss" else 0 - losses[best]
         run.console.say(f"The best held-out {headline} was {value:.4f}, at step {best}.{use}")

@@ -14,7 +14,7 @@ from fnqlora.errors import UserError
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import checkpoint
 from fnqlora.runs.record import Record
-from fnqlora.runs.run import Run
+from fnqlora.runs.run import Run, is_out_of_patience
 from fnqlora.train import fingerprints
 from fnqlora.train.config import OptimConfig
 from fnqlora.train.job import Job
@@ -94,8 +94,9 @@ def starting_point(run: Run, new: Record, given: Collection[str] | None) -> tupl
 def _refuse_without_effect(run: Run, saved: Record, new: Record, step: int, given: Collection[str] | None) -> None:
     """On a finished run, settings act only if it takes more steps."""
     changed = [name for name in settings.differences(saved.settings, new.settings) if given is None or name in given]
-    same_count = new.settings["patience"] == saved.settings.get("patience") and new.held_out in (None, saved.held_out)
-    stopped = new.settings["patience"] and same_count and max(run.held_out_losses(), default=0) == step < saved.steps
+    stopped = new.held_out in (None, saved.held_out) and is_out_of_patience(
+        run.held_out_losses(), new.settings["patience"]
+    )
     if stopped and new.steps > saved.steps:
         raise UserError(f"The run in {run.path} ran out of patience at step {step}. To go on, raise `patience` too.")
     idle = [name for name in changed if name in _WHILE_TRAINING and settings.flatten(new.settings)[name]]

@@ -62,7 +62,7 @@ def run_job(job: Job) -> TrainState:
                 with run.logger(resumed, job.config.log_to, record) as log:
                     state, finished = _train(job, optimizer, state, recovery, saver, log, signals)
                 job = dataclasses.replace(job, model=recovery.plan.model)
-                outputs.end(job, record, saver, state.lora if finished else None)
+                outputs.end(job, record, saver, state if finished else None)
                 number = run.ranks.all_reduce_max(max(signals, default=0))  # No rank leaves before the files are whole.
 
     if finished:
@@ -85,6 +85,7 @@ def _decide(job: Job) -> tuple[Record, Plan, int]:
         held_out=job.held_out.fingerprint if job.held_out else None,
         common=job.dataset.stats.common,
         shapes=job.dataset.stats.shapes,
+        longest_reply=_longest_reply(job),
         revision=job.model.revision,
         identity=secrets.token_hex(8),
     )
@@ -92,6 +93,12 @@ def _decide(job: Job) -> tuple[Record, Plan, int]:
     for message in inputs.check_settings(job, saved):
         job.run.console.warn(message)
     return *resuming.with_choices(record, plan, saved, resumed), resumed
+
+
+def _longest_reply(job: Job) -> int:
+    if replies := job.objective.replies:
+        return replies.max_new_tokens
+    return int(job.dataset.store.index[job.dataset.positions, 0, 2].max()) if job.dataset.template else 0
 
 
 def _first_state(job: Job, optimizer: optim.GradientTransformation, on_host: bool = False) -> TrainState:

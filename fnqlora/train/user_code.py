@@ -1,9 +1,16 @@
-"""Functions in a user's Python file."""
+"""Functions in a user's Python file, which behaves as a module that was imported."""
 
+import asyncio
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import itertools
 import sys
+import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +19,15 @@ from fnqlora.errors import UserError
 
 
 def functions(path: Path, names: list[str], argument: str) -> list[tuple[Callable[..., Any], str]]:
-    """Each with what tells it from others. The file is run as a module, with its folder on the path."""
+    """Each with what tells it from others."""
     try:
         source = path.read_bytes()
     except OSError as error:
         raise UserError(f"`{argument}` names {path}, which cannot be read: {error.strerror}. Check the path.") from None
     digest = checksums.of_bytes([source])
-    module = sys.modules[f"fnqlora_user_{digest[:8]}"] = types.ModuleType(f"fnqlora_user_{digest[:8]}")
-    module.__file__ = str(path)
-    sys.path.append(str(path.resolve().parent))
     try:
-        exec(compile(source, path, "exec"), vars(module))  # the very bytes that are checksummed
-    except Exception as error:
+        module = _import(path.resolve(), source, digest)
+    except (Exception, SystemExit) as error:
         raise UserError(f"`{argument}` names {path}, which fails to load:\n{trace(error)}") from error
     for name in names:
         if not callable(getattr(module, name, None)):
@@ -34,8 +38,81 @@ def functions(path: Path, names: list[str], argument: str) -> list[tuple[Callabl
     return [(getattr(module, name), f"{name} in a file with SHA-256 {digest}") for name in names]
 
 
+def wait_for(awaitable: Awaitable[Any]) -> Any:
+    """On the one loop of the process, to which the user's locks and connections stay bound."""
+
+    async def outcome() -> tuple[Any, BaseException | None]:
+        try:
+            return await awaitable, None
+        except (Exception, SystemExit) as error:  # SystemExit would end the loop.
+            return None, error
+
+    result, error = asyncio.run_coroutine_threadsafe(outcome(), _event_loop()).result()
+    if error:
+        raise error
+    return result
+
+
 def trace(error: BaseException) -> str:
-    """Without the frame that caught it."""
-    user_frames = error.__traceback__ and error.__traceback__.tb_next
-    lines = traceback.format_exception(type(error), error, user_frames, chain=False)
-    return "".join(lines[bool(user_frames) :]).rstrip()
+    """From the first frame that is the user's."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("fnqlora."):
+        frames = frames.tb_next
+    lines = traceback.format_exception(type(error), error, frames, chain=False)
+    return "".join(lines[bool(frames) :]).rstrip()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """On a thread of its own, since a notebook's already runs one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="user's coroutines", daemon=True).start()
+    return loop
+
+
+def _import(path: Path, source: bytes, digest: str) -> types.ModuleType:
+    """Under its own name, so that pickle, other processes, relative imports and its neighbours find it."""
+    packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
+    root = str((packages[-1] if packages else path).parent)
+    name = ".".join([*(package.name for package in reversed(packages)), path.stem])
+    sys.path.insert(0, root)  # While it loads, its neighbours come before installed modules, and afterwards behind.
+    importlib.invalidate_caches()
+    try:
+        if not _is_free(name, path):
+            name = f"{path.stem.replace('.', '_')}_{digest[:8]}"
+        elif packages:
+            importlib.import_module(name.rpartition(".")[0])
+        if (known := sys.modules.get(name)) and vars(known).get("__digest__", digest) == digest and _is_of(known, path):
+            return known
+        return _run(name, path, source, digest)
+    finally:
+        sys.path.remove(root)
+        sys.path += [folder for folder in dict.fromkeys((root, str(path.parent))) if folder not in sys.path]
+
+
+def _is_free(name: str, path: Path) -> bool:
+    """It is not if a library has that name, as it has for random.py or datasets.py."""
+    top = name.partition(".")[0]
+    if (known := sys.modules.get(top)) is not None:
+        folder = Path(getattr(known, "__file__", None) or "/-/-").resolve().parent
+        return "__digest__" in vars(known) or _is_of(known, path) or (top != name and path.is_relative_to(folder))
+    others = importlib.machinery.PathFinder.find_spec(top, sys.path[1:])
+    installed = bool(others and others.origin and "-packages" in others.origin)
+    return "." not in path.stem and not installed and top not in sys.stdlib_module_names
+
+
+def _is_of(module: types.ModuleType, path: Path) -> bool:
+    return Path(getattr(module, "__file__", None) or "").resolve() == path
+
+
+def _run(name: str, path: Path, source: bytes, digest: str) -> types.ModuleType:
+    spec = importlib.util.spec_from_loader(name, importlib.machinery.SourceFileLoader(name, str(path)))
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    vars(module)["__digest__"] = digest
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))  # the very bytes that are checksummed
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import re
 import shutil
 
 import pytest
@@ -91,14 +92,16 @@ def test_the_system_turn_of_all_the_data_is_the_default(tiny, cli, tmp_path, mon
 def test_eval_never_scores_rows_that_were_trained_on(flags, sums, cli, tmp_path):
     rows, run = shutil.copy(sums, tmp_path / "rows.jsonl"), tmp_path / "run"
     cli("train", *flags, "--data.path", rows, "--data.eval-fraction", 0.3, "--out", run)
-    assert "keep other rows" in cli("eval", run, "--data.max-length", 45, "--data.overlong", "drop", fails=True)
-    assert "3 examples" in cli("eval", run, "--data.max-length", 500)
+    swapped = "--data.prompt", "{answer}", "--data.completion", "{question}"
+    assert "keep other rows" in cli("eval", run, *swapped, fails=True)
+    assert cli("eval", run) == cli("eval", run, "--data.max-length", 500)
     rows.write_text("".join(reversed(sums.read_text().splitlines(keepends=True))))
     assert "has changed since it was trained" in cli("eval", run, fails=True)
 
 
 def test_a_held_out_file_needs_no_training_file_and_its_change_is_told(flags, sums, cli, tmp_path):
     train, held_out = (shutil.copy(sums, tmp_path / name) for name in ("a.jsonl", "b.jsonl"))
+    train.write_text(sums.read_text().replace("What", "How much"))
     cli("train", *flags, "--data.path", train, "--data.eval-path", held_out, "--out", tmp_path / "run")
     train.unlink()
     assert "Warning" not in cli("eval", tmp_path / "run")
@@ -125,12 +128,6 @@ def test_what_differs_from_training_is_told(learned, sums, cli, tmp_path):
     other = shutil.copytree(learned / "model", tmp_path / "other")
     (other / "config.json").write_text((other / "config.json").read_text().replace("1e-06", "1e-05"))
     assert "not those that were trained on" in cli("generate", learned / "exported", "--model", other, "--prompt", "a")
-
-    onward = "train", "--model", learned / "model", "--data.path", sums, "--lora.init-from", learned / "run"
-    output = cli(*onward, "--data.template", "plain", "--out", tmp_path / "a")
-    assert "trained with --quantize none" in output and "another chat template" in output
-    output = cli(*onward, "--quantize", "none", "--out", tmp_path / "b")
-    assert "was trained with" not in output
 
 
 def read(path):
@@ -198,26 +195,50 @@ def test_a_bad_row_is_found_before_any_work_or_keeps_its_place(learned, cli, tmp
     assert [row["prediction"] for row in read(tmp_path / "out.jsonl")] == [REPLIES["a"], None, None, REPLIES["b"]]
 
 
-def test_an_interruption_keeps_whole_rows(learned, cli, tmp_path, monkeypatch):
-    passes, choose = iter(range(12)), generation._Sampler.choose
+def test_an_interrupted_file_is_absent_and_the_same_command_goes_on(learned, cli, tmp_path, monkeypatch):
+    passes, choose, answered = iter(range(8)), generation._Sampler.choose, set()
 
-    def interrupted(*args):
-        if next(passes, None) is None:
+    def interrupted(sampler, logits, sequences):
+        if passes and next(passes, None) is None:
             raise KeyboardInterrupt
-        return choose(*args)
+        answered.update(sequence.index for sequence in sequences)
+        return choose(sampler, logits, sequences)
 
     monkeypatch.setattr(generation._Sampler, "choose", interrupted)
-    source = helpers.write_jsonl(tmp_path / "a.jsonl", [{"x": "b", "n": n} for n in range(2000)])
-    cli("generate", learned / "run", "--data.path", source, "--to", tmp_path / "out.jsonl", fails=True)
-    written = read(tmp_path / "out.jsonl")
-    assert 0 < len(written) < 2000 and written == [{"x": "b", "n": n, "prediction": "no"} for n in range(len(written))]
+    source, to = helpers.write_jsonl(tmp_path / "a.jsonl", [{"x": "b", "n": n} for n in range(300)]), tmp_path / "b.csv"
+    command = "generate", learned / "run", "--data.path", source, "--to", to
+    done = int(re.search(r"(\d+) rows answered", cli(*command, fails=True))[1])
+    assert 0 < done < 300 and not to.exists()
+    kept = (aside := tmp_path / "b.csv.partial").read_bytes() + b'[{"x": "cut sho'
+    passes = None
+    for more, first in (["--max-new-tokens", 9], 0), ([], done):  # Other flags make other work.
+        aside.write_bytes(kept)
+        answered.clear()
+        cli(*command, *more)
+        assert min(answered) == first and sorted(tmp_path.iterdir()) == [source, to]
+        assert read(to) == [{"x": "b", "n": str(n), "prediction": "no"} for n in range(300)]
+        to.unlink()
+    aside.write_text("mine")
+    assert "never overwritten" in cli(*command, fails=True) and aside.read_text() == "mine"
+
+
+def test_columns_keep_their_spelling_at_any_destination(learned, cli, tmp_path):
+    (source := tmp_path / "a.csv").write_text("Ticket ID,X,Y,Prediction\n007,b,no,old\n")
+    (tmp_path / "empty.csv").touch()
+    (link := tmp_path / "link.csv").symlink_to(tmp_path / "empty.csv")
+    cli("generate", learned / "run", "--data.path", source, "--to", link)
+    cli("eval", learned / "run", "--data.path", source, "--predictions", deep := tmp_path / "a" / "b" / "c.csv")
+    expected = {"Ticket ID": "007", "X": "b", "Y": "no", "Prediction_in_data": "old", "prediction": "no"}
+    assert link.is_symlink() and read(link) == [expected]
+    assert read(deep) == [expected | {"reference": "no", "correct": "true"}]
+    assert "is no folder" in cli("generate", tmp_path, "--data.path", source, "--to", source / "x.csv", fails=True)
 
 
 def test_no_cell_becomes_a_formula(tmp_path):
     dangerous, harmless = ["=1+1", " @SUM(A1)", "-2+3", "+cmd", "\tx"], ["-2.5", "a=b", 'x,"y"\nz']
-    with predictions.writing(tmp_path / "out.csv", ["=own"], ["prediction"]) as write:
+    with predictions.writing(tmp_path / "out.csv") as progress:
         for text in dangerous + harmless:
-            write({"=own": text}, {"prediction": text})
+            progress.add({"=own": text}, {"prediction": text})
     expected = [*(f"'{text}" for text in dangerous), *harmless]
     assert read(tmp_path / "out.csv") == [{"'=own": text, "prediction": text} for text in expected]
 

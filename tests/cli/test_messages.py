@@ -69,8 +69,9 @@ def test_a_model_with_a_table_of_positions_says_when_it_runs_out(family, flags, 
     sizes = families.SMALL | {"max_position_embeddings": 48, "word_embed_proj_dim": 32, "ffn_dim": 48, "rotary_dim": 4}
     folder = families.save_config(transformers.AutoConfig.for_model(family, **sizes), tmp_path / "model")
     run = tmp_path / "run"
-    assert "--data.max-length 48" in cli("train", *flags, "--model", folder, "--out", run, fails=True)
-    cli("train", *flags, "--model", folder, "--data.max-length", 48, "--out", run)
+    train = "train", *flags, "--model", folder, "--out", run
+    assert "--data.max-length 48" in cli(*train, "--data.max-length", 99, fails=True)
+    assert "Dropped 1 row: over the model's context of 48 tokens" in cli(*train)
     assert "Shorten --prompt" in cli("generate", run, "--prompt", "a" * 48, fails=True)
 
     model, base = fq.load(folder, device="cpu")
@@ -128,11 +129,11 @@ def test_a_missing_column_or_step_does_not_wait_for_torch(flags, sums, cli, tmp_
 
 def test_no_control_code_reaches_the_terminal(tiny, cli, tmp_path):
     code = "\x1b]0;x\x07\x9b"
-    (rows := tmp_path / f"{code}.csv").write_text(f"question,answer,{code}\n{code},b,c\n")
+    (rows := tmp_path / f"{code}.csv").write_text(f"question,answer,{code}\n{code},b,c\n{code},d,c\n")
     (tmp_path / "a.yaml").write_text(f"model: {json.dumps(code)}")
     run = tmp_path / f"run{code}"
     outputs = [
-        cli("train", "--model", tiny, "--data.path", rows, "--data.eval-path", rows, "--out", run),
+        cli("train", "--model", tiny, "--data.path", rows, "--data.eval-fraction", 0.5, "--out", run),
         cli("eval", run),
         cli("data", "--model", tiny, "--data.path", rows),
         cli("train", "--config", tmp_path / "a.yaml", "--help"),

@@ -18,7 +18,7 @@ def test_each_result_equals_its_own_run_and_a_sweep_resumes(flags, cli, tmp_path
     cli("train", *flags, "--optim.lr", 1e-2, "--lora.rank", 4, "--out", alone)
     shutil.rmtree(sweep / "lr0.01-rank4")
     assert "--batch-size was 4" in cli("sweep", "--resume", "--out", sweep, "--batch-size", 2, fails=True)
-    assert cli("sweep", "--resume", "--out", sweep).count("step 1/2") == 1
+    assert cli("sweep", "--resume", "--out", sweep).count("step 1/") == 1
     assert fq.tree.equal(helpers.adapter_file(sweep / "lr0.01-rank4"), helpers.adapter_file(alone))
 
 

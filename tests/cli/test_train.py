@@ -10,7 +10,7 @@ from tests import helpers
 
 def test_a_run_learns_and_fills_its_folder(flags, cli, tmp_path):
     run = tmp_path / "<b>run"
-    options = "--epochs", 4, "--data.eval-fraction", 0.2, "--eval-every", 3, "--profile", "--log-to", "tensorboard"
+    options = "--epochs", 4, "--data.eval-fraction", 0.3, "--eval-every", 3, "--profile", "--log-to", "tensorboard"
     output = cli(
         "train", *flags, *options, "--data.prompt", "<script>{question}", "--data.completion", "{answer}", "--out", run
     )

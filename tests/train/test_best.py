@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -12,12 +13,12 @@ from tests import helpers
 
 def scripted(held_out_losses, stop_at=None):
     """The usual loss in training, and at each evaluation the next of these. One call for each, on this little data."""
-    remaining = iter(held_out_losses)
+    script = [iter(held_out_losses), stop_at]  # A list is no part of what resuming compares.
 
     def loss_fn(model, base, lora, batch, key):
         if key is not None:
             return -fq.example_logprobs(model, base, lora, batch, key).sum(), 1, {}
-        if (value := next(remaining)) == stop_at:
+        if (value := next(script[0])) == script[1]:
             os.kill(os.getpid(), signal.SIGINT)
         return value, 1, {}
 
@@ -57,6 +58,28 @@ def test_patience_and_the_best_survive_a_resume(fit, tmp_path):
     assert fit(tmp_path, scripted([1, 3]), patience=9).step == 6 and kept(tmp_path) == [5, 6]
 
 
+def test_a_run_that_ran_out_of_patience_means_its_best_step(fit, cli, tmp_path):
+    run = tmp_path / "run"
+    last = fit(run, scripted([5, 2, 3, 4]), patience=2)
+    fit(tmp_path / "one", scripted([5, 2]), max_steps=1)
+    best = helpers.adapter_file(tmp_path / "one")
+    assert fq.tree.equal(helpers.adapter_file(run), best) and last.step == 3
+    with pytest.raises(fq.UserError, match="raise `patience` too"):
+        fit(run, scripted([]), patience=2, max_steps=9)
+
+    def exported(name, *flags):
+        cli("export", run, *flags, "--to", tmp_path / name / "adapter")
+        return helpers.adapter_file(tmp_path / name)
+
+    assert fq.tree.equal(exported("default"), best) and not fq.tree.equal(exported("last", "--step", "last"), best)
+    assert fq.tree.equal(exported("three", "--step", 3), helpers.adapter_file(tmp_path / "last"))
+
+    record = json.loads((run / "config.json").read_text())  # as an earlier release left it
+    (run / "config.json").write_text(json.dumps(record | {"adapter_step": None}))
+    shutil.copytree(tmp_path / "last" / "adapter", run / "adapter", dirs_exist_ok=True)
+    assert fq.tree.equal(exported("earlier"), best)
+
+
 def test_the_start_is_the_best_if_training_only_harms(fit, cli, tmp_path):
     assert fit(tmp_path, scripted([1, 2, 3]), patience=2).step == 2 and kept(tmp_path) == [0, 2]
     scores = json.loads(cli("eval", tmp_path, "--step", "best", "--json"))
@@ -70,9 +93,7 @@ def test_a_run_that_overfits_from_the_command_line(flags, cli, tmp_path):
     rows = helpers.metrics(run, "eval_loss")
     best = min(rows, key=lambda row: row["eval_loss"])
     assert rows[-1]["step"] == best["step"] + 4 < 60 and "as --patience ran out" in output
-    assert json.loads(cli("eval", run, "--step", "best", "--json"))["adapter"]["loss"] == pytest.approx(
-        best["eval_loss"], rel=1e-5
-    )
+    assert json.loads(cli("eval", run, "--json"))["adapter"]["loss"] == pytest.approx(best["eval_loss"], rel=1e-5)
 
     page = (run / "report.html").read_text()
     changed = page.partition("differ from the defaults")[2].partition("<details>")[0]

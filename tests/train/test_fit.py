@@ -37,6 +37,11 @@ def inputs(tiny):
     return *fq.load(tiny, fq.LoraConfig(dropout=0.1), device="cpu"), fq.data.load(ROWS, fq.load_tokenizer(tiny), SCORED)
 
 
+def others(dataset, *numbers):
+    """Rows like those, which are not in the dataset."""
+    return fq.data.load([ROWS[n] | {"question": f"And {n}?"} for n in numbers], dataset.tokenizer, SCORED)
+
+
 def test_its_defaults_are_the_flags(tiny, sums, cli, tmp_path):
     cli("train", "--model", tiny, "--data.path", sums, "--device", "cpu", "--out", tmp_path / "command")
     model, base = fq.load(tiny, device="cpu")
@@ -54,7 +59,7 @@ def test_a_loss_and_an_optimizer_equal_the_steps_by_hand_however_divided(inputs,
         losses.append(float(found["loss"]))
 
     options = {"loss_fn": weighted, "optimizer": MOMENTUM, "batch_size": 4, "epochs": 2, "seed": 3}
-    state = fq.fit(*inputs, tmp_path, held_out=dataset.select([0, 8]), micro_tokens=1, remat=True, **options)
+    state = fq.fit(*inputs, tmp_path, held_out=others(dataset, 0, 8), micro_tokens=1, remat=True, **options)
     assert_close(state, expected)
     assert [row["loss"] for row in metrics(tmp_path)] == pytest.approx(losses, rel=1e-4)
     assert metrics(tmp_path, "eval_loss")[0]["eval_<b>score"] == (ROWS[0]["score"] + ROWS[8]["score"]) / 2
@@ -177,11 +182,11 @@ def test_a_wrong_file_gets_a_message(source, message, own_loss, cli, tmp_path):
 ON_RANKS = """
 import sys
 import fnqlora as fq
-from tests.train.test_fit import MOMENTUM, ROWS, SCORED, weighted
+from tests.train.test_fit import MOMENTUM, ROWS, SCORED, others, weighted
 model, base = fq.load(sys.argv[1], fq.LoraConfig(dropout=0.1), device="cpu", placement=fq.Placement(adapters="shard"))
 dataset = fq.data.load(ROWS, fq.load_tokenizer(sys.argv[1]), SCORED)
 for epochs in 1, 2:
-    fq.fit(model, base, dataset, sys.argv[2], loss_fn=weighted, optimizer=MOMENTUM, held_out=dataset.select([0]),
+    fq.fit(model, base, dataset, sys.argv[2], loss_fn=weighted, optimizer=MOMENTUM, held_out=others(dataset, 0),
            epochs=epochs, resume=True)
 """
 

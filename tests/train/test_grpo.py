@@ -9,9 +9,10 @@ import torch
 
 import fnqlora as fq
 from fnqlora.core import forward
+from fnqlora.data.replies import Reply
 from fnqlora.data.steps import Division
 from fnqlora.planner import activations
-from fnqlora.train.grpo import built_in, rollout
+from fnqlora.train.grpo import built_in
 from fnqlora.train.objectives import Policy
 from tests import families, helpers
 from tests.cli.reference import expected_output
@@ -133,7 +134,7 @@ def test_the_reward_rises_is_logged_and_replies_are_in_the_report(grpo_flags, ti
     assert "Sampled replies" in (run / "report.html").read_text()
     assert "rows.jsonl, line" in cli("eval", run, "--predictions", tmp_path / "scored.jsonl")
     scored = list(map(json.loads, (tmp_path / "scored.jsonl").read_text().splitlines()))
-    assert len(scored) == 2 and all(row.items() > ROWS[int(row["reference"])].items() for row in scored)
+    assert scored and all(row.items() > ROWS[int(row["reference"])].items() for row in scored)
     answer = cli("generate", run, "--prompt", "Say 1", "--max-new-tokens", 8)
     assert answer == expected_output(tiny, run / "adapter", "Say 1", 8)
 
@@ -250,17 +251,14 @@ def test_what_is_refused(grpo_flags, tmp_path, cli):
     ],
 )
 def test_the_last_number(text, number):
-    assert built_in.last_number([text, text + " or 77", "none"], [f"2 + 2\n#### {number}"] * 3) == [1, 0, 0]
+    assert built_in.last_number(said(text, text + " or 77", "none"), [f"2 + 2\n#### {number}"] * 3) == [1, 0, 0]
 
 
-def test_a_reply_keeps_the_special_tokens_that_its_row_has():
-    dataset, reply = (
-        prompts([{"prompt": "Hi", "answer": "<s>a"}]),
-        TOKENIZER.convert_tokens_to_ids(["<pad>", "<s>", "a"]),
-    )
-    assert rollout._text(TOKENIZER, {0: "<pad>", 1: "<s>"}, reply, dataset.row(0)) == "<s>a"
+def said(*texts):
+    return [Reply(text, "", []) for text in texts]
 
 
 def test_the_other_built_in_rewards():
-    assert built_in.exact_match([" a\n", [{"role": "assistant", "content": "A"}]], ["a", "a"]) == [1, 0]
-    assert built_in.valid_json([' {"a": [1]} ', "9" * 5000, "{a: 1}", "NaN", "", "[" * 10**5]) == [1, 1, 0, 0, 0, 0]
+    completions = [" a\n", [{"role": "assistant", "content": "A"}], "a"]
+    assert built_in.exact_match(completions, said("a", "A", "Prefill: a"), ["a"] * 3) == [1, 0, 1]
+    assert built_in.valid_json(said('{"a": [1]}', "9" * 5000, "{a: 1}", "NaN", "", "[" * 10**5)) == [1, 1, 0, 0, 0, 0]

@@ -18,9 +18,9 @@ OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows", "ignore"
 class RunFlags:
     run: Positional[Path]
     """A run's folder, or a PEFT adapter's."""
-    step: int | Literal["best"] | None = None
-    """Use the checkpoint of this step, or of the lowest held-out loss. The default is the final state, or the
-    newest checkpoint."""
+    step: int | Literal["best", "last"] | None = None
+    """The checkpoint of this step, of the lowest held-out loss, or the newest. The default is the best if the run
+    ran out of patience, and otherwise the last."""
     model: str | None = None
     """Where the base model is now, if it has moved."""
     revision: str | None = None
@@ -65,8 +65,9 @@ class GenerateFlags(InferenceFlags):
     """With --data.path, a new .jsonl or .csv file for its rows, each with its prediction."""
     system: str | None = None
     """A system turn before it. The default is the one that all the training data had, and "" is none."""
-    max_new_tokens: int = 256
-    """Stop after this many tokens, if the turn has not ended."""
+    max_new_tokens: int | None = None
+    """Stop after this many tokens, if the turn has not ended. The default is 256, or twice the longest reply of
+    training if that is more."""
     temperature: float = 0.0
     """0 is greedy. Above that, sample."""
     top_p: float = 1.0
@@ -87,13 +88,13 @@ class GenerateFlags(InferenceFlags):
             raise UserError("--data.path and --to go together: the rows, and the file for their predictions.")
         if self.compare and self.data.path:
             raise UserError("--compare is for one --prompt. fnqlora eval compares the base and the adapter on a file.")
-        require_at_least(1, max_new_tokens=self.max_new_tokens)
+        require_at_least(1, max_new_tokens=self.max_new_tokens, top_k=self.top_k)
         require_at_most(MAX_NEW_TOKENS, max_new_tokens=self.max_new_tokens)
         require_at_least(0, temperature=self.temperature)
         require_positive(temperature=self.temperature or None)
         require_seed(self.seed)
         if not 0 < self.top_p <= 1 or (self.top_p != 1 and not self.temperature):
             raise UserError("--top-p must be above 0 and at most 1, and needs a --temperature above 0.")
-        if self.top_k is not None and (self.top_k < 1 or not self.temperature):
-            raise UserError("--top-k must be at least 1, and needs a --temperature above 0.")
+        if self.top_k is not None and not self.temperature:
+            raise UserError("--top-k needs a --temperature above 0.")
         require_positive(repetition_penalty=self.repetition_penalty)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fnqlora.data.readers.common import PlacedRows, ReadOptions
-from fnqlora.data.rows import BadRow, fold
+from fnqlora.data.rows import BadRow, ColumnName, fold
 from fnqlora.errors import UserError
 
 HEADER_WITHIN = 30  # records
@@ -55,7 +55,8 @@ def rows(records: PlacedRows, path: Path, options: ReadOptions, cure: str) -> Pl
     place, header = next(records, ("", []))
     if isinstance(header, BadRow):
         raise UserError(f"{path}, {place}: {header}")
-    names = [name or f"column {number}" for number, name in enumerate(names_of(header), 1)]
+    spellings = enumerate(zip(names_of(header), header, strict=True), 1)
+    names = [ColumnName(name or f"column {number}", str(cell)) for number, (name, cell) in spellings]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise UserError(f"{path}, {place}: the header has {twice[0]!r} twice. Rename one.")
     header_names = filled(names_of(header))

@@ -3,16 +3,14 @@
 It keeps to the Jinja that transformers and llama.cpp's own engine both have.
 """
 
-import re
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
-from fnqlora.data import exported_template, prompts, shapes, template
+from fnqlora.data import column_templates, exported_template, prompts, template
 from fnqlora.data.messages import Chat, turn
 from fnqlora.data.rows import BadRow, fold
+from fnqlora.data.template import literal
 
-_ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _QUESTION = {"role": "user", "content": "fnqmark"}
 
 
@@ -46,7 +44,7 @@ def prompt_template(notes: Mapping[str, Any]) -> str | None:
 def split(prompt: str) -> tuple[list[str], list[str]]:
     """The texts around a prompt template's placeholders, and the placeholders' names as they are spelled."""
     texts, names, position = [""], [], 0
-    for match in shapes.PLACEHOLDER.finditer(prompt):
+    for match in column_templates.PLACEHOLDER.finditer(prompt):
         texts[-1] += prompt[position : match.start()]
         if match[1]:
             names.append(match[1])
@@ -56,23 +54,6 @@ def split(prompt: str) -> tuple[list[str], list[str]]:
         position = match.end()
     texts[-1] += prompt[position:]
     return texts, names
-
-
-def literal(value: Any) -> str:
-    """A JSON value as a Jinja expression on one line, in which text stays text."""
-    if isinstance(value, str):
-        # Servers choose a parser by the tags that a template's source holds, so none may stand there in one piece.
-        pieces = re.split(r"(?<=[<\[])(?=.)", value)
-        quoted = " + ".join(f"'{piece.translate(_ESCAPES)}'" for piece in pieces)
-        return quoted if len(pieces) == 1 else f"({quoted})"
-    if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return "[ " + ", ".join(map(literal, value)) + " ]"
-    if isinstance(value, float):
-        digits = format(Decimal(repr(value)), "f")  # llama.cpp reads no exponent.
-        return digits if "." in digits else f"{digits}.0"
-    return str(value).lower()
 
 
 def _default_system(system: str) -> list[str]:
@@ -99,7 +80,7 @@ def _filling(prompt: str, takes_parts: bool) -> list[str]:
         "for fnq_turn in messages",
         "set fnq.text = fnq_turn.content if fnq_turn.role == 'user' else none",
     ]
-    if len(shapes.placeholders(prompt)) > 1:
+    if len(column_templates.placeholders(prompt)) > 1:
         spelled = {fold(name): literal(name) for name in reversed(names)}
         values = [f"(fnq.text[{spelled[fold(name)]}] | string)" for name in names]
         statements += ["set fnq.has_the_form = fnq.text is not mapping"]
@@ -112,7 +93,7 @@ def _filling(prompt: str, takes_parts: bool) -> list[str]:
             statements += ["if fnq.text and fnq.text is not string and fnq.text | length == 1"]
             statements += ["set fnq.text = fnq.text[0].text", "endif"]
         statements += ["set fnq.has_the_form = fnq.text is not string"]
-        statements += _has_the_form(texts) if shapes.PLACEHOLDER.sub("", prompt).strip() else []
+        statements += _has_the_form(texts) if column_templates.PLACEHOLDER.sub("", prompt).strip() else []
     pieces = [literal(texts[0])]
     for value, text in zip(values, texts[1:], strict=True):
         pieces += [value, literal(text)]

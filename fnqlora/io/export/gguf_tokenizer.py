@@ -7,9 +7,9 @@ from typing import Any
 import gguf
 
 from fnqlora.data import prompts
+from fnqlora.data.template import literal
 from fnqlora.data.vocabulary import Vocabulary
 from fnqlora.io import files
-from fnqlora.io.export.chat_template import literal
 from fnqlora.io.load import hub
 
 _SPACE = "▁"  # SentencePiece's

@@ -57,7 +57,7 @@ def write_merged(
     (folder / card.NAME).write_text(card.text("merged", model, notes, remark), "utf-8")
     documents = {
         "config.json": _config(target, main_dtype),
-        hub.GENERATION_CONFIG: serving.generation_config(hub.generation_config(weights.folder), stop),
+        hub.GENERATION_CONFIG: serving.generation_config(hub.generation_config(weights.folder), stop, notes),
         files.NOTES: {"merged_into": target.kind, "base_model": name or Path(model.name).name, "revision": revision},
     }
     model_folder.write_documents(folder, weights.folder, documents)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fnqlora.data import shapes
+from fnqlora.data import column_templates
 from fnqlora.data.messages import Chat, turn
 from fnqlora.data.prompts import Prompter
 from fnqlora.data.rows import BadRow
@@ -55,7 +55,7 @@ def _template(prompter: Prompter, prompt: str | None) -> str | None:
 
 def _user_turn(prompt: str | None) -> str:
     """A prompt template of one column is filled, unless the turn already starts and ends as it does."""
-    if prompt is None or len(shapes.placeholders(prompt)) > 1:
+    if prompt is None or len(column_templates.placeholders(prompt)) > 1:
         return "{{ .Content }}"
     texts = chat_template.split(prompt)[0]
     filled = "{{ .Content }}".join(map(_text, texts))

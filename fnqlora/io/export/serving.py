@@ -7,25 +7,31 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from fnqlora.data import exported_template
+from fnqlora.data import exported_template, prompts, replies
 from fnqlora.data.rows import BadRow
 from fnqlora.io.export import chat_template
 from fnqlora.io.load import hub, loader
 from fnqlora.io.load.tokenizer import is_in, load_tokenizer
 from fnqlora.models.model import Model
 
-MAX_NEW_TOKENS = 256  # generate's default. Without a limit of its own, transformers stops after 20.
-
 
 def served_tokenizer(tokenizer: Any, notes: Mapping[str, Any]) -> Any:
     """A copy, whose chat template also does all that the run's `notes` say of its prompts."""
-    served = copy.deepcopy(tokenizer)
+    served = copy.deepcopy(with_response_template(tokenizer, notes))
     if isinstance(served.chat_template, str):  # It may be an export's already.
         served.chat_template = exported_template.unwrap(served.chat_template)
     if notes.get("chat", bool(served.chat_template)):
         with contextlib.suppress(BadRow):  # Another program's adapter may have a template that we cannot prompt with.
             served.chat_template = chat_template.with_defaults(served, notes)
     return served
+
+
+def with_response_template(tokenizer: Any, notes: Mapping[str, Any]) -> Any:
+    """A copy by which `parse_response`, and servers, tell a reply's content, reasoning and calls apart."""
+    result = copy.copy(tokenizer)
+    if notes.get("chat", bool(tokenizer.chat_template)):
+        result.response_template = replies.response_template(tokenizer)
+    return result
 
 
 def added_words(model: Model, tokenizer: Any, stop: Collection[int]) -> list[int]:
@@ -50,7 +56,7 @@ def with_words(tokenizer: Any, words: Collection[int]) -> Any:
     return result
 
 
-def generation_config(of_the_base: Mapping[str, Any], stop: list[int]) -> dict[str, Any]:
-    """Greedy, with none of the base's sampling, penalties or limits."""
+def generation_config(of_the_base: Mapping[str, Any], stop: list[int], notes: Mapping[str, Any]) -> dict[str, Any]:
+    """Greedy, with none of the base's sampling, penalties or limits. Without a limit, transformers stops after 20."""
     kept = {name: of_the_base[name] for name in ("bos_token_id", "pad_token_id") if name in of_the_base}
-    return kept | {"eos_token_id": stop, "do_sample": False, "max_new_tokens": MAX_NEW_TOKENS}
+    return kept | {"eos_token_id": stop, "do_sample": False, "max_new_tokens": prompts.room_for_a_reply(notes)}

@@ -1,6 +1,5 @@
 """Reward functions, called as TRL calls them. Their faults are traced to a row."""
 
-import asyncio
 import collections
 import copy
 import dis
@@ -8,7 +7,6 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +19,8 @@ from fnqlora.errors import UserError
 from fnqlora.train import user_code
 from fnqlora.train.grpo import built_in
 
-_OURS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "reference_replies")
+_OURS: tuple[str, ...] = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_OURS += ("reference_replies", "parsed_replies")
 _LARGEST = float(np.finfo(np.float32).max)
 A_FUNCTION = "a function"  # the identity of one that is not named by text
 _LOCAL = (*dis.haslocal, *dis.hasfree)  # the instructions that name a variable, or two
@@ -135,12 +134,11 @@ def _call(reward: Reward, arguments: Arguments) -> list[Any]:
     }
     try:
         result = reward.function(**given)
-        if inspect.iscoroutine(result):
-            with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs a loop.
-                result = thread.submit(asyncio.run, result).result()
+        if inspect.isawaitable(result):
+            result = user_code.wait_for(result)
         values = result.tolist() if hasattr(result, "tolist") else result
         values = [x.item() if getattr(x, "ndim", None) == 0 else x for x in values] if _is_many(values) else None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise _Fault(f"failed:\n{user_code.trace(error)}") from error
     if values is None or len(values) != count:
         found = f"{result!r:.80}" if values is None else f"{len(values)} values"

@@ -11,13 +11,12 @@ from torch import Tensor
 from fnqlora.core import generation, tree
 from fnqlora.core.checks import checked_lora
 from fnqlora.data import Dataset
-from fnqlora.data.dataset import KeptRow
 from fnqlora.errors import UserError
 from fnqlora.io.load.tokenizer import stop_tokens
 from fnqlora.models.base import ranks_of
 from fnqlora.train import answers
 from fnqlora.train.config import GrpoConfig
-from fnqlora.train.grpo import rewards
+from fnqlora.train.grpo import completions, rewards
 from fnqlora.train.grpo.rewards import Reward
 from fnqlora.train.objectives import Items, Policy
 
@@ -97,26 +96,23 @@ def _scored(
 ) -> Rollout:  # fmt: skip
     count, logged = len(tokens) // len(rank_items), collections.defaultdict(list)
     rows = [row for row in map(dataset.row, rank_items) for _ in range(count)]
-    special = {i: token.content for i, token in dataset.tokenizer.added_tokens_decoder.items() if token.special}
-    texts = [
-        _text(dataset.tokenizer, special, x[:-1] if x[-1] in stop else x, row)
-        for x, row in zip(tokens, rows, strict=True)
-    ]
+    reader = completions.for_dataset(dataset, tuple(stop))
+    prompts = [dataset[item][0].input_ids.tolist() for item in rank_items for _ in range(count)]
+    read = list(map(reader.of, prompts, tokens, rows))
+    texts = [completion.text for completion in read]
     columns = dict.fromkeys(name for item in items for name in dataset.row(item).columns)
     extras: dict[str, list[Any]] = {}
     arguments = {name: [row.columns.get(name) for row in rows] for name in columns} | {
         "prompts": [row.messages if row.as_messages else row.messages[-1]["content"] for row in rows],
-        "completions": [
-            [{"role": "assistant", "content": text}] if row.as_messages else text
-            for row, text in zip(rows, texts, strict=True)
-        ],
+        "completions": [completion.for_rewards for completion in read],
         "completion_ids": tokens,
         "trainer_state": transformers.TrainerState(
             epoch=policy.step * len(items) / len(dataset), global_step=policy.step, max_steps=policy.steps
         ),
         "log_metric": lambda name, value: logged[str(name)].append(float(value)),
         "log_extra": lambda name, values: extras.update({str(name): list(map(str, values))}),
-        "reference_replies": [row.reference for row in rows],
+        "reference_replies": list(map(reader.reference, rows)),
+        "parsed_replies": [completion.reply for completion in read],
     }
     places = [dataset.place(item) for item in rank_items]
     scores = np.array([rewards.score(function, arguments, places) for function in functions]).T
@@ -127,9 +123,3 @@ def _scored(
         return ReplyGroup(rank_items[number], tokens[span], texts[span], cut_off, scores[span], noted)
 
     return Rollout(list(map(group, range(len(rank_items)))), dict(logged))
-
-
-def _text(tokenizer: Any, special: dict[int, str], tokens: list[int], row: KeptRow) -> str:
-    """Without special tokens, as in TRL, but for those that the row itself has."""
-    row_text = "\n".join([row.reference or "", *(turn["content"] for turn in row.messages)])
-    return tokenizer.decode([token for token in tokens if special.get(token, "") in row_text])

@@ -4,6 +4,7 @@ import torch
 
 from fnqlora.errors import UserError
 from fnqlora.ops.ranks import Ranks
+from fnqlora.runs.run import is_out_of_patience
 from fnqlora.train.job import Job
 from fnqlora.train.loop import Observer, Step
 from fnqlora.train.observers.evaluation import Evaluation
@@ -22,8 +23,7 @@ class Patience(Observer):
         self._evaluation, self._limit = evaluation, limit
 
     def should_stop(self) -> bool:
-        best = self._evaluation.best or 0
-        return self._limit is not None and sum(step > best for step in self._evaluation.losses) >= self._limit
+        return is_out_of_patience(self._evaluation.losses, self._limit)
 
 
 class Signals(Observer):

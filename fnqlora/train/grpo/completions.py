@@ -1,0 +1,58 @@
+"""A sampled reply in the forms that rewards are given."""
+
+import functools
+from typing import Any, NamedTuple
+
+from fnqlora.data import Dataset, reasoning, template
+from fnqlora.data.dataset import KeptRow
+from fnqlora.data.messages import Turn
+from fnqlora.data.replies import Reply
+from fnqlora.train import answers
+
+
+class Completion(NamedTuple):
+    text: str  # all that was sampled, for people to read
+    reply: Reply  # with the prompt's prefill
+    for_rewards: Any  # as TRL gives it: text, or a list of one message
+
+
+class Completions:
+    def __init__(self, replies: answers.ReplyFormat) -> None:
+        self.replies, tokenizer = replies, replies.tokenizer
+        found = template.settle(template.find(None, tokenizer))
+        self._has_a_place_for_reasoning = reasoning.has_a_place(found)
+        named = {token for name, token in tokenizer.special_tokens_map.items() if name.endswith("_token")}
+        special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._markup = {i: token for i, token in special.items() if token in named or token in found.source}
+
+    def of(self, prompt: list[int], tokens: list[int], row: KeptRow) -> Completion:
+        said = tokens[:-1] if tokens[-1] in self.replies.stop else tokens
+        text, reply = self._text(said, row), self.replies.parse(prompt, said, row.tools)
+        message = self._message(text, self.replies.parse(prompt, []), reply, said)
+        return Completion(text, reply, [message] if row.as_messages else message["content"])
+
+    def reference(self, row: KeptRow) -> str | None:
+        """Without any reasoning that opens it."""
+        if not row.reference or "</think>" not in row.reference:
+            return row.reference
+        tokens = self.replies.tokenizer.encode(row.reference, add_special_tokens=False)
+        return self.replies.parse([], tokens).content or row.reference
+
+    def _message(self, text: str, prefill: Reply, reply: Reply, said: list[int]) -> dict[str, Any]:
+        """Where the template has no place for reasoning, its tags are the user's own format, and stay in the text."""
+        whole = self.replies.tokenizer.decode(said, clean_up_tokenization_spaces=False)
+        content = reply.content.removeprefix(prefill.content)
+        if not reply.tool_calls and (not self._has_a_place_for_reasoning or whole.strip() == content.strip()):
+            return {"role": "assistant", "content": text}
+        message = reply._replace(content=content).message
+        return message if self._has_a_place_for_reasoning else reasoning.inline(Turn(message, True)).message
+
+    def _text(self, tokens: list[int], row: KeptRow) -> str:
+        """Without the template's special tokens, as in TRL, but for those that the row itself has."""
+        row_text = "\n".join([row.reference or "", *(turn["content"] for turn in row.messages)])
+        return self.replies.tokenizer.decode([token for token in tokens if self._markup.get(token, "") in row_text])
+
+
+@functools.lru_cache(maxsize=2)  # a run's training set and its held-out set
+def for_dataset(dataset: Dataset, stop: tuple[int, ...]) -> Completions:
+    return Completions(answers.ReplyFormat(answers.trained_tokenizer(dataset), stop, chat=True))
