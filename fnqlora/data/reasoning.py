@@ -50,7 +50,7 @@ def stages(chat: Chat, template: Template) -> list[Chat]:
 
 def _marked(turn: Turn, index: int) -> tuple[DataRow, list[str]]:
     """A reply's message, with a mark in each text that `spans` does not look for."""
-    message, marks = turn.message, []
+    message, marks = turn.message, list[str]()
     if not turn.target:
         return message, marks
     if message.get("reasoning_content", "").strip():

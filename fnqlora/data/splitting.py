@@ -29,7 +29,7 @@ def without(dataset: Dataset, *held_out: Dataset) -> Dataset:
             f"Every row of {', '.join(dataset.stats.sources)} is also held out, and held-out rows are never trained "
             "on. Hold out other rows, or a share of these with `eval_fraction`."
         )
-    return dataset.remove(overlap, "also held out")
+    return dataset.remove(np.asarray(overlap), "also held out")
 
 
 def by_position(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
