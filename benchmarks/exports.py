@@ -27,11 +27,13 @@ from tests.llama_server import llama_server  # noqa: E402
 CATEGORIES, HELD_OUT, PAIRS, NEW_TOKENS = 10, 100, 64, 16
 EXPORTS = {
     "merged": ["--format", "merged"],
+    "float16": ["--format", "merged", "--dtype", "float16"],
     "f16": ["--format", "gguf"],
     "q8_0": ["--format", "gguf", "--gguf-type", "q8_0"],
     "q4_k_m": ["--format", "gguf", "--gguf-type", "q4_k_m"],
     "original": ["--format", "merged", "--base", "original"],
 }
+IN_FLOAT32 = "merged, loaded in float32"
 banking77, folder = (Path(word).resolve() for word in sys.argv[1:])
 
 
@@ -67,8 +69,8 @@ def in_fnqlora(run, column, questions):
     return [json.loads(line)["prediction"] for line in answers.read_text().splitlines()]
 
 
-def in_transformers(path, questions):
-    model = transformers.AutoModelForCausalLM.from_pretrained(path)
+def in_transformers(path, questions, dtype="auto"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     for text in questions:
         inputs = tokenizer.apply_chat_template(user(text), add_generation_prompt=True, return_tensors="pt")
@@ -86,8 +88,12 @@ def in_llama_cpp(path, questions):
 def same_answers(run, column, questions, names):
     expected = in_fnqlora(run, column, questions)
     for name in names:
-        answer = in_llama_cpp if "gguf" in EXPORTS[name] else in_transformers
-        answers = answer(export(run, name), questions)
+        if name == IN_FLOAT32:
+            answers = in_transformers(export(run, "merged"), questions, "float32")
+        elif "gguf" in EXPORTS[name]:
+            answers = in_llama_cpp(export(run, name), questions)
+        else:
+            answers = in_transformers(export(run, name), questions)
         same = sum(a == b for a, b in zip(answers, expected, strict=True))
         print(f"{run.name}, {name}: {same} of {len(questions)}", flush=True)
         yield name, same
@@ -137,7 +143,8 @@ rows = [{"prompt": row["text"], "completion": row["category"]} for row in rows i
 random.Random(0).shuffle(rows)
 data = write_rows("banking.jsonl", [{"system": "Classify."} | row for row in rows[HELD_OUT:]])
 run = make(folder / "banking", "train", "--data.path", data, "--epochs", 2, "--optim.lr", 1e-3, "--out")
-columns["Banking77"] = dict(same_answers(run, "prompt", [row["prompt"] for row in rows[:HELD_OUT]], EXPORTS))
+questions = [row["prompt"] for row in rows[:HELD_OUT]]
+columns["Banking77"] = dict(same_answers(run, "prompt", questions, [*EXPORTS, IN_FLOAT32]))
 
 labels.sort()
 wrong = dict(zip(labels, labels[-1:] + labels[:-1], strict=True))
@@ -149,5 +156,6 @@ data = write_rows("pairs.jsonl", pairs)
 run = make(folder / "dpo", "train", "--data.path", data, "--loss", "dpo", "--out")
 columns["DPO's gain"] = {name: f"{gain:.3f}" for name, gain in gains(run, data, ["merged", "f16", "q8_0"])}
 
-table = {row: {name: column.get(row, "") for name, column in columns.items()} for row in ["as trained", *EXPORTS]}
+names = "as trained", *EXPORTS, IN_FLOAT32
+table = {name: {title: column.get(name, "") for title, column in columns.items()} for name in names}
 harness.report(table, None)

@@ -54,6 +54,7 @@ def _to_peft(trained: Trained, folder: Path) -> list[str]:
     tokenizer = serving.with_response_template(trained.tokenizer, trained.notes)
     tokenizer = serving.with_words(tokenizer, serving.added_words(model, trained.tokenizer, stop))
     writer.write_adapter(folder, model, lora, tokenizer, {"quantize": None, "stop": stop} | trained.notes)
+    files.write_json(folder / hub.GENERATION_CONFIG, serving.generation_config({}, stop, trained.notes))
     modules = export_check.check_adapter(folder, trained)
     lines = [f"Checked: read back, its {modules} modules give the same outputs as the trained ones."]
     if trained.notes.get("quantize") not in (None, "none"):

@@ -80,12 +80,29 @@ def test_nothing_is_added_where_generate_adds_nothing_and_nothing_twice():
     assert served(once, system=AWKWARD, prompts=["Say {x}!"]).chat_template == once.chat_template
 
 
+def test_a_caller_can_still_switch_thinking():
+    source = (
+        THINKS.removesuffix("\n") + "{{ '</think>' if add_generation_prompt and enable_thinking is false else '' }}"
+    )
+    export = served(make_tokenizer(source))
+    assert text(export, chat("a")) == text(export, chat("a"), enable_thinking=True)
+    assert text(export, chat("a")).endswith("assistant\n")
+    assert text(export, chat("a"), enable_thinking=False).endswith("assistant\n<think>\n</think>")
+
+
 def test_what_llama_cpp_passes_to_a_template_does_not_change_the_prompt():
     source = "{{ eos_token }}" + STYLES["chatml"] + "{{ '<think>' if enable_thinking else '' }}"
+    source += "{{ date_string if date_string is defined else '26 Jul 2024' }}"
     tokenizer = make_tokenizer(source)
     in_the_file = make_tokenizer(gguf_tokenizer.chat_template(tokenizer))
     in_the_file.eos_token = "<|im_end|>"
-    assert text(in_the_file, chat("a"), enable_thinking=True) == text(tokenizer, chat("a"))
+    assert text(in_the_file, chat("a"), enable_thinking=True, date_string="today") == text(tokenizer, chat("a"))
+
+
+def test_in_llama_cpp_the_model_writes_a_tag_that_would_be_left_bare():
+    export = served(make_tokenizer(THINKS_OF_NOTHING))
+    assert text(export, chat("a")).endswith("assistant\n<think>")
+    assert text(make_tokenizer(gguf_tokenizer.chat_template(export)), chat("a")).endswith("assistant\n")
 
 
 def test_a_system_turn_cannot_end_its_quotes_in_a_modelfile():

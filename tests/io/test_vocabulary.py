@@ -75,6 +75,7 @@ def test_it_loads_trains_on_and_exports_with_pefts_logits(family, case, tmp_path
     )
     again, read = fq.load_adapter(tmp_path / "ours", model)
     assert_close(fq.apply(again, base, read, batch), expected)
+    assert "same outputs" in cli("export", tmp_path / "ours", "--to", tmp_path / "again")
     cli("export", tmp_path / "ours", "--format", "merged", "--base", "original", "--to", tmp_path / "merged")
     assert_close(helpers.stock_logits(helpers.stock(tmp_path / "merged"), tokens), expected)
 

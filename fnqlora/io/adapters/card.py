@@ -62,6 +62,9 @@ def text(kind: ExportFormat, model: Model, notes: dict[str, Any], remark: str = 
 
 
 def _serving_an_adapter(model: Model, notes: dict[str, Any]) -> Iterator[str]:
+    if stop := notes.get("stop"):
+        decoding = f"do_sample=False, repetition_penalty=1.0, eos_token_id={stop}"
+        yield f"PEFT decodes with the base's settings. To decode as fnqlora does, pass {_code(decoding)} to `generate`."
     yield "## Which base gives the trained model"
     yield _trained_base(model, notes.get("quantize"))
     yield "## In vLLM"

@@ -3,8 +3,9 @@
 It keeps to the Jinja that transformers and llama.cpp's own engine both have.
 """
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnqlora.data import column_templates, exported_template, prompts, template
 from fnqlora.data.messages import Chat, turn
@@ -12,6 +13,15 @@ from fnqlora.data.rows import BadRow, fold
 from fnqlora.data.template import literal
 
 _QUESTION = {"role": "user", "content": "fnqmark"}
+_LAST_TAG = re.compile(r"<\w+>\Z")
+MODEL_OPENS_THE_TAG = "fnq_model_opens_the_tag"  # a variable of the template
+
+
+class _Opening(NamedTuple):
+    """Of a reply."""
+
+    head: str
+    tag: str  # such as <think>, if it ends in that without the white space that usually follows
 
 
 def with_defaults(tokenizer: Any, notes: Mapping[str, Any]) -> str:
@@ -28,8 +38,12 @@ def with_defaults(tokenizer: Any, notes: Mapping[str, Any]) -> str:
         before += ["if not tools", f"set tools = {literal(tools)}", "endif"]
     if (opening := _trained_opening(tokenizer, plain, notes)) is not None:
         before += ["set fnq_opens = add_generation_prompt and messages[-1].role == 'user'"]
+        if (thinks := thinks_by_default(tokenizer, plain.source)) is not None:  # A caller may ask for the other.
+            as_trained = f"enable_thinking is not defined or enable_thinking == {literal(thinks)}"
+            before += [f"set fnq_opens = fnq_opens and ({as_trained})"]
         before += ["set add_generation_prompt = add_generation_prompt and not fnq_opens"]
-        after += [f"if fnq_opens %}}{{{{ {literal(opening)} }}}}{{% endif"]
+        after += _writing("fnq_opens", opening.head)
+        after += _writing(f"fnq_opens and not {MODEL_OPENS_THE_TAG}", opening.tag)
     return exported_template.wrap(plain.source, before, after)
 
 
@@ -39,6 +53,17 @@ def prompt_template(notes: Mapping[str, Any]) -> str | None:
     if len(templates) > 1 or templates[0] is None or split(templates[0])[0] == ["", ""]:
         return None
     return templates[0]
+
+
+def thinks_by_default(tokenizer: Any, source: str) -> bool | None:
+    """The `enable_thinking` that a template assumes. None if that makes no difference to a prompt."""
+
+    def prompt(**variables: bool) -> str:
+        options = {"chat_template": source, "add_generation_prompt": True, "tokenize": False}
+        return tokenizer.apply_chat_template([_QUESTION], **options, **variables)
+
+    alike = [value for value in (True, False) if prompt(enable_thinking=value) == prompt()]
+    return alike[0] if len(alike) == 1 else None
 
 
 def split(prompt: str) -> tuple[list[str], list[str]]:
@@ -129,7 +154,7 @@ def _takes_parts(plain: template.Template) -> bool:
         return False
 
 
-def _trained_opening(tokenizer: Any, plain: template.Template, notes: Mapping[str, Any]) -> str | None:
+def _trained_opening(tokenizer: Any, plain: template.Template, notes: Mapping[str, Any]) -> _Opening | None:
     """What stood before a reply in training, if that is not the generation prompt, which may open a <think>."""
     if "chat" not in notes or notes.get("sampled"):
         return None
@@ -140,5 +165,16 @@ def _trained_opening(tokenizer: Any, plain: template.Template, notes: Mapping[st
         ends = range(len(text), len(closed) - 1, -1) if text.startswith(closed) else ()
         for end in ends:
             if plain.vocabulary.encode([text[:end]])[0].ids == trained:
-                return None if text[:end] == prompted else text[len(closed) : end]
+                return None if text[:end] == prompted else _split_opening(text[len(closed) : end], prompted)
     return None
+
+
+def _split_opening(opening: str, prompted: str) -> _Opening:
+    tag = _LAST_TAG.search(opening)
+    if tag and prompted.rstrip().endswith(opening):
+        return _Opening(opening[: tag.start()], tag[0])
+    return _Opening(opening, "")
+
+
+def _writing(condition: str, text: str) -> list[str]:
+    return [f"if {condition} %}}{{{{ {literal(text)} }}}}{{% endif"] if text else []

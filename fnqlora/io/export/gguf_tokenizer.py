@@ -10,6 +10,7 @@ from fnqlora.data import prompts
 from fnqlora.data.template import literal
 from fnqlora.data.vocabulary import Vocabulary
 from fnqlora.io import files
+from fnqlora.io.export.chat_template import MODEL_OPENS_THE_TAG, thinks_by_default
 from fnqlora.io.load import hub
 
 _SPACE = "▁"  # SentencePiece's
@@ -61,8 +62,13 @@ def chat_template(tokenizer: Any) -> str:
     source, fixed = tokenizer.chat_template, ""
     if "eos_token" in source and eos_id(tokenizer, chat=True) != tokenizer.eos_token_id:
         fixed += f"{{% set eos_token = {literal(tokenizer.eos_token)} %}}\n"
-    if "enable_thinking" in source and _prompt(tokenizer) == _prompt(tokenizer, enable_thinking=False):
+    if thinks_by_default(tokenizer, source) is False:
         fixed += "{% set enable_thinking = false %}\n"
+    for name in "date_string", "datetime":  # which it sets to today's
+        if name in source:
+            fixed += f"{{% set {name} = fnq_undefined %}}\n"
+    if MODEL_OPENS_THE_TAG in source:  # After a bare <think> in the prompt, it would take the reasoning for the answer.
+        fixed += f"{{% set {MODEL_OPENS_THE_TAG} = true %}}\n"
     return fixed + source
 
 
@@ -73,12 +79,10 @@ def model_name(name: str, tokenizer: Any) -> str:
     return f"{name} (Phi-3)" if like_phi_3 else name
 
 
-def _prompt(tokenizer: Any, **variables: bool) -> str:
-    return tokenizer.apply_chat_template(_QUESTION, add_generation_prompt=True, tokenize=False, **variables)
-
-
 def _adds_a_space(tokenizer: Any, chat: bool) -> bool:
     """llama.cpp adds one both at the start and after each control token, or at neither. transformers may differ."""
-    after_a_token = chat and Vocabulary(tokenizer).control.search(_prompt(tokenizer))
+    after_a_token = chat and Vocabulary(tokenizer).control.search(
+        tokenizer.apply_chat_template(_QUESTION, tokenize=False)
+    )
     pieces = tokenizer.tokenize(f"{tokenizer.eos_token}a")[1:] if after_a_token else tokenizer.tokenize("a")
     return pieces[0].startswith(_SPACE)
