@@ -51,12 +51,17 @@ TINY = {
         True,
     ),
     "phi3": ("phi3", {"sliding_window": None}, True),
-    "qwen2": ("qwen2", {}, True),
+    "qwen2": ("qwen2", {}, False),
     "qwen3": ("qwen3", {"head_dim": 32}, False),
     "qwen3_moe": ("qwen3-moe", EXPERTS | {"mlp_only_layers": []}, False),
     "qwen3_5_text": ("qwen3.5", LINEAR, False),
     "qwen3_5_moe_text": ("qwen3.5-moe", LINEAR | EXPERTS | {"shared_expert_intermediate_size": 64}, False),
     "gpt_oss": ("gpt-oss", {"head_dim": 32, "sliding_window": 64, "swiglu_limit": 7.0}, False),
+}
+# For these, transformers insists on its own kind.
+OWN_TOKENIZERS = {
+    "qwen2": ("qwen2", transformers.Qwen2Tokenizer),
+    "qwen3_5_moe_text": ("qwen35", transformers.Qwen3_5Tokenizer),
 }
 
 
@@ -189,14 +194,14 @@ def ollama(folder):
         yield ask
 
 
-def qwens_tokenizer(monkeypatch):
+def qwens_tokenizer(name, kind, monkeypatch):
     """From the vocabulary that llama.cpp's checkout keeps for its own tests."""
     checkout = llama_cpp.find(None, "f16").converter.parent
     monkeypatch.syspath_prepend(checkout / "gguf-py")
-    fields = importlib.import_module("gguf").GGUFReader(checkout / "models" / "ggml-vocab-qwen35.gguf").fields
+    fields = importlib.import_module("gguf").GGUFReader(checkout / "models" / f"ggml-vocab-{name}.gguf").fields
     tokens, merges = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "merges"))
     vocabulary = {token: number for number, token in enumerate(tokens)}
-    return transformers.Qwen3_5Tokenizer(vocab=vocabulary, merges=[tuple(pair.split(" ")) for pair in merges])
+    return kind(vocab=vocabulary, merges=[tuple(pair.split(" ")) for pair in merges])
 
 
 @pytest.mark.parametrize("model_type", sorted({preset.config["model_type"] for preset in PRESETS.values()}))
@@ -204,8 +209,8 @@ def test_each_presets_family_predicts_in_llama_cpp_as_here(model_type, tmp_path,
     """The converter knows a BPE tokenizer by its output, so the tiny models have SmolLM2's."""
     (family, changes, pieces), folder = TINY[model_type], tmp_path / "model"
     tokenizer = sentencepiece_tokenizer(folder) if pieces else fq.load_tokenizer("smollm2-135m")
-    if model_type == "qwen3_5_moe_text":  # for which transformers insists on its own kind
-        tokenizer = qwens_tokenizer(monkeypatch)
+    if model_type in OWN_TOKENIZERS:
+        tokenizer = qwens_tokenizer(*OWN_TOKENIZERS[model_type], monkeypatch)
     families.save(family, folder, vocab_size=len(tokenizer), **SIZES | changes)
     tokenizer.save_pretrained(folder)
     model, base = fq.load(folder, quantize="none", device="cpu")

@@ -151,7 +151,7 @@ def _to_gguf(flags: ExportFlags, trained: Trained, tools: llama_cpp.Tools, folde
 
     lines = [
         *merged.lines,
-        f"The file has that model's tokens, and {count} of its matrices to within {difference:.2%}.",
+        f"The GGUF file has that model's tokens, and {count} of its matrices to within {difference:.2%}.",
     ]
     if tools.tokenizer and merged.prompt and _tokenizes_alike(tools.tokenizer, folder, merged.prompt, trained.chat):
         lines += ["llama.cpp gives a prompt the same tokens."]
@@ -175,8 +175,8 @@ def _tokenizes_alike(program: Path, folder: Path, prompt: tuple[str, list[int]],
 
 def _describe(agreement: export_check.Agreement) -> str:
     line = (
-        f"Checked: it predicts the trained model's next token at {agreement.same} of {agreement.tokens} places, "
-        f"with a KL divergence of {agreement.kl:.2g} nats."
+        f"Checked: the merged model predicts the trained one's next token at {agreement.same} of {agreement.tokens} "
+        f"places, with a KL divergence of {agreement.kl:.2g} nats."
     )
     return line if agreement.kept is None else f"{line} Its weights hold {agreement.kept:.0%} of the update."
 
