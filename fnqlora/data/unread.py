@@ -62,7 +62,7 @@ def of(row: Fields, ignore: Collection[str], used: Callable[[], list[str]], layo
     for field in _fields(row, ignore):
         if fault := _fault(field) or (layout_is_known and not field.depth and _fault_in_conversation(field)):
             raise refusal(field.path, fault, ignore)
-        if not field.depth:
+        if not field.depth and not verdicts.says_bad(field.name):
             found.names.append(without_indices(field.path, "[]"))
         if verdicts.is_bad(field.name, field.value):
             found.bad.append(field.path)

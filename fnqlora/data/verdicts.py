@@ -15,9 +15,14 @@ _MAY_RATE = re.compile(r"(user_|human_)?(rating|feedback|vote|thumbs?|reaction|v
 _BAD = ("bad", "rejected", "undesirable", "incorrect", "wrong", "down", "downvote", "dislike", "unhelpful")
 
 
+def says_bad(name: str) -> bool:
+    """Whether a field of this name is true of a bad reply."""
+    return bool(_SAYS_BAD.fullmatch(_spelled(name)))
+
+
 def is_bad(name: str, value: Any) -> bool:
     """Beyond doubt."""
-    if _SAYS_BAD.fullmatch(_spelled(name)):
+    if says_bad(name):
         return as_switch(value) is True
     return isinstance(value, str) and bool(_THUMBS_DOWN.fullmatch(_spelled(value)))
 

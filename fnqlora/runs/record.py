@@ -60,7 +60,7 @@ def read(path: Path) -> Record | None:
         if "settings" not in stored:
             return None
         if (version := int(stored.pop("format"))) <= FORMAT:
-            return _migrated(stored, version)
+            return _migrated(stored, version, path.parent)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, KeyError) as error:
@@ -68,15 +68,21 @@ def read(path: Path) -> Record | None:
     raise UserError(f"{path} has the newer format {version}; this fnqlora reads {FORMAT}. Upgrade fnqlora.")
 
 
-def _migrated(stored: dict[str, Any], version: int) -> Record:
+def _migrated(stored: dict[str, Any], version: int, folder: Path) -> Record:
     """From what any release stored."""
     if stored["settings"].get("compile") == "auto":  # which never compiled
         stored["settings"]["compile"] = "off"
     if version < 3 and "data" in stored["settings"] and not stored.get("from_python"):
         # Its rows were read and split by other rules, and its adapter was started on any base.
-        stored["settings"]["data"]["format_2_fingerprint"] = stored.get("defining", {}).get("data")
+        stored["settings"]["data"]["format_2_fingerprint"] = stored.get("defining", {}).get("data") or _of_a_sweep(folder)
         stored["settings"]["lora"]["allow_other_base"] = bool(stored["settings"]["lora"].get("init_from"))
     return Record(**{"fixed": stored.pop("defining", {}), "steps": 0, "chat": False} | stored)
+
+
+def _of_a_sweep(folder: Path) -> str | None:
+    """The fingerprint of the data that its runs share."""
+    runs = filter(None, map(read, sorted(folder.glob(f"*/{NAME}"))))
+    return next((run.fixed.get("data") for run in runs), None)
 
 
 def write(path: Path, record: Record) -> None:
