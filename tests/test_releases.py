@@ -79,6 +79,19 @@ def test_its_config_repeats_the_run(stored, cli, tmp_path):
     helpers.assert_close(helpers.adapter_file(tmp_path / "again"), helpers.adapter_file(run), 1e-4)
 
 
+def test_its_split_is_kept_by_a_sweep_but_excuses_no_new_overlap(stored, cli, tmp_path):
+    run, model, data = stored
+    record = json.loads((run / "config.json").read_text())
+    if record["format"] == 1:
+        pytest.skip("It recorded nothing of the held-out set.")
+    shutil.copytree(run, (sweep := tmp_path / "sweep") / "lr0.01")
+    of_sweep = record | {"defining": {}, "held_out": None, "settings": record["settings"] | {"lrs": [0.01]}}
+    (sweep / "sweep.json").write_text(json.dumps(of_sweep))
+    assert "checkpoint of step 4" in cli("sweep", "--resume", "--out", sweep, *model, *data)
+    again = "train", "--config", run / "config.json", *model, *data, "--data.eval-path", data[1]
+    assert "is also held out" in cli(*again, "--out", tmp_path / "again", fails=True)
+
+
 def test_its_run_opens_and_exports_unchanged(stored, cli, tmp_path):
     run, named, data = stored
     before, folder = helpers.contents(run), named[1]

@@ -21,7 +21,7 @@ _NOT_IN_FILES = (
     "alpha_pattern",
     "trainable_tokens",
     "vocab_size",
-    "format_2_fingerprint",
+    "format_2_fingerprints",
 )
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number"}
 _ONE_VALUE = 'takes one value. Put text with braces in quotes, as in "{text}".'
@@ -57,7 +57,10 @@ class _Loader(yaml.SafeLoader):
 
 
 def _as_json(node: yaml.Node) -> str:
-    return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
+    try:
+        return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"line {node.start_mark.line + 1}: template_kwargs must be plain values: {error}.") from None
 
 
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_entries)

@@ -15,7 +15,7 @@ from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import printable
 from fnqlora.data import Dataset, Example
 from fnqlora.data.report import counted, of_held_out, summary
-from fnqlora.errors import UserError
+from fnqlora.io.export import predictions
 
 BINS, BAR = 10, 40
 SHOWN = 1200  # characters of one stretch of a sample
@@ -73,16 +73,12 @@ def _dump(train: Dataset, split: Dataset | None, path: Path) -> int:
     """Writes the examples in file order, those that `split` holds out among them."""
     views = [train] if split is None else [train, split]
     order = sorted((at, side, i) for side, view in enumerate(views) for i, at in enumerate(view.positions))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a") as file:  # It was new or empty, and nothing is lost if it is no longer.
-            for _, held, index in order:
-                item = views[held][index]
-                for side, (ids, mask) in zip(SIDES, item, strict=False):
-                    row: dict[str, Any] = {"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()}
-                    row |= {"side": side} if len(item) == 2 else {}
-                    row |= {"held_out": bool(held)} if split is not None else {}
-                    print(json.dumps(row), file=file)
-    except OSError as error:
-        raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
+    with predictions.whole_file(path) as file:
+        for _, held, index in order:
+            item = views[held][index]
+            for side, (ids, mask) in zip(SIDES, item, strict=False):
+                row: dict[str, Any] = {"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()}
+                row |= {"side": side} if len(item) == 2 else {}
+                row |= {"held_out": bool(held)} if split is not None else {}
+                print(json.dumps(row), file=file)
     return len(order) * len(train[0])

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fnqlora import settings
 from fnqlora.cli.flags.export import ExportFlags
 from fnqlora.cli.flags.inference import OF_QUESTIONS, EvalFlags, GenerateFlags, RunFlags
 from fnqlora.cli.flags.quantize import QuantizeFlags
 from fnqlora.cli.flags.training import LOSSES, SWEPT, ShowDataFlags, SweepFlags, TrainFlags
 from fnqlora.data import loading
-from fnqlora.data.config import DataConfig
+from fnqlora.data.config import DataConfig, Format2Config
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.export import predictions
@@ -36,9 +37,9 @@ def refuse(flags: Any) -> None:
     if isinstance(flags, ShowDataFlags) and flags.dump:
         _refuse_to_overwrite(flags.dump, "--dump")
     if isinstance(flags, TrainFlags):
-        check = loading.check_columns if flags.data.format_2_fingerprint else loading.check_first_rows
+        rules = Format2Config if flags.data.format_2_fingerprints else DataConfig
         for config in flags.data, *(source for source, _ in flags.data.each_source()):
-            check(config, LOSSES.get(flags.loss))
+            loading.check_first_rows(rules(**settings.fields_of(config, DataConfig)), LOSSES.get(flags.loss))
 
 
 def _refuse_for_predictions(path: Path, flag: str) -> None:

@@ -9,17 +9,17 @@ from fnqlora.runs import record
 _TEMPLATE = "chat_template.jinja"
 
 
-def of_the_model(start: Path) -> dict[str, Any]:
-    """The base, as it was stored."""
+def of_the_run(start: Path) -> dict[str, Any]:
+    """The base as it was stored, and the seed, so that what was trained on is not held out now."""
     if saved := record.of(start):
-        found = {"model": saved.settings["model"], "revision": saved.revision}
+        found = {"model": saved.settings["model"], "revision": saved.revision, "seed": saved.settings["seed"]}
     elif (start / "adapter_config.json").exists():
         config = files.read_json(start / "adapter_config.json")
         found = {"model": config.get("base_model_name_or_path"), "revision": config.get("revision")}
     else:
         return {}
     found["quantize"] = record.notes_of(start).get("quantize")
-    return {name: value for name, value in found.items() if isinstance(value, str) and value}
+    return {name: value for name, value in found.items() if isinstance(value, str | int) and value}
 
 
 def of_the_data(start: Path) -> list[dict[str, Any]]:

@@ -24,6 +24,7 @@ from fnqlora.errors import UserError, warn
 from fnqlora.runs import record
 
 _LONGEST_COMPLAINT = 4000
+_ADDING = ("data.ignore", "data.extras", "add_tokens")
 
 
 class BadFlags(Exception):
@@ -34,12 +35,30 @@ def parse(command: str, words: Sequence[str]) -> Any:
     kind = COMMANDS[command]
     if {"-h", "--help"} & set(words):  # with the true defaults, and no text from a file
         return _tyro(command, words)
+    words = _joined(words)
     if issubclass(kind, TrainFlags):
         return _layered(command, words)
     flags = _tyro(command, words)
     if kind is EvalFlags and (trained_with := record.notes_of(flags.run).get("data")):
         return _with_run_defaults(words, flags, trained_with)
     return flags
+
+
+def _joined(words: Sequence[str]) -> list[str]:
+    """A flag that is given again replaces its value, but for those that can only be meant to add."""
+    groups: list[list[str]] = [[]]
+    for word in words:
+        if word.startswith("--"):
+            groups.append([])
+        groups[-1].append(word)
+    first: dict[str, list[str]] = {}
+    for group in filter(None, groups):
+        if (name := _name(group[0])) in _ADDING and group[0].startswith("--"):
+            group[:1] = group[0].split("=", 1)
+            if first.setdefault(name, group) is not group:
+                first[name] += group[1:]
+                group.clear()
+    return [word for group in groups for word in group]
 
 
 def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dict[str, Any]) -> EvalFlags:
@@ -50,7 +69,9 @@ def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dic
 
     def reads(candidate: EvalFlags) -> bool:
         with contextlib.suppress(UserError):
-            loading.check_columns(candidate.data, record.kind_of_rows(record.notes_of(flags.run)))
+            loading.check_first_rows(
+                candidate.data, record.kind_of_rows(record.notes_of(flags.run)), spare_columns=True
+            )
             return True
         return False
 
@@ -102,7 +123,7 @@ def _without_its_length(resumed: dict[str, Any], given: set[str]) -> dict[str, A
 
 def _inheriting(command: str, words: Sequence[str], stored: dict[str, Any], start: Path) -> Any:
     """With the starting run's settings below all others, and its templates over columns if the rows can fill them."""
-    model = inheritance.of_the_model(start)
+    model = inheritance.of_the_run(start)
     if "model" in stored["given"]:
         model.pop("revision", None)
 
@@ -115,7 +136,7 @@ def _inheriting(command: str, words: Sequence[str], stored: dict[str, Any], star
         with contextlib.suppress(UserError):
             if (flags := parse_over(data)).data.given:
                 for config in flags.data, *(source for source, _ in flags.data.each_source()):
-                    loading.check_columns(config, LOSSES.get(flags.loss))
+                    loading.check_first_rows(config, LOSSES.get(flags.loss), spare_columns=True)
                 return flags
     flags = parse_over(bare)
     if templated and flags.data.prompt is None and flags.data.shape == "auto":

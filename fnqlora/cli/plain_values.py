@@ -10,7 +10,7 @@ from fnqlora.errors import UserError
 
 _PATHS = ("config", "model", "original", "out", "init_from", "path", "eval_path", "template", "loss", "reward")
 _PROSE = ("prompt", "completion", "system", "template_kwargs")
-_LONGEST, _LONGEST_NAME, _MOST_VALUES = 4000, 240, 100_000
+_LONGEST, _LONGEST_NAME, _DEEPEST, _MOST_VALUES = 4000, 240, 200, 100_000
 
 
 def settled(flags: Any, prefix: str = "") -> Any:
@@ -49,6 +49,8 @@ def path(flag: str, text: str) -> str:
         raise UserError(f"{flag} is {text!r}, which is no path. Check it.")
     if max(map(len, text.encode(errors="replace").split(b"/"))) > _LONGEST_NAME:
         raise UserError(f"{flag} has a name of over {_LONGEST_NAME} bytes, which file systems refuse. Shorten it.")
+    if text.count("/") > _DEEPEST:
+        raise UserError(f"{flag} is over the limit of {_DEEPEST} folders deep. Shorten it.")
     if (expanded := os.path.expanduser(text)).startswith("~") and not os.path.lexists(expanded):
         raise UserError(f"{flag} is {text}, and there is no such home folder. Write ~/ for yours, or ./{text}.")
     return f"./{expanded}" if expanded.startswith("~") else expanded

@@ -142,7 +142,7 @@ def training_data(
     dataset, held_out = datasets(flags.data, tokenizer, flags.seed, objective.reads, console)
     parts = [dataset] if held_out is None else [dataset, held_out]
     for name, message in loading.idle_settings(flags.data, parts).items():
-        if f"data.{name}" in flags.given and not flags.data.format_2_fingerprint:
+        if f"data.{name}" in flags.given and not flags.data.format_2_fingerprints:
             raise UserError(message)
     for part in parts:
         inputs.check_fields(objective, part)
@@ -169,11 +169,17 @@ def datasets(
 
 
 def rules_of(flags: DataFlags, tokenizer: Any, seed: int, kind: Kind | None, console: Console) -> type[data.DataConfig]:
-    """A stored run keeps those of its format, for as long as they give the examples that it has trained on."""
-    if flags.format_2_fingerprint:
+    """A stored run keeps those of its format, for as long as they give the examples that it has trained on.
+
+    Only the held-out set that it had may overlap with those.
+    """
+    if flags.format_2_fingerprints:
+        of_training, *of_held_out = flags.format_2_fingerprints
         with contextlib.suppress(UserError):
-            dataset, _ = datasets(flags, tokenizer, seed, kind, console, rules=Format2Config)
-            if dataset.fingerprint == flags.format_2_fingerprint:
+            dataset, held_out = datasets(flags, tokenizer, seed, kind, console, rules=Format2Config)
+            if held_out and of_held_out not in ([], [held_out.fingerprint]):
+                dataset = splitting.without(dataset, held_out)
+            if dataset.fingerprint == of_training:
                 return Format2Config
     return data.DataConfig
 

@@ -23,11 +23,12 @@ def is_among(placeholder: str, columns: Collection[str]) -> bool:
     return placeholder in columns or column_of(placeholder) in columns
 
 
-def fill(template: str, row: Fields) -> str:
-    return PLACEHOLDER.sub(lambda match: text_at(fold(match[1]), row) if match[1] else match[0][0], template)
+def fill(template: str, row: Fields, lists: bool = True) -> str:
+    """With `lists`, as in a prompt, a list of texts stands one to a line."""
+    return PLACEHOLDER.sub(lambda match: text_at(fold(match[1]), row, lists) if match[1] else match[0][0], template)
 
 
-def text_at(placeholder: str, row: Fields) -> str:
+def text_at(placeholder: str, row: Fields, lists: bool) -> str:
     """A column that has the whole name, dots and all, comes first."""
     path, steps = placeholder, []
     if placeholder not in row.values and column_of(placeholder) in row.values:
@@ -37,6 +38,8 @@ def text_at(placeholder: str, row: Fields) -> str:
         value = row.replace(path, parse_cell(value, path))
     for step in steps:
         path, value = _inside(path, value, step.strip("'"))
+    if lists and is_list(value) and not any(isinstance(item, Mapping) or is_list(item) for item in value):
+        value = "\n".join(as_text(item, path) for item in value)
     if isinstance(value, Mapping) or is_list(value):
         part = f".{next(iter(value), 'NAME')}" if isinstance(value, Mapping) else "[0]"
         raise BadRow(f"field {path!r} is {kind(value)}, where text belongs. Name a part of it, as in {{{path}{part}}}.")

@@ -1,9 +1,10 @@
 """What any shape's row may have beside its turns: a passage, an input, reasoning, a prefill, a template's keywords."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from fnqlora.data import shapes, unread
+from fnqlora.data import shapes, unread, written_out
 from fnqlora.data.messages import Chat, Turn, as_context, read_turns
 from fnqlora.data.rows import BadRow, Fields, fold, is_empty, is_list, kind, parse_cell
 from fnqlora.data.shapes import Content, Pair, Prompt, RowShape
@@ -68,16 +69,19 @@ def _with_setting(chat: Chat, row: Fields) -> Chat:
 def _is_a_setting(name: str, value: Any) -> bool:
     """In a table of any kind, such a column may as well name a computer system or a hammer."""
     if name.startswith("system"):
-        return isinstance(value, str) and unread.is_prose(value)
+        return isinstance(value, str) and not re.fullmatch(r"[\w-]*", value.strip(), re.ASCII)
     return is_list(value) or str(value).lstrip().startswith("[")
 
 
 def _passage(row: Fields, name: str, chat: Chat) -> str:
     """The text of a column that belongs in the user's turn, unless it is there already."""
-    value = row.values.get(name)
-    pieces = list(value) if is_list(value) else [value]  # type: ignore[arg-type]
+    if not row.is_unread(name):
+        return ""
+    value = row.values[name]
+    pieces = list(value) if is_list(value) else [value]
     asked = [fold(each.message["content"]) for each in chat.turns if each.message["role"] == "user"]
-    if not row.is_unread(name) or len(asked) != 1 or any(isinstance(x, Mapping) or is_list(x) for x in pieces):
+    has_a_place = len(asked) == 1 and not written_out.has_markup(asked[0])
+    if not has_a_place or any(isinstance(piece, Mapping) or is_list(piece) for piece in pieces):
         return ""  # which leaves it to be refused
     text = "\n\n".join(map(str, row.get(name))) if is_list(value) else row.text(name, default="")
     given = [fold(each.message["content"]) for each in chat.turns if each.message["role"] != "assistant"]

@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, get_args
 
@@ -16,6 +17,12 @@ ShapeName = Literal[
     "auto", "messages", "sharegpt", "alpaca", "prompt-completion", "question-answer", "text", "token-ids"
 ]
 WINDOW = 2048  # tokens of plain text, by default. A model's whole context would not fit in memory.
+_KINDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("prompt", "completion", "encoding"), (str | None, "text")),
+    **dict.fromkeys(("ignore", "extras"), (Iterable, "the names of columns")),
+    "template": (str | os.PathLike | None, "a name or a path"),
+    "eval_fraction": (numbers.Real, "a number"),
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,9 @@ class DataConfig:
     as_in_format_2: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        for name, kinds in _KINDS.items():
+            if not isinstance(value := getattr(self, name), kinds[0]):
+                raise UserError(f"`{name}` is {value!r:.80}. Pass {kinds[1]}.")
         for name in ("path", "eval_path"):
             value = getattr(self, name)
             paths = [value] if isinstance(value, str | os.PathLike) else value or ()
@@ -64,7 +74,8 @@ class DataConfig:
         ignore = (self.ignore,) if isinstance(self.ignore, str) else self.ignore
         object.__setattr__(self, "ignore", tuple(without_indices(fold(name)) for name in ignore))
         if isinstance(self.template_kwargs, Mapping):
-            object.__setattr__(self, "template_kwargs", json.dumps(self.template_kwargs))
+            with contextlib.suppress(TypeError, ValueError):  # which `keywords` then refuses
+                object.__setattr__(self, "template_kwargs", json.dumps(self.template_kwargs))
         if self.template is not None:
             object.__setattr__(self, "template", os.fspath(self.template))
 
@@ -88,9 +99,6 @@ class DataConfig:
             raise UserError("`completion` needs `prompt`, such as `prompt='{text}'`.")
         if self.prompt is not None and self.shape != "auto":
             raise UserError("Pass `shape` or `prompt`, not both.")
-        named = (*placeholders(self.prompt), *placeholders(self.completion), *map(fold, self.extras))
-        if both := set(named) & set(self.ignore):
-            raise UserError(f"`ignore` names {min(both)!r}, which a template or `extras` reads. Keep one.")
         _ = self.keywords
 
     @property
@@ -98,6 +106,7 @@ class DataConfig:
         """`template_kwargs`, parsed."""
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             if isinstance(found := json.loads(self.template_kwargs or "{}", parse_constant=int), dict):
+                json.dumps(found, ensure_ascii=False).encode()  # which refuses a broken character
                 return found
         raise UserError(
             f"`template_kwargs` is {self.template_kwargs!r:.80}. Pass a JSON object, such as "
@@ -105,9 +114,14 @@ class DataConfig:
         )
 
     @property
+    def named(self) -> tuple[str, ...]:
+        """The fields that the templates and `extras` read."""
+        return (*placeholders(self.prompt), *placeholders(self.completion), *map(fold, self.extras))
+
+    @property
     def hidden(self) -> frozenset[str]:
         """What counts as absent. A column that a template reaches into stays, and the rest of it goes unread."""
-        return frozenset(self.ignore) - set(map(column_of, placeholders(self.prompt) + placeholders(self.completion)))
+        return frozenset(self.ignore) - set(map(column_of, self.named))
 
     @property
     def of_the_rows(self) -> "DataConfig":

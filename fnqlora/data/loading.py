@@ -9,14 +9,13 @@ from typing import Any
 
 from fnqlora.console import Console
 from fnqlora.data import cache, records, sources, splitting, task, template
-from fnqlora.data.config import DataConfig, Format2Config
+from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Dataset
 from fnqlora.data.encode import Encoder
 from fnqlora.data.report import tallies
 from fnqlora.data.rows import BadColumn, BadRow
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError, warn
-from fnqlora.settings import fields_of
 
 _FILES_CHECKED, _ROWS_CHECKED = 20, 10_000
 
@@ -116,6 +115,8 @@ def idle_settings(config: DataConfig, datasets: Sequence[Dataset]) -> dict[str, 
     """A message for each setting that has had no effect on any of these, by its name."""
     idle = {}
     found = {name for dataset in datasets for name in dataset.stats.ignored} | set(config.ignore) - config.hidden
+    if both := set(config.ignore) & set(config.named):
+        idle["ignore"] = f"`ignore` names {min(both)!r}, which a template or `extras` reads. Keep one."
     if missing := [name for name in config.ignore if name not in found]:
         idle["ignore"] = f"`ignore` names {missing[0]!r}, which no row has. Check its spelling, or leave it out."
     if not any(dataset.template for dataset in datasets):
@@ -168,7 +169,7 @@ def _entries(encoder: Encoder, found: list[sources.DataSource], progress: bool) 
         raise UserError("\n".join(lines))
 
 
-def check_first_rows(config: DataConfig, kind: Kind | None) -> None:
+def check_first_rows(config: DataConfig, kind: Kind | None, spare_columns: bool = False) -> None:
     """Finds a missing file or column at once, without a tokenizer. A hub dataset has to be downloaded first."""
     for paths, held_out in (config.path, config.eval_path), (config.eval_path, ()):
         found = [each for name in paths if sources.is_local(name) for each in sources.resolve(name, held_out)]
@@ -176,14 +177,10 @@ def check_first_rows(config: DataConfig, kind: Kind | None) -> None:
             rows = records.read(source, config, kind or records.kind_of(found[0], config), lambda note: None)
             first = list(itertools.islice(rows, _ROWS_CHECKED if config.skip_bad_rows else 1))
             excused = config.skip_bad_rows and (len(found) > 1 or len(first) == _ROWS_CHECKED)
-            excused &= not (first and isinstance(first[0][1], BadColumn))
+            if first and isinstance(first[0][1], BadColumn):
+                excused = spare_columns
             if first and all(isinstance(row, BadRow) for _, row in first) and not excused:
                 raise UserError(f"{source.name}, {first[0][0]}: {first[0][1]}")
-
-
-def check_columns(config: DataConfig, kind: Kind | None) -> None:
-    """Likewise, but a column that is to spare is no fault."""
-    check_first_rows(Format2Config(**fields_of(config, DataConfig)), kind)
 
 
 def kind_for_any_use(config: DataConfig) -> Kind | None:

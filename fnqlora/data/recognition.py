@@ -1,24 +1,23 @@
-"""Which shape a file's rows have, from the settings and the first row's columns, or which settings would read them."""
+"""Which shape a file's rows have, from the settings and the first row's columns."""
 
 from collections.abc import Collection
 from functools import partial
 
+from fnqlora.data import suggestions
 from fnqlora.data.column_templates import column_of, is_among, placeholders
 from fnqlora.data.config import DataConfig
 from fnqlora.data.rows import BadRow, Fields, fold
 from fnqlora.data.shapes import (
     PROMPT_SHAPES,
-    PROMPTS,
     SHAPES,
     SIDES,
     Kind,
     RowShape,
     filled,
     filled_prompt,
-    holds_messages,
     pair,
 )
-from fnqlora.data.unread import ANSWERS, ASKS, METADATA
+from fnqlora.data.unread import METADATA
 from fnqlora.errors import UserError
 
 
@@ -62,62 +61,34 @@ def recognise(row: Fields, shapes: list[RowShape], extras: Collection[str]) -> R
     present = [name for name in row.values if name not in spare]
     with_values = [name for name in present if name in row]
     enough = any(_fits(shape, with_values) for shape in shapes)
-    return _recognise(with_values if enough else present, shapes)
+    return _recognise(row, with_values if enough else present, shapes)
 
 
 def first_fitting(row: Fields, shapes: list[RowShape]) -> RowShape:
     """For prompts."""
     if len(shapes) == 1:
-        return _recognise(row.values, shapes)
+        return _recognise(row, row.values, shapes)
     if shape := next((shape for shape in shapes if all(name in row for name in shape.needs)), None):
         return shape
-    columns = [name for name in row.values if not METADATA.fullmatch(name)]
-    template = "{" + next(name for name in (*ASKS, *columns, "COLUMN") if name in (*columns, "COLUMN")) + "}"
+    template = suggestions.prompt(list(row.values))
     found = ", ".join(map(repr, row.values)) or "none"
     raise BadRow(
         f"field 'prompt' is missing: the columns are {found}. Name the ones to use, as in `prompt={template!r}`."
     )
 
 
-def how_to_use(paths: list[str], row: Fields, shape: RowShape, config: DataConfig, is_prompt: bool) -> str:
-    """Templates that read all that the shape did, and these fields too."""
-    paths = paths[:12]
-    fault = f"field {paths[0]!r} holds text that nothing reads"
-    if len(paths) > 1:
-        fault += f", like {', '.join(map(repr, paths[1:]))}"
-    added = " ".join("{" + path + "}" for path in paths)
-    if config.prompt is not None:
-        return f"{fault}. To use it, pass `prompt={f'{added} {config.prompt}'!r}`"
-    ask = next((name for name in PROMPTS if name in row), None) if shape.name == "preference" else shape.needs[0]
-    if shape.name == "text":
-        return f"{fault}. To learn the text from it, pass `prompt={added!r}, completion='{{text}}'`"
-    if ask is None or shape.name == "token-ids" or holds_messages(row.values[ask]):
-        return f"{fault}. To use it, move it into a turn, or name the fields in `prompt` and `completion`"
-    asked = [name for name in dict.fromkeys(("context", ask, "input")) if name in row and name not in paths]
-    prompt = " ".join([added, *("{" + name + "}" for name in asked)])
-    if is_prompt or shape.name == "preference":
-        return f"{fault}. To use it, pass `prompt={prompt!r}`"
-    return f"{fault}. To use it, pass `prompt={prompt!r}, completion={'{' + shape.needs[1] + '}'!r}`"
-
-
 def _fits(shape: RowShape, columns: Collection[str]) -> bool:
     return all(is_among(name, columns) for name in shape.needs)
 
 
-def _recognise(columns: Collection[str], shapes: list[RowShape]) -> RowShape:
+def _recognise(row: Fields, columns: Collection[str], shapes: list[RowShape]) -> RowShape:
     """The one shape that fits. Where the settings leave a choice, nothing is guessed."""
     fitting = [shape for shape in shapes if _fits(shape, columns)]
     one_shape = len({shape.name for shape in shapes}) == 1
     if one_shape and fitting:
         return fitting[0]
     found = f"the columns are {', '.join(map(repr, columns)) or 'none'}"
-    content = [name for name in columns if not METADATA.fullmatch(name)] + ["COLUMN"] * 2
-    answers = [name for name in ANSWERS if name in columns]
-    first = next(name for name in (*ASKS, *content) if name in content and name not in answers)
-    second = next(name for name in (*answers, *content) if name != first or name == "COLUMN")
-    asked = [name for name in ("context", first, "input") if name == first or (name in columns and name != second)]
-    prompt = " ".join("{" + name + "}" for name in dict.fromkeys(asked))
-    templates = f"`prompt={prompt!r}, completion={'{' + second + '}'!r}`"
+    templates = suggestions.templates(row, columns)
     choices = " or ".join(f"`shape={shape.name!r}`" for shape in fitting)
 
     if shapes[0].name == "preference" and not holds_pairs(columns):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-from fnqlora.data import column_templates, companions, recognition, shapes, unread, verdicts
+from fnqlora.data import column_templates, companions, recognition, shapes, suggestions, unread, verdicts
 from fnqlora.data.config import DataConfig
 from fnqlora.data.messages import Chat
 from fnqlora.data.readers.common import ReadOptions
@@ -70,6 +70,15 @@ def texts(record: Content) -> list[str]:
     return [text for text in (*found, record.reference if isinstance(record, Prompt) else None) if text]
 
 
+def _used(record: Content) -> unread.Used:
+    messages = [turn.message for chat in shapes.chats_of(record) for turn in chat.turns]
+    replies = [message for message in messages if message["role"] == "assistant"]
+    said = {message.get(key) for message in replies for key in ("content", "reasoning_content")}
+    said |= {record.reference} if isinstance(record, Prompt) else set()
+    every = texts(record)
+    return unread.Used([text for text in every if text not in said], [text for text in every if text in said])
+
+
 def _json(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False, default=str) if value else None
 
@@ -83,7 +92,7 @@ def _parse(value: Any, row: Fields, shape: RowShape, config: DataConfig, decode:
     _check_flags(record, config)
     extras = [as_number(row.require(fold(name)), name) for name in config.extras]
     if shape.name == "table":
-        content = [column_templates.text_at(name, row) for name in shape.needs]
+        content = [column_templates.text_at(name, row, lists=True) for name in shape.needs]
     else:
         content = texts(record.chosen if isinstance(record, shapes.Pair) else record)
     parsed = ParsedRow(shape.name, record, extras, {} if isinstance(value, Passage) else value, content, row.ignored)
@@ -96,8 +105,8 @@ def _with_leftovers(
     """The fields of a prompt may yet be read by a reward, and `extras` by a loss."""
     record = parsed.record
 
-    def used() -> list[str]:
-        return [decode(record.ids)] if isinstance(record, TokenIds) and decode else texts(record)
+    def used() -> unread.Used:
+        return unread.Used([decode(record.ids)], []) if isinstance(record, TokenIds) and decode else _used(record)
 
     is_prompt = isinstance(record, Prompt)
     left = unread.of(row, config.ignore, used, layout_is_known=not is_prompt and shape.name not in ("table", "text"))
@@ -109,22 +118,24 @@ def _with_leftovers(
             row.get(name)  # which refuses a cell that cannot be read
         marks = [*left.bad, *(field.path for field in left.doubtful)] if record.reference else []
         faults = {path: f"field {path!r} marks the reference as bad. Take such rows out" for path in marks}
-        faults |= {path: recognition.how_to_use([path], row, shape, config, is_prompt) for path in left.prose}
+        faults |= {path: suggestions.how_to_use([path], row, shape, config, is_prompt) for path in left.prose}
         return parsed._replace(unless_read={column_templates.column_of(path): faults[path] for path in faults})
     if left.bad:
         return parsed._replace(marked_bad=without_indices(left.bad[0]))
-    for path, value in [(field.path, field.value) for field in left.doubtful] + _numeric_verdicts(row, config):
+    if marks_by_path := [(field.path, field.value) for field in left.doubtful] + _numeric_verdicts(row, config):
+        path, value = marks_by_path[0]
         cure = "Take such rows out, as `skip_bad_rows` does"
         raise unread.refusal(path, f"{_MARKS_A_BAD_REPLY.format(value)}. {cure}", config.ignore)
     if left.prose and (decode or not isinstance(record, TokenIds)):
-        use = recognition.how_to_use(left.prose, row, shape, config, is_prompt)
+        use = suggestions.how_to_use(left.prose, row, shape, config, is_prompt)
         raise BadColumn(f"{use}. To leave it out, pass {unread.ignoring(left.prose, config.ignore)}.")
     return parsed._replace(unless_read=dict(_bad_among_extras(row, config)))
 
 
 def _numeric_verdicts(row: Fields, config: DataConfig) -> list[tuple[str, Any]]:
     """A `label` of 0 beside a column such as `category` is that class. Beside a `response` it judges it."""
-    if not set(column_templates.placeholders(config.completion)) & set(unread.ANSWERS):
+    names = column_templates.placeholders(config.completion)
+    if not any(unread.belongs_to_a_reply(name) and "label" not in name for name in names):
         return []
     values = ((name, value) for name, value in row.values.items() if row.is_unread(name) and name not in config.ignore)
     return [(name, value) for name, value in values if verdicts.may_be_bad(name, value, numbers_count=True)]

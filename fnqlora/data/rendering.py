@@ -2,13 +2,14 @@
 
 import functools
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 from fnqlora.data import reasoning
 from fnqlora.data.messages import Chat
 from fnqlora.data.rows import BadColumn, BadRow
-from fnqlora.data.spans import Rendered, SpanFinder
+from fnqlora.data.spans import Rendered, SpanFinder, common_start
 from fnqlora.data.template import Span, Template, check_keywords
 from fnqlora.data.written_out import WrittenOut
 
@@ -46,9 +47,11 @@ class Renderer:
         rendered = self.find_spans(chat._replace(turns=list(map(self.find_spans.strip_end_token, chat.turns))))
         if every_token:
             return rendered._replace(spans=self._all_but_flagged(chat, len(rendered.text)))
-        for number, turn in enumerate(turn for turn in chat.turns if turn.target):
-            if turn.prefill.strip():
-                rendered = _after(turn.prefill.strip(), number, rendered)
+        for number, index in enumerate(index for index, turn in enumerate(chat.turns) if turn.target):
+            if chat.turns[index].prefill.strip():
+                start = self._after_the_prefill(chat, index, rendered.text)
+                later = [(max(a, start), b) for a, b in rendered.spans[number:] if b > start]
+                rendered = rendered._replace(spans=rendered.spans[:number] + later)
         return rendered
 
     def prompt(self, chat: Chat) -> str:
@@ -59,6 +62,10 @@ class Renderer:
         *before, last = (turn.message for turn in chat.turns)
         if last["role"] != "assistant":
             return self.as_it_is(chat)
+        if last["content"].lstrip().startswith("<think>") and "</think>" not in last["content"]:
+            # Templates would put an empty thought before one that is not closed.
+            opened = self.as_it_is(chat._replace(turns=chat.turns[:-1]))
+            return re.sub(r"<think>\s*(</think>\s*)?\Z", "", opened) + last["content"].lstrip()
         text = self.template.render([*before, last | {"content": last["content"] + _MARK}], chat.tools)
         if _MARK not in text:
             raise BadRow(f"the template ({self.template.name}) drops the start of the reply. {self.template.cure}")
@@ -82,6 +89,13 @@ class Renderer:
             return chat._replace(turns=list(map(reasoning.inline, chat.turns)))
         return chat
 
+    def _after_the_prefill(self, chat: Chat, index: int, text: str) -> int:
+        messages = [self.find_spans.strip_end_token(turn).message for turn in chat.turns]
+        content, at = messages[index]["content"], len(chat.turns[index].prefill.rstrip())
+        messages[index] = messages[index] | {"content": content[:at] + _MARK + content[at:]}
+        before, mark, _ = self.template.render(messages, chat.tools).partition(_MARK)
+        return common_start(before, text) if mark else 0
+
     def _refuse_early_ends(self, chat: Chat) -> None:
         for number, turn in enumerate(chat.turns, 1):
             text = turn.message.get("reasoning_content", "") + turn.message["content"] if turn.target else ""
@@ -98,12 +112,3 @@ class Renderer:
         gaps = self.find_spans(chat._replace(turns=off)).spans if any(turn.target for turn in off) else []
         edges = [-1, *(edge for gap in gaps for edge in gap), length + 1]
         return list(zip(edges[::2], edges[1::2], strict=True))
-
-
-def _after(prefill: str, number: int, rendered: Rendered) -> Rendered:
-    """With the span of that reply, which counts from 0, beginning after its prefill."""
-    text, spans = rendered.text, rendered.spans
-    for index, (start, end) in enumerate(spans[number:], number):
-        if (at := text.find(prefill, start, end)) >= 0:
-            return rendered._replace(spans=[*spans[:number], (at + len(prefill), end), *spans[index + 1 :]])
-    return rendered

@@ -226,7 +226,7 @@ def as_text(value: Any, field: str, default: str | None = None) -> str:
     if is_null(value) and default is not None:
         return default
     if is_null(value):
-        raise BadRow(f"field {field!r} is null, where text belongs.")
+        raise BadRow(f'field {field!r} is null, where text belongs. Write "" if it is meant to be empty.')
     if getattr(value, "ndim", None) == 0 and not isinstance(value, np.floating):  # NumPy's or torch's
         value = value.item()
     has_text = isinstance(value, numbers.Number) or type(value).__str__ is not object.__str__

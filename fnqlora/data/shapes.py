@@ -125,7 +125,7 @@ def _tokens(row: Fields) -> TokenIds:
 
 
 def filled(prompt: str, completion: str, row: Fields) -> Chat:
-    return Chat([turn("user", fill(prompt, row)), turn("assistant", fill(completion, row))])
+    return Chat([turn("user", fill(prompt, row)), turn("assistant", fill(completion, row, lists=False))])
 
 
 def pair(sides: tuple[str, str], template: str | None, row: Fields) -> Pair:
@@ -165,6 +165,11 @@ def _prompt_of_pair(template: str | None, row: Fields, chosen: list[Turn]) -> li
     if repeated or (systems and not name):
         return _prepend_prompt(row, name, chosen[:-1])
     if not (prompt := _conversation_before(row, chosen[-1])):
+        if name is None and "prompt" not in row.values:
+            raise BadRow(
+                "field 'prompt' is missing. Give the pair's prompt that column or name its own in `prompt`, or write "
+                "both sides as lists of messages."
+            )
         prompt = _instruction(row) if name == "instruction" else _turns(row, name or "prompt", "user")
     return [each for each in systems if each not in prompt] + prompt + shared
 
@@ -216,7 +221,7 @@ def _prompt(name: str, row: Fields) -> Prompt:
 
 
 def filled_prompt(prompt: str, completion: str | None, row: Fields) -> Prompt:
-    reference = reference_of(row) if completion is None else fill(completion, row)
+    reference = reference_of(row) if completion is None else fill(completion, row, lists=False)
     return Prompt(Chat([turn("user", fill(prompt, row))]), False, reference)
 
 

@@ -73,7 +73,7 @@ def _locate(marked: str) -> Located:
     return Located("".join(pieces[::2]), at)
 
 
-def _agree(first: str, second: str) -> int:
+def common_start(first: str, second: str) -> int:
     """The length of the start that two texts share."""
     shortest = min(len(first), len(second))
     return next((index for index in range(shortest) if first[index] != second[index]), shortest)
@@ -171,13 +171,13 @@ class SpanFinder:
         if rest.startswith(opening):
             return start + len(opening)
         # The prompt opens something that the text lacks, such as <think>. They may part inside a tag.
-        return min(latest, start + len(OPEN_TAG.sub("", opening[: _agree(opening, rest)])))
+        return min(latest, start + len(OPEN_TAG.sub("", opening[: common_start(opening, rest)])))
 
     def _end(self, probe: Probe, whole: Located, index: int) -> int:
         mark, last = probe.last[index], index == len(probe.messages) - 1
         alone = whole if last else _locate(self.template.render(probe.messages[: index + 1], probe.tools))
         closing, rest = alone.after(mark).removesuffix(self.trailer).rstrip(), whole.after(mark)
-        start, length = len(whole.text) - len(rest), _agree(closing, rest)
+        start, length = len(whole.text) - len(rest), common_start(closing, rest)
         if length < len(closing) or self.open_ended:  # The end token is the one where the two part.
             token = next((token for token in self.control.finditer(rest) if token.end() > length), None)
             if token and not rest[length : token.start()].strip():

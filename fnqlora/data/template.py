@@ -97,9 +97,12 @@ def with_defaults(template: Template, keywords: Mapping[str, Any]) -> Template:
     """In the source itself, so that all who use it see the same, unless they pass other values."""
     if fault := check_keywords(template, keywords):
         raise UserError(f"`template_kwargs` {fault} Leave it out.")
-    line = "{{% if {0} is not defined %}}{{% set {0} = {1} %}}{{% endif %}}\n"
-    defaults = "".join(line.format(name, literal(value)) for name, value in keywords.items())
-    return template if defaults in template.source else replace(template, source=defaults + template.source)
+    source = template.source
+    for name, value in keywords.items():
+        start = f"{{% if {name} is not defined %}}{{% set {name} = "
+        earlier = re.escape(start) + r"[^\n]* %\}\{% endif %\}\n"  # from the run that this one starts from
+        source = f"{start}{literal(value)} %}}{{% endif %}}\n" + re.sub(earlier, "", source, count=1)
+    return replace(template, source=source)
 
 
 def literal(value: Any) -> str:

@@ -15,11 +15,16 @@ SKIP = re.compile(r"(is_)?(masked|ignored?|skip(ped)?|excluded?)(_from)?(_loss|_
 WEIGHT = re.compile(r"((loss|sample|example|train)_)?weight|loss_scale")
 # Columns that describe a row, and are not a second half of it.
 METADATA = re.compile(
-    r"(.*[_ ])?(id|idx|index|url|source|meta|metadata|timestamp|date|held_out)|unnamed.*|column \d+|__.*|#"
+    r"(.*[_ ])?(ids?|idx|index|urls?|source|meta|metadata|timestamp|date|held_out)|unnamed.*|column \d+|__.*|#"
 )
 ASKS = ("text", "prompt", "question", "instruction", "query", "problem", "input")
 ANSWERS = ("completion", "answer", "response", "output", "solution", "reply", "target")
-_CONTENT = {*ASKS, *ANSWERS, "context", "passage", "hint", "choices", "options", "reasoning", "reasoning_content"}
+_OPTIONS = ("choices", "options")
+_CONTENT = {*ASKS, *ANSWERS, *_OPTIONS, "context", "passage", "hint", "reasoning", "reasoning_content"}
+_OF_A_REPLY = re.compile(
+    rf"(?<![a-z])({'|'.join(ANSWERS)}|reasoning|thinking|thought|cot|rationale|explanation|generation|label)s?(?![a-z])"
+)
+_TAGS = re.compile(r"(.*[_ ])?(tags|keywords|labels|categories|topics|languages|ids|urls|sources)")
 
 _MEDIA = re.compile(
     r"(image|img|photo|picture|video|audio)s?([_ ]?(urls?|paths?|files?|base64|bytes|\d+))?|pixel_values"
@@ -46,6 +51,13 @@ class Field(NamedTuple):
     depth: int  # 0 for a column, or a field of a turn
 
 
+class Used(NamedTuple):
+    """The texts that are read of a row."""
+
+    prompts: list[str]
+    replies: list[str]
+
+
 class Leftovers(NamedTuple):
     """By their paths."""
 
@@ -55,10 +67,10 @@ class Leftovers(NamedTuple):
     doubtful: list[Field]  # those that may
 
 
-def of(row: Fields, ignore: Collection[str], used: Callable[[], list[str]], layout_is_known: bool) -> Leftovers:
-    """`used` gives the texts that are read. Unless the `layout_is_known`, a column's name may mean anything."""
+def of(row: Fields, ignore: Collection[str], used: Callable[[], Used], layout_is_known: bool) -> Leftovers:
+    """Unless the `layout_is_known`, a column's name may mean anything."""
     found = Leftovers([], [], [], [])
-    texts = functools.cache(lambda: [fold(text) for text in used()])
+    texts = functools.cache(used)
     for field in _fields(row, ignore):
         if fault := _fault(field) or (layout_is_known and not field.depth and _fault_in_conversation(field)):
             raise refusal(field.path, fault, ignore)
@@ -66,8 +78,10 @@ def of(row: Fields, ignore: Collection[str], used: Callable[[], list[str]], layo
             found.names.append(without_indices(field.path, "[]"))
         if verdicts.is_bad(field.name, field.value):
             found.bad.append(field.path)
-        elif verdicts.may_be_bad(field.name, field.value, layout_is_known and not field.depth):
+        elif _may_be_bad(field, layout_is_known):
             found.doubtful.append(field)
+        elif is_list(field.value) and _is_picked_from(field.path, row):
+            continue  # Its other items follow.
         elif _is_content(field) and not _is_repeated(field, texts()):
             found.prose.append(field.path)
     return found
@@ -89,6 +103,11 @@ def ignoring(paths: list[str], already: Collection[str]) -> str:
     return f"`ignore={names[0] if len(names) == 1 else names!r}`"
 
 
+def belongs_to_a_reply(path: str) -> bool:
+    """By its name."""
+    return bool(_OF_A_REPLY.search(path))
+
+
 def is_prose(text: str, words: int = 2) -> bool:
     """An id, a number, a date or a label is not."""
     pieces = _WITHOUT_SPACES.sub(" word ", text[:_LOOKED_AT]).split()
@@ -108,7 +127,7 @@ def _fields(row: Fields, ignore: Collection[str]) -> Iterator[Field]:
         if isinstance(value, Mapping):
             for key, item in value.items():
                 yield from walk(f"{path}.{fold(key)}", fold(key), item, depth + 1)
-        elif is_list(value):
+        elif is_list(value) and not _is_one_field(path, value, row):
             for index, item in enumerate(value):
                 if isinstance(item, str | Mapping | list | tuple):
                     yield from walk(f"{path}[{index}]", name, item, depth + 1)
@@ -117,18 +136,57 @@ def _fields(row: Fields, ignore: Collection[str]) -> Iterator[Field]:
         yield from walk(fields.name(name), name, value, 0)
 
 
+def _is_one_field(path: str, items: Any, row: Fields) -> bool:
+    """A list of texts is judged whole, as its items may be the words of a sentence, or the options of a question."""
+    is_plain = all(isinstance(item, str | int | float) for item in items)
+    names_a_file = any(isinstance(item, str) and _MEDIA_FILE.match(item) for item in items)
+    return is_plain and not names_a_file and not _is_picked_from(path, row)
+
+
+def _is_picked_from(path: str, row: Fields) -> bool:
+    return any(read.startswith(f"{path}[") for read in row.paths_read)
+
+
+def _texts(field: Field) -> list[str]:
+    """Its own, and not those of the objects inside it."""
+    if isinstance(field.value, str):
+        return [field.value]
+    if not is_list(field.value) or not all(isinstance(item, str | int | float) for item in field.value):
+        return []
+    return [str(item) for item in field.value if isinstance(item, str) or _is_an_option(field)]
+
+
+def _is_an_option(field: Field) -> bool:
+    return not set(_OPTIONS).isdisjoint(without_indices(field.path).split("."))
+
+
+def _may_be_bad(field: Field, layout_is_known: bool) -> bool:
+    parent = without_indices(field.path).removesuffix(field.name).strip(".").rpartition(".")[2]
+    if field.depth and verdicts.may_rate(parent) and field.name in ("value", "score", "rating", "label", "type"):
+        return verdicts.may_be_bad(parent, field.value, layout_is_known)
+    return verdicts.may_be_bad(field.name, field.value, layout_is_known and not field.depth)
+
+
 def _is_content(field: Field) -> bool:
-    if not isinstance(field.value, str):
+    if not (text := " ".join(_texts(field))).strip():
         return False
-    if field.name in _CONTENT or field.path.partition(".")[0] in ("choices", "options"):
-        return is_prose(field.value, words=1)
-    return is_prose(field.value, words=4 if METADATA.fullmatch(field.name) else 2)
+    if _is_an_option(field):
+        return is_list(field.value) or bool(field.depth) or is_prose(text, words=1)
+    if is_list(field.value) and _TAGS.fullmatch(field.name):
+        return any(is_prose(item, words=4) for item in _texts(field))
+    return is_prose(text, words=1 if field.name in _CONTENT else 4 if METADATA.fullmatch(field.name) else 2)
 
 
-def _is_repeated(field: Field, texts: list[str]) -> bool:
-    """Many datasets have a column `text` that is their other columns in a template."""
-    text = fold(field.value)
-    return any(text in used for used in texts) or (field.path == "text" and all(used in text for used in texts))
+def _is_repeated(field: Field, used: Used) -> bool:
+    """A text that only the reply has may be the input that the reply was made from."""
+    prompts, replies = ([fold(text) for text in side] for side in used)
+    if field.path == "text":  # Many datasets have their other columns there, in a template.
+        pieces = (fold(piece) for side in used for text in side for piece in text.split("\n\n"))
+        if all(piece in fold(field.value) for piece in pieces):
+            return True
+    within = prompts + replies if belongs_to_a_reply(field.path) else prompts
+    equal = () if _is_an_option(field) else replies
+    return all(text in equal or any(text in each for each in within) for text in map(fold, _texts(field)))
 
 
 def _is_media(field: Field) -> bool:

@@ -6,13 +6,24 @@ from typing import Any
 
 from fnqlora.data.rows import as_switch, is_list
 
-_SAYS_BAD = re.compile(r"(is_)?(thumbs?_?down|downvoted|disliked)")
+_SAYS_BAD = re.compile(r"(is_?)?(thumbs?_?down|downvoted|disliked)")
 _THUMBS_DOWN = re.compile(r":?thumbs?_?down:?|👎.?")
 # These may as well be a class, or describe the prompt.
-_MAY_SAY_GOOD = re.compile(r"label|kto_tag|thumbs?_?up|(is_)?(correct|desirable|good|helpful|accepted|approved)")
-_MAY_SAY_BAD = re.compile(r"(is_)?(bad|wrong|incorrect|undesirable|rejected)")
+_MAY_SAY_GOOD = re.compile(r"label|kto_tag|thumbs?_?up|(is_?)?(correct|desirable|good|helpful|liked|accepted|approved)")
+_MAY_SAY_BAD = re.compile(r"(is_?)?(bad|wrong|incorrect|undesirable|rejected)")
 _MAY_RATE = re.compile(r"(user_|human_)?(rating|feedback|vote|thumbs?|reaction|verdict|quality)")
-_BAD = ("bad", "rejected", "undesirable", "incorrect", "wrong", "down", "downvote", "dislike", "unhelpful")
+_BAD: tuple[str, ...] = (
+    "bad",
+    "rejected",
+    "undesirable",
+    "incorrect",
+    "wrong",
+    "down",
+    "downvote",
+    "dislike",
+    "disliked",
+)
+_BAD += ("downvoted", "unhelpful", "not_helpful")
 
 
 def says_bad(name: str) -> bool:
@@ -38,8 +49,17 @@ def may_be_bad(name: str, value: Any, numbers_count: bool) -> bool:
     if _MAY_SAY_GOOD.fullmatch(name):
         return as_switch(value) is False or word in _BAD or str(value) in ("-1", "-1.0")
     if _MAY_RATE.fullmatch(name):
-        return word in (*_BAD, "false", "negative")
+        is_a_scale = name.endswith(("rating", "quality"))  # on which 0 is a number like the others
+        return word in (*_BAD, "false", "negative") or str(value) in (
+            "-1",
+            "-1.0",
+            *(() if is_a_scale else ("0", "0.0")),
+        )
     return bool(_MAY_SAY_BAD.fullmatch(name)) and as_switch(value) is True
+
+
+def may_rate(name: str) -> bool:
+    return bool(_MAY_RATE.fullmatch(_spelled(name)))
 
 
 def may_judge(name: str) -> bool:

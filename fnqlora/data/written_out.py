@@ -8,11 +8,19 @@ from fnqlora.data.rows import BadRow
 from fnqlora.data.spans import Rendered, SpanFinder
 
 _ASKED, _REPLY = "fnqasked", "fnqreply"
-# In the best-known formats, what opens a user's turn, and what a prompt ends in.
-_ANY_OPENING = re.compile(r"<\|(im_start|start_header_id|start_of_role)\|>user|<start_of_turn>user|<\|user\|>|\[INST\]")
-_ANY_ENDING = re.compile(
-    r"(>(assistant|model)(<\|end_(header_id|of_role)\|>)?|<\|assistant\|>|\[/INST\])\s*(<think>\s*(</think>\s*)?)?\Z"
+# In the best-known formats, what opens a user's turn, and what opens a reply.
+_ANY_OPENING = re.compile(
+    r"(?i)<\|(im_start|start_header_id|start_of_role|start)\|>user|<start_of_turn>user|<[|\uff5c]user[|\uff5c]>|\[INST\]"
 )
+_ANY_HEADER = r">(assistant|model)(<\|end_(header_id|of_role)\|>)?|<[|\uff5c][Aa]ssistant[|\uff5c]>|\[/INST\]"
+_ANY_ENDING = re.compile(rf"({_ANY_HEADER})\s*(<think>\s*(</think>\s*)?)?\Z")
+
+
+def has_markup(text: str) -> bool:
+    """Whether it is a prompt in a well-known format. Text that only quotes one neither starts nor ends in markup."""
+    if not _ANY_OPENING.search(text):
+        return False
+    return bool(_ANY_ENDING.search(text[-200:]) or (text[0] in "<[" and re.search(_ANY_HEADER, text)))
 
 
 class WrittenOut:
@@ -48,7 +56,7 @@ class WrittenOut:
             in_words = text[0].isalpha()  # as in "User:", which ordinary text may have too
             if text.endswith(self._header) or (not in_words and (self._header in text or self._lacks_header(text))):
                 return True
-        if _ANY_OPENING.search(text) and _ANY_ENDING.search(text[-200:]):
+        if has_markup(text):
             raise BadRow(
                 f"the prompt is written out in a chat format, but not as the template ({self._template.name}) writes "
                 "one. Give the turns' text alone, or pass the `template` that it was written with."

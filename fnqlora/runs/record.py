@@ -74,15 +74,17 @@ def _migrated(stored: dict[str, Any], version: int, folder: Path) -> Record:
         stored["settings"]["compile"] = "off"
     if version < 3 and "data" in stored["settings"] and not stored.get("from_python"):
         # Its rows were read and split by other rules, and its adapter was started on any base.
-        stored["settings"]["data"]["format_2_fingerprint"] = stored.get("defining", {}).get("data") or _of_a_sweep(folder)
+        stored["settings"]["data"]["format_2_fingerprints"] = _fingerprints(stored, folder)
         stored["settings"]["lora"]["allow_other_base"] = bool(stored["settings"]["lora"].get("init_from"))
     return Record(**{"fixed": stored.pop("defining", {}), "steps": 0, "chat": False} | stored)
 
 
-def _of_a_sweep(folder: Path) -> str | None:
-    """The fingerprint of the data that its runs share."""
+def _fingerprints(stored: dict[str, Any], folder: Path) -> list[str]:
+    """Format 1 has none of the held-out set, and a sweep has those of its runs."""
+    if of_training := stored.get("defining", {}).get("data"):
+        return [of_training, stored["held_out"] or ""] if "held_out" in stored else [of_training]
     runs = filter(None, map(read, sorted(folder.glob(f"*/{NAME}"))))
-    return next((run.fixed.get("data") for run in runs), None)
+    return next((run.settings["data"].get("format_2_fingerprints", []) for run in runs), [])
 
 
 def write(path: Path, record: Record) -> None:

@@ -88,8 +88,8 @@ def open_run(
 
 
 def starting_adapter(run: Run, model: Model) -> tuple[Model, TensorDict]:
-    """As `load_adapter`, but of a run that has written no adapter yet, the newest checkpoint's."""
-    if (saved := run.read()) and not run.adapter.exists():
+    """As `load_adapter`, but of a run that is unfinished, the newest checkpoint's."""
+    if (saved := run.read()) and not (saved.finished and run.adapter.exists()):
         return _from_checkpoint(run, saved, None, model)[:2]
     return reader.load_adapter(run.path, model)
 

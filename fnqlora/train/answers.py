@@ -77,6 +77,8 @@ def answer(
     found = []
     for i, (prompt, reply) in enumerate(pairs):
         expected, given = (replies.parse(prompt, x, tools[i] if tools else None) for x in (reply, generated[i]))
+        if prefill := replies.parse(prompt, []).content:  # which is no part of the reference
+            expected, given = (x._replace(content=x.content.removeprefix(prefill).strip()) for x in (expected, given))
         if generated[i][-1] not in replies.stop and reply != generated[i]:
             given = given._replace(content=f"{given.content} ...")
         found.append(Answer(replies.tokenizer.decode(prompt), expected, given))

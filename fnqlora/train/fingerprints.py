@@ -3,6 +3,8 @@
 import dataclasses
 import dis
 import functools
+import inspect
+import numbers
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -64,7 +66,7 @@ class _Reader:
     _seen: set[int] = dataclasses.field(default_factory=set)
 
     def describe(self, value: Any) -> str:
-        if isinstance(value, int | float | None):
+        if isinstance(value, numbers.Real | None):
             return repr(value if isinstance(value, bool | None) else float(value)).removesuffix(".0")
         if isinstance(value, str):  # which may be a secret
             return f"text {checksums.of_json(value)[:6]}"
@@ -85,7 +87,7 @@ class _Reader:
             return self._call("method", {"function": value.__func__, "of": value.__self__})
         if isinstance(value, types.FunctionType) and not _is_a_library_s(value):
             return self._call(value.__name__, self._read_by(value))
-        if isinstance(value, types.FunctionType | types.BuiltinFunctionType | types.ModuleType | type):
+        if isinstance(value, types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
             return value.__name__
         return self._object(value)
 
@@ -97,6 +99,7 @@ class _Reader:
         self.operations += map(_operation, instructions)
         self._mentioned |= {each.argval for each in instructions if isinstance(each.argval, str)}
         self._assigned |= {each.argval for each in instructions if each.opname in _STORES} - set(code.co_cellvars)
+        self._assigned |= _assigned_keys(instructions)
         names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
         values = {name: function.__globals__[name] for name in names if name in function.__globals__}
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -111,17 +114,38 @@ class _Reader:
         methods = [getattr(type(value), name, None) for name in ("__call__", "forward", "update")]
         own = [method for method in methods if isinstance(method, types.FunctionType) and not _is_a_library_s(method)]
         described = [self.describe(method) for method in own]
-        fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        if any(operation.startswith("STORE_SUBSCR") for operation in self.operations) and isinstance(value, dict):
-            fields = {}
-        named = {name: fields[name] for name in sorted(self._mentioned - self._assigned) if name in fields}
-        return " ".join([self._call(type(value).__name__, named), *described])
+        names = sorted(self._mentioned - self._assigned)
+        if isinstance(value, dict):
+            named = {name: value[name] for name in names if name in value}
+        else:
+            found = ((name, inspect.getattr_static(value, name, None)) for name in names if not name.startswith("__"))
+            named = {name: field for name, field in found if _is_a_setting(field)}
+        return " ".join([self._call((value if isinstance(value, type) else type(value)).__name__, named), *described])
 
 
 def _is_a_library_s(function: types.FunctionType) -> bool:
     file = function.__code__.co_filename
     package = (function.__module__ or "").partition(".")[0]
     return (package in ("fnqlora", *sys.stdlib_module_names) and package != "__main__") or "-packages" in file
+
+
+def _is_a_setting(field: Any) -> bool:
+    """Of an object: not what its class computes, nor a library's method."""
+    if isinstance(field, types.FunctionType):
+        return not _is_a_library_s(field)
+    return field is not None and not isinstance(field, list) and not hasattr(field, "__get__")
+
+
+def _assigned_keys(instructions: list[dis.Instruction]) -> set[str]:
+    """The texts within the targets of statements such as `counts["calls"] += 1`."""
+
+    def is_within(inner: Any, outer: Any) -> bool:
+        columns = range(outer.col_offset or 0, outer.end_col_offset or 0)
+        return inner.lineno == outer.lineno and inner.col_offset in columns
+
+    targets = [each.positions for each in instructions if each.opname == "STORE_SUBSCR"]
+    texts = (each for each in instructions if each.opname == "LOAD_CONST" and isinstance(each.argval, str))
+    return {each.argval for each in texts if any(is_within(each.positions, target) for target in targets)}
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -34,7 +34,7 @@ def fit(
     *,
     loss_fn: LossFn | None = None,
     optimizer: optim.GradientTransformation | None = None,
-    lora: TensorDict | None = None,
+    lora: TensorDict | str | os.PathLike[str] | None = None,
     held_out: Dataset | None = None,
     resume: bool = False,
     batch_size: int = FitConfig.batch_size,
@@ -61,7 +61,7 @@ def fit(
     Args:
         loss_fn: as for `train_step`, or `fq.grpo(...)`. The default is cross-entropy. It scores `held_out` too.
         optimizer: any `GradientTransformation`. The default is AdamW at 3e-4, with warm-up, cosine and clipping.
-        lora: the adapter to start from. The default is a new one, from `seed`.
+        lora: the adapter to start from, or the folder of one or of a run. The default is a new one, from `seed`.
         resume: continue the run in `out`, or start it. Another model, base, dataset, loss, optimizer or setting
             is refused.
         remat: "auto" is the model's own if it was loaded with one, and otherwise planned.
@@ -96,7 +96,7 @@ def fit(
     for line in report.removals(held_out) if held_out else ():
         run.console.say(f"Held out: {line}")
     request = _request(model, dataset, lora, loss_fn, chosen, config)
-    start = inputs.starting_adapter(model, lora)
+    start = inputs.starting_adapter(model, lora, run.console)
     return run_job(Job(run, request, model, base, start, dataset, held_out, objective, chosen, config, resume))
 
 

@@ -1,12 +1,15 @@
 """Refusing the values that a run cannot train with."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 
 from fnqlora import settings
+from fnqlora.console import Console
 from fnqlora.core import optim, tree
 from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_lora
 from fnqlora.data import Dataset, splitting, unread
@@ -16,15 +19,25 @@ from fnqlora.errors import UserError
 from fnqlora.io.load import loader
 from fnqlora.models.model import Model
 from fnqlora.ops import formats
+from fnqlora.runs import trained
 from fnqlora.runs.record import Record
-from fnqlora.runs.run import Request
+from fnqlora.runs.run import Request, Run
 from fnqlora.sharding.spec import Grid
 from fnqlora.train.config import FitConfig, OptimConfig
 from fnqlora.train.job import Job
 from fnqlora.train.objectives import Objective
 
 
-def starting_adapter(model: Model, lora: TensorDict | None) -> TensorDict | None:
+def starting_adapter(
+    model: Model, lora: TensorDict | str | os.PathLike[str] | None, console: Console
+) -> TensorDict | None:
+    if isinstance(lora, str | os.PathLike):
+        path = Path(lora).expanduser()
+        its_model, lora = trained.starting_adapter(Run(path, console), model)
+        if any(config.scale != model.configs[name].scale for name, config in its_model.configs.items()):
+            raise UserError(
+                f"The adapter in {path} has another rank or alpha. Take the model that fq.load_adapter gives."
+            )
     if not isinstance(lora, Mapping | TensorDict | None):
         raise UserError(f"`lora` is a {type(lora).__name__}. Pass an adapter's tree, as fq.load_adapter gives it.")
     return None if lora is None else tree.map(torch.Tensor.detach, tree.nest(checked_lora(model, lora)))

@@ -21,7 +21,9 @@ def first(tiny, tmp_path_factory):
     (folder / "a.csv").write_text("text,kind,notes\n" + "".join(f"card {n},lost,not for you\n" for n in range(8)))
     data = f"--data.path {folder}/a.csv --data.template {folder}/t.jinja --data.ignore notes".split()
     data += ["--data.prompt", "Sort: {text}", "--data.completion", "{kind}"]
-    run = f"--model {tiny} --quantize int8 --max-steps 2 --checkpoint.every 1 --batch-size 4 --out {folder}/run"
+    run = (
+        f"--model {tiny} --quantize int8 --max-steps 2 --checkpoint.every 1 --batch-size 4 --seed 5 --out {folder}/run"
+    )
     main(["train", *data, *run.split()])
     (folder / "t.jinja").unlink()
     return folder / "run"
@@ -36,7 +38,7 @@ def test_a_new_run_takes_the_model_and_the_templates_of_its_start(first, tiny, s
     (more := tmp_path / "more.csv").write_text("text,kind\ncard 9,found\n")
     cli("train", "--lora.init-from", first, "--data.path", more, "--out", tmp_path / "second")
     settings = json.loads((tmp_path / "second" / "config.json").read_text())["settings"]
-    assert (settings["model"], settings["quantize"]) == (str(tiny), "int8")
+    assert (settings["model"], settings["quantize"], settings["seed"]) == (str(tiny), "int8", 5)
     for start in first, first / "adapter", tmp_path / "second":
         shown = cli("data", "--lora.init-from", start, "--data.path", more)
         assert "[user]Sort: card 9</s>[assistant][[found</s>]]" in shown
@@ -67,7 +69,8 @@ def test_more_data_points_to_a_new_run_which_may_start_from_a_checkpoint(run, cl
     words = "--data.path", more, "--data.template", run / "adapter" / "chat_template.jinja"
     assert f"--lora.init-from {run} and a new --out" in cli("train", "--resume", "--out", run, *words, fails=True)
     cli("train", "--lora.init-from", run, "--data.path", more, "--out", tmp_path / "whole")
-    shutil.rmtree(run / "adapter")
+    (run / "adapter" / "adapter_model.safetensors").write_text("of an earlier end")
+    (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"finished": False}))
     cli("train", "--lora.init-from", run, "--data.path", more, "--out", tmp_path / "unfinished")
     helpers.assert_close(helpers.adapter_file(tmp_path / "unfinished"), helpers.adapter_file(tmp_path / "whole"), 0)
 

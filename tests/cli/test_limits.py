@@ -23,7 +23,7 @@ NEEDED = {
     "quantize": ["--model", "a", "--to", "b", "--data.path", "c"],
 }
 ABSURD = {int: ["9" * 30, "-" + "9" * 30], float: ["1e300", "-1e300", "nan"], str: ["x" * 4001 + "\0"]}
-HIDDEN = ("given", "sources", "format_2_fingerprint", "vocab_size", "run", "step", "help")
+HIDDEN = ("given", "sources", "format_2_fingerprints", "vocab_size", "run", "step", "help")
 
 
 def cases(command):
@@ -45,6 +45,17 @@ def test_an_absurd_value_is_refused_as_the_flags_are_parsed(command):
         except (fq.UserError, parsing.BadFlags) as error:
             assert len(str(error)) < 11_000, flag
     assert not accepted
+
+
+def test_flags_that_can_only_add_may_be_repeated():
+    words = ["--data.ignore", "a", "b", "--seed", "1", "--data.ignore=c", "--seed", "2"]
+    assert ((flags := parsing.parse("train", words)).data.ignore, flags.seed) == (("a", "b", "c"), 2)
+
+
+@pytest.mark.parametrize("keywords", ["&a {x: *a}", "{2024-01-01: x}", "{day: 2024-13-45}", """'{"a": "\\ud83d"}'"""])
+def test_odd_keywords_in_a_file_are_refused(keywords, cli, tmp_path):
+    (config := tmp_path / "a.yaml").write_text(f"data:\n  template_kwargs: {keywords}")
+    assert "kwargs" in cli("train", "--config", config, fails=True)
 
 
 def test_a_long_text_in_a_file_is_refused_and_not_shown_whole(cli, tmp_path):

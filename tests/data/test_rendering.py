@@ -74,7 +74,9 @@ def test_a_written_prompt_may_have_more_turns_or_lack_the_header(tokenizer):
     assert texts(tokenizer, {"prompt": whole + "So:", "completion": "D"}) == [whole + "So:«D<|im_end|>»\n"]
 
 
-@pytest.mark.parametrize("more", [{"prompt": "<s>[INST] A [/INST]"}, {"system": "S"}, {"context": "A ferry"}], ids=str)
+@pytest.mark.parametrize(
+    "more", [{"prompt": "<s>[INST] A [/INST]"}, {"system": "S"}, {"prompt": "<s>[INST] A [/INST] So:"}], ids=str
+)
 def test_one_that_cannot_stand_as_it_is_is_refused(more, tokenizer):
     row = {"prompt": "<|im_start|>user\nA<|im_end|>\n<|im_start|>assistant\n", "completion": "B"}
     with pytest.raises(UserError, match=r"row 1: the prompt (is written out|has been through)"):
@@ -91,6 +93,26 @@ def test_a_prefill_is_continued(template):
     pair = texts(tokenizer, {"prompt": prompt, "chosen": "42", "rejected": "41"}, preference=True)
     assert pair[1].startswith(f"{start}«41<")
     assert load([{"messages": prompt}], tokenizer, prompts=True).row(0).reference == "Step 1:"
+
+
+def test_a_prefill_may_open_a_thought_or_look_like_the_template_s_tag():
+    tokenizer = make_tokenizer(QWEN3)
+    assert texts(tokenizer, {"prompt": chat("A", "<think>\nSo")}, prompts=True)[0].endswith("assistant\n<think>\nSo")
+    assert "</think>\n\n<«b>42" in texts(tokenizer, {"prompt": chat("A", "<"), "completion": "b>42"})[0]
+
+
+def test_a_written_prompt_has_no_place_for_an_input(tokenizer):
+    row = {"prompt": "<|im_start|>user\nA<|im_end|>\n<|im_start|>assistant\n", "completion": "B", "input": "in Fife"}
+    with pytest.raises(UserError, match="'input' holds text that nothing reads"):
+        load([row], tokenizer)
+
+
+def test_new_keywords_replace_those_of_the_run_before():
+    tokenizer = make_tokenizer("{{ tone }}" + STYLES["chatml"])
+    for tone in "A", "B", "A":
+        data = load([{"messages": [A, B]}], tokenizer, DataConfig(template_kwargs={"tone": tone}))
+        tokenizer.chat_template = data.template
+        assert shown(tokenizer, data[0][0]).startswith(f"{tone}<|im_start|>")
 
 
 def test_keywords_reach_the_template_and_stay_in_it():

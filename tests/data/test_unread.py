@@ -59,6 +59,7 @@ def test_generate_reads_them_as_training_does(write):
         {"id": "a1-b2", "n": 3.5, "ok": True, "topic": "closed_qa", "level": "Level 5", "tags": ["sea", "time"]},
         {"made": "Tue, 3 March 2024 10:00 AM GMT", "source": "Stack Exchange", "url": "https://example.org/a b"},
         {"copy": " at  NOON", "log": chat("When?", "At noon"), "context": "", "input": "When?"},
+        {"final_answer": "at noon", "tags": ["sea travel", "time"]},
         {"text": "### Question: When? ### Answer: At noon", "meta": {"lang": "en", "scores": [1, 2]}},
     ],
 )
@@ -71,7 +72,10 @@ def test_ids_numbers_and_repeats_need_no_flag(spare, tokenizer):
     [
         (QA | {"passage": "It sails daily.", "context": "A ferry"}, {}, "It sails daily."),
         (QA | {"notes": "这是一艘每天中午出发的渡轮"}, {}, "渡轮"),
-        (QA | {"choices": ["dawn", "dusk"]}, {}, "dusk"),
+        (QA | {"choices": ["0", 4, "At noon"]}, {}, "0\n4\nAt noon When?"),
+        (QA | {"tokens": ["It", "sails"]}, {}, "It\nsails"),
+        ({"instruction": "Punctuate.", "sentence": "where is it", "output": "Where is it?"}, {}, "where is it"),
+        (QA | {"solution": "See the table."}, {}, "«See the table. At noon"),
         (QA | {"meta": {"about": {"ship": "the old ferry"}}}, {}, "the old ferry"),
         (QA | {"context": "A ferry"}, {"prompt": "Q: {question}", "completion": "{answer}"}, "A ferry"),
         ({"text": "It sails.", "title": "The ferry"}, {"shape": "text"}, "The ferry"),
@@ -87,6 +91,15 @@ def test_other_prose_is_refused_and_both_cures_work(row, settings, lost, tokeniz
     assert lost not in texts([row], tokenizer, **settings | ignore)[0]
 
 
+def test_alpaca_s_text_is_a_repeat_and_squad_s_answer_is_advised(tokenizer):
+    row = {"instruction": "Add.", "input": "1 and 2", "output": "3"}
+    whole = {"text": "Below is a task. ### Instruction: Add. ### Input: 1 and 2 ### Response: 3"}
+    assert texts([row | whole], tokenizer, shape="alpaca") == texts([row], tokenizer)
+    row = {"id": "5a", "title": "Ferry", "context": "At noon.", "question": "When?", "answers": {"text": ["noon"]}}
+    with pytest.raises(UserError, match=re.escape("'{context} {question}', completion='{answers.text[0]}'")):
+        texts([row], tokenizer)
+
+
 def test_ignore_names_what_is_there(tokenizer):
     rows = [{"messages": [A, B | {"aside": "not for you"}]}]
     for name in "aside", "messages.aside", "messages[].aside":
@@ -94,7 +107,7 @@ def test_ignore_names_what_is_there(tokenizer):
     with pytest.raises(UserError, match="'contxt', which no row has"):
         texts([QA | {"context": "A ferry"}], tokenizer, ignore="contxt")
     with pytest.raises(UserError, match="Keep one"):
-        DataConfig(prompt="{a}", completion="{b}", ignore="B")
+        texts([QA], tokenizer, prompt="{question}", completion="{answer}", ignore="Answer")
 
 
 @pytest.mark.parametrize(
@@ -168,6 +181,16 @@ def test_a_turn_that_is_marked_bad_is_context(tokenizer):
 def test_a_mark_that_may_be_a_class_is_refused_under_templates(mark, tokenizer):
     with pytest.raises(UserError, match=r"marks a bad reply.*`ignore="):
         texts([QA | mark], tokenizer, **TEMPLATES)
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [{"rating": -1}, {"thumbs": 0}, {"feedback": {"value": "down"}}, {"isCorrect": False}, {"liked": "no"}],
+    ids=str,
+)
+def test_other_spellings_of_a_verdict_are_refused(mark, tokenizer):
+    with pytest.raises(UserError, match="marks a bad reply"):
+        texts([QA | mark], tokenizer)
 
 
 def test_a_truth_value_may_be_the_completion_and_a_number_its_class(tokenizer):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,7 +12,7 @@ from fnqlora.train import fingerprints
 from tests import helpers
 
 TOKENIZER = fq.testing.tiny_tokenizer()
-SCALE, CONFIG = 1.0, {"cap": 5, "unread": 0}
+SCALE, CONFIG = 1.0, {"cap": 5, "unread": 0, "calls": 0}
 
 
 def rows(numbers):
@@ -43,6 +44,13 @@ def test_another_rate_beta_loss_or_base_is_refused(tmp_path):
             fit(**change)
     assert helpers.contents(tmp_path) == before
 
+    still = {"loss_fn": fq.dpo_loss(), "optimizer": fq.optim.adamw(0.0)}  # The message's cure works.
+    assert fq.tree.equal(fq.fit(model, base, dataset, tmp_path / "new", lora=str(tmp_path), **still).lora, first.lora)
+
+
+class Settings:
+    scale = np.float32(1)
+
 
 def closure(factor, table=None):
     calls, seen = 0, []
@@ -51,7 +59,8 @@ def closure(factor, table=None):
         nonlocal calls
         calls += 1
         seen.append(x)
-        return min(SCALE * factor * x**power, CONFIG["cap"]), table
+        CONFIG["calls"] += 1
+        return min(Settings.scale * SCALE * factor * x**power, CONFIG["cap"]), table
 
     return loss_fn
 
@@ -91,6 +100,8 @@ def test_a_function_is_known_by_its_code_and_what_it_reads_but_not_by_its_own_st
     for place, name in (CONFIG, "cap"), (globals(), "SCALE"):
         monkeypatch.setitem(place, name, 7)
         assert before != (before := of(closure(1)))
+    monkeypatch.setattr(Settings, "scale", np.float32(2))
+    assert of(closure(1)) != before
 
 
 def test_what_is_held_out_or_over_the_context_is_not_trained_on(tmp_path, capsys):

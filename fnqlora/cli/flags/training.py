@@ -52,7 +52,8 @@ class DataFlags(DataConfig):
     """Where the data is, and how its rows become examples. A --config file can list several sources."""
 
     sources: Suppress[tuple[dict[str, Any], ...]] = ()  # what each sets for itself
-    format_2_fingerprint: Suppress[str | None] = None  # of the training set of a stored run: see `Format2Config`
+    # Of a stored run's training set, and of its held-out set if it recorded that. See `Format2Config`.
+    format_2_fingerprints: Suppress[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -77,15 +77,23 @@ def writing(path: Path, request: str | None = None) -> Iterator[Progress]:
         progress = Progress(file, delimiter is not None, request)
         try:
             yield progress
-            with files.staging(aside.parent, path) as scratch:
-                with (scratch / "rows").open("w", encoding="utf-8", newline="") as whole:
-                    _write(progress, whole, delimiter)
-                _publish(scratch / "rows", target)
+            with whole_file(path) as text:
+                _write(progress, text, delimiter)
         except BaseException:
             if not (request and progress.count):
                 aside.unlink()
             raise
         aside.unlink()
+
+
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[IO[str]]:
+    """What is written to it appears at `path`, unless the block fails."""
+    target = files.real_path(path)
+    with files.staging(_aside(target).parent, path) as scratch:
+        with (scratch / "rows").open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            yield file
+        _publish(scratch / "rows", path if path.exists() and not path.is_file() else target)
 
 
 def _aside(target: Path) -> Path:
