@@ -45,17 +45,18 @@ def main(flags: ExportFlags) -> None:
             lines = [f"The merged model is in {flags.to}", *_merge(flags, trained, folder, dtype).lines]
         else:
             lines = [f"The adapter is in {flags.to}", *_to_peft(trained, folder)]
-    CONSOLE.show(*lines, *(_about_prompts(trained.notes) if flags.format != "peft" else ()))
+    CONSOLE.show(*lines, *_about_prompts(trained.notes))
 
 
 def _to_peft(trained: Trained, folder: Path) -> list[str]:
     model, lora = writer.with_one_rank(trained.model, trained.lora)
     stop = stop_tokens(model, trained.tokenizer, trained.chat)
-    tokenizer = serving.with_response_template(trained.tokenizer, trained.notes)
+    tokenizer = serving.served_tokenizer(trained.tokenizer, trained.notes)
     tokenizer = serving.with_words(tokenizer, serving.added_words(model, trained.tokenizer, stop))
     writer.write_adapter(folder, model, lora, tokenizer, {"quantize": None, "stop": stop} | trained.notes)
     files.write_json(folder / hub.GENERATION_CONFIG, serving.generation_config({}, stop, trained.notes))
     modules = export_check.check_adapter(folder, trained)
+    export_check.check_prompt(folder, trained)
     lines = [f"Checked: read back, its {modules} modules give the same outputs as the trained ones."]
     if trained.notes.get("quantize") not in (None, "none"):
         lines += [

@@ -8,16 +8,19 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from fnqlora.data.exported_template import unwrap
 from fnqlora.data.rows import BadRow, DataRow
 from fnqlora.data.vocabulary import Vocabulary
 from fnqlora.errors import UserError
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
 FIXED_DATE = datetime(2025, 1, 1)
-# The templates of models that also see take a turn's text only as a list of parts.
+# The templates of models that also see take a turn's text only as a list of parts. llama.cpp has no `dict`.
 _AS_PARTS = (
-    "{% set parted = namespace(turns=[]) %}{% for turn in messages %}{% set parted.turns = parted.turns + "
-    "[dict(turn, content=[{'type': 'text', 'text': turn.content}]) if turn.content is string else turn] %}"
+    "{% set parted = namespace(turns=[]) %}{% for turn in messages %}"
+    "{% set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content %}"
+    "{% set parted.turns = parted.turns + "
+    "[{'role': turn.role, 'content': parts} if turn | length == 2 else dict(turn, content=parts)] %}"
     "{% endfor %}{% set messages = parted.turns %}"
 )
 _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
@@ -66,6 +69,7 @@ def find(choice: str | None, tokenizer: Any) -> Template:
     """The template that `choice` names, else the model's own, else the plain one."""
     vocabulary, templates = Vocabulary(tokenizer), tokenizer.chat_template or {}
     templates = templates if isinstance(templates, dict) else {"default": templates}
+    templates = {name: unwrap(source) for name, source in templates.items()}
     if choice is None and templates.keys() & {"default", "tool_use"}:
         source = templates.get("default") or BUILT_IN["plain"].read_text()
         if "tool_use" in templates:  # As in transformers, but in one source, so that it can be saved as one.
@@ -82,7 +86,7 @@ def find(choice: str | None, tokenizer: Any) -> Template:
     except (OSError, UnicodeError):
         names = ", ".join([*BUILT_IN, *templates])
         raise UserError(f"`template` {name!r} is not a UTF-8 Jinja file, nor one of {names}.") from None
-    return Template(name, source, vocabulary)
+    return Template(name, unwrap(source), vocabulary)
 
 
 def check_keywords(template: Template, keywords: Mapping[str, Any]) -> str | None:

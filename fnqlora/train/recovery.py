@@ -99,9 +99,8 @@ class Recovery:
         """What the user left to the planner gives way first. The change lasts, and is recorded for resuming."""
         options = [(name, plan) for name, plan in savings.retreats(self.plan, lengths) if training or name != "remat"]
         if not options:
-            model = self.plan.model
-            remat = "all" if model.remat == len(model.skeleton.blocks) else model.remat
-            raise self._out_of_memory(f", even with `remat={remat!r}` and one example at a time")
+            recomputing = "with `remat='all'` and" if training else "scoring"
+            raise self._out_of_memory(f", even {recomputing} one example at a time")
         name, self.plan = min(options, key=lambda option: self._asked[option[0]])
         chosen = {"remat": self.plan.model.remat, "micro_tokens": self.plan.micro_tokens}
         self._run.console.warn(

@@ -206,3 +206,25 @@ def test_an_export_goes_into_the_working_directory_and_a_hopeless_one_is_refused
     assert "is no folder" in cli("export", "no run", "--to", "config.json/new", fails=True)
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=100))
     assert "100 B are free" in cli("export", "../adapter", "--format", "merged", "--to", "../full", fails=True)
+
+
+def test_fnqlora_opens_an_export_without_what_was_added_to_its_template(tiny, tmp_path, cli):
+    rows = [{"system": "Be brief.", "prompt": text, "chosen": "Yes", "rejected": "No"} for text in "ab"]
+    data = "--data.path", helpers.write_jsonl(tmp_path / "rows.jsonl", rows), "--data.prompt", "Say {prompt}!"
+    train = "train", *data, "--loss", "dpo", "--device", "cpu", "--max-steps", 1
+    run, adapter, merged = (tmp_path / name for name in ("run", "adapter", "merged"))
+    cli(*train, "--model", tiny, "--out", run)
+    assert "system turn and --data.prompt" in cli("export", run, "--to", adapter)
+    cli("export", adapter, "--format", "merged", "--to", merged)
+    for folder in adapter, merged:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        text = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        assert text == "<s>System: Be brief.\n\nUser: Say a!"
+
+    for more in [], ["--system", ""]:
+        question = "--prompt", "a", "--max-new-tokens", 8, *more
+        assert cli("generate", adapter, *question) == cli("generate", run, *question)
+    assert "another chat" not in cli(*train, "--model", tiny, "--lora.init-from", adapter, "--out", tmp_path / "on")
+    rows = [{"prompt": "Say a!", "completion": "x"}, {"prompt": "b", "completion": "y"}]
+    on_the_export, on_the_base = (fq.data.load(rows, fq.load_tokenizer(folder)) for folder in (merged, tiny))
+    assert [x.input_ids.tolist() for (x,) in on_the_export] == [x.input_ids.tolist() for (x,) in on_the_base]

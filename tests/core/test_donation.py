@@ -60,7 +60,7 @@ def test_an_update_that_is_not_finite_in_one_part_changes_no_part(mixture):
 def test_a_run_that_donates_equals_one_that_does_not(flags, cli, tmp_path, monkeypatch):
     """Its checkpoints, its starting adapter and its saved step 0 must not be overwritten."""
     cli("train", *flags, "--max-steps", 1, "--out", tmp_path / "start")
-    flags += ["--lora.init-from", tmp_path / "start", "--data.eval-fraction", 0.2, "--eval-every", 1]
+    flags += ["--lora.init-from", tmp_path / "start", "--data.eval-fraction", 0.3, "--eval-every", 1]
     flags += ["--checkpoint.every", 1, "--checkpoint.keep", 9]
     monkeypatch.setattr(evaluation, "best_step", lambda losses: 0)
     cli("train", *flags, "--out", tmp_path / "pure")

@@ -163,7 +163,7 @@ FAULTS = (
 
 @pytest.mark.parametrize("layout", [(), ("--placement.shard", 2, "--placement.adapters", "shard")])
 def test_all_ranks_follow_the_one_that_failed(layout, flags, cli, tmp_path):
-    flags += ["--data.eval-fraction", 0.3, "--max-steps", 6, "--batch-size", 7]
+    flags += ["--data.eval-fraction", 0.35, "--max-steps", 6, "--batch-size", 7]
     cli("train", *flags, "--out", tmp_path / "whole")
     (script := tmp_path / "script.py").write_text(FAILING)
     arguments = ";".join(FAULTS), "train", *flags, *layout, "--compile", "on", "--out", tmp_path / "run"

@@ -17,21 +17,14 @@ from fnqlora.models.model import Model
 
 def served_tokenizer(tokenizer: Any, notes: Mapping[str, Any]) -> Any:
     """A copy, whose chat template also does all that the run's `notes` say of its prompts."""
-    served = copy.deepcopy(with_response_template(tokenizer, notes))
+    served = copy.deepcopy(tokenizer)
     if isinstance(served.chat_template, str):  # It may be an export's already.
         served.chat_template = exported_template.unwrap(served.chat_template)
     if notes.get("chat", bool(served.chat_template)):
+        served.response_template = replies.response_template(served)  # by which servers find reasoning and calls
         with contextlib.suppress(BadRow):  # Another program's adapter may have a template that we cannot prompt with.
             served.chat_template = chat_template.with_defaults(served, notes)
     return served
-
-
-def with_response_template(tokenizer: Any, notes: Mapping[str, Any]) -> Any:
-    """A copy by which `parse_response`, and servers, tell a reply's content, reasoning and calls apart."""
-    result = copy.copy(tokenizer)
-    if notes.get("chat", bool(tokenizer.chat_template)):
-        result.response_template = replies.response_template(tokenizer)
-    return result
 
 
 def added_words(model: Model, tokenizer: Any, stop: Collection[int]) -> list[int]:

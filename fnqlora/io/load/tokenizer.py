@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 import transformers
 
-from fnqlora.data import prompts
+from fnqlora.data import exported_template, prompts
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.load import hub
@@ -62,7 +62,7 @@ def adopt_tokens(tokenizer: Any, folder: Path) -> None:
 
 def saved_template(folder: Path) -> str | None:
     file = folder / hub.TEMPLATE
-    return file.read_text("utf-8") if file.exists() else None
+    return exported_template.unwrap(file.read_text("utf-8")) if file.exists() else None
 
 
 def stop_tokens(model: Model, tokenizer: Any, chat: bool) -> list[int]:
