@@ -4,6 +4,7 @@ import re
 
 from fnqlora.data.messages import Chat, Turn, as_context
 from fnqlora.data.rows import BadRow, DataRow
+from fnqlora.data.spans import Rendered
 from fnqlora.data.template import Template
 
 _THOUGHT = re.compile(r"(?s)(?<=[^\s>])(?=\s*</think>)")  # the end of one that is written in the content
@@ -46,6 +47,18 @@ def stages(chat: Chat, template: Template) -> list[Chat]:
             found.append(chat._replace(turns=[*as_context(chat.turns[:start]), *chat.turns[start:end]]))
         end = start
     return found[::-1]
+
+
+def check_learned(chat: Chat, rendered: Rendered, template: Template) -> None:
+    """A template's markers, or its generation prompt, may put reasoning outside the targets."""
+    for number, turn in enumerate(chat.turns, 1):
+        thought = turn.message.get("reasoning_content", "").strip() if turn.target and not turn.prefill else ""
+        if thought and thought in rendered.text and not any(thought in rendered.text[a:b] for a, b in rendered.spans):
+            raise BadRow(
+                f"the template ({template.name}) makes the reasoning of turn {number} part of the prompt. To learn it, "
+                "turn thinking on in `template_kwargs`, or pass another `template`. To leave it out, pass "
+                "`ignore='reasoning_content'`."
+            )
 
 
 def _marked(turn: Turn, index: int) -> tuple[DataRow, list[str]]:

@@ -39,8 +39,11 @@ class Renderer:
         if self.written_out.describes(chat):
             found = self.written_out.example(chat)
             return [found._replace(spans=[(-1, len(found.text) + 1)]) if every_token else found]
-        chat = self._prepared(chat)
-        return [self.whole(stage, every_token) for stage in reasoning.stages(chat, self.template)]
+        stages = reasoning.stages(self._prepared(chat), self.template)
+        examples = [self.whole(stage, every_token) for stage in stages]
+        for stage, example in zip(stages, examples, strict=True) if not every_token else ():
+            reasoning.check_learned(stage, example, self.template)
+        return examples
 
     def whole(self, chat: Chat, every_token: bool = False) -> Rendered:
         """Just as the template writes it."""

@@ -38,7 +38,8 @@ class WrittenOut:
     def _possible_openings(self, before: str) -> tuple[str, ...]:
         """A prompt begins with a system turn, which may be the template's default, or with the user's."""
         if tokens := self._control.findall(before):
-            return tokens[0], tokens[-1], *self._control.findall(self._with_a_system_turn())[:1]
+            start = before.partition(tokens[0])[0].strip() or tokens[0]
+            return start, tokens[0], tokens[-1], *self._control.findall(self._with_a_system_turn())[:1]
         return tuple(filter(None, (before, self._with_a_system_turn())))
 
     def _with_a_system_turn(self) -> str:

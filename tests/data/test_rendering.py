@@ -49,6 +49,14 @@ def test_a_reply_whose_reasoning_is_hidden_later_is_learned_where_it_is_the_last
     assert data.keys[0, 0] == data.keys[1, 0]  # so that they are held out together
 
 
+def test_reasoning_outside_a_template_s_markers_is_refused():
+    tokenizer = make_tokenizer(
+        (Path(trl.__file__).parent / "chat_templates/qwen3_5_nothink_training.jinja").read_text()
+    )
+    with pytest.raises(UserError, match="reasoning of turn 2 part of the prompt"):
+        load([{"messages": [A, B | {"reasoning_content": "Rain"}]}], tokenizer)
+
+
 def test_a_template_that_never_shows_it_is_refused():
     tokenizer = make_tokenizer(STYLES["chatml"].replace("m.content", "m.content.split('</think>')[-1]"))
     with pytest.raises(UserError, match=r"leaves out the reasoning.*`template='chatml'`"):
