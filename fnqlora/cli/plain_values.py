@@ -14,7 +14,7 @@ _LONGEST, _LONGEST_NAME, _DEEPEST, _MOST_VALUES = 4000, 240, 200, 100_000
 
 
 def settled(flags: Any, prefix: str = "") -> Any:
-    """The same flags, with each path expanded. They have checked themselves, and do not again."""
+    """The same flags, with each path expanded."""
     for field in dataclasses.fields(flags):
         value = getattr(flags, field.name)
         if field.name != "given":

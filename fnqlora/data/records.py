@@ -109,10 +109,13 @@ def _with_leftovers(
         return unread.Used([decode(record.ids)], []) if isinstance(record, TokenIds) and decode else _used(record)
 
     is_prompt = isinstance(record, Prompt)
-    left = unread.of(row, config.ignore, used, layout_is_known=not is_prompt and shape.name not in ("table", "text"))
-    parsed = parsed._replace(unused=() if is_prompt else dict.fromkeys(left.names))
-    if config.as_in_format_2:
+    layout_is_known = not is_prompt and shape.name not in ("table", "text")
+    if config.as_in_format_2:  # Its run met no fault, or else skipped the row.
+        if config.skip_bad_rows and layout_is_known:
+            _refuse_doubtful(unread.of(row, config.ignore, used, layout_is_known).doubtful, config)
         return parsed
+    left = unread.of(row, config.ignore, used, layout_is_known)
+    parsed = parsed._replace(unused=() if is_prompt else dict.fromkeys(left.names))
     if isinstance(record, Prompt):
         for name in row.values:
             row.get(name)  # which refuses a cell that cannot be read
@@ -122,23 +125,26 @@ def _with_leftovers(
         return parsed._replace(unless_read={column_templates.column_of(path): faults[path] for path in faults})
     if left.bad:
         return parsed._replace(marked_bad=without_indices(left.bad[0]))
-    if marks_by_path := [(field.path, field.value) for field in left.doubtful] + _numeric_verdicts(row, config):
-        path, value = marks_by_path[0]
-        cure = "Take such rows out, as `skip_bad_rows` does"
-        raise unread.refusal(path, f"{_MARKS_A_BAD_REPLY.format(value)}. {cure}", config.ignore)
+    _refuse_doubtful(left.doubtful + _numeric_verdicts(row, config), config)
     if left.prose and (decode or not isinstance(record, TokenIds)):
         use = suggestions.how_to_use(left.prose, row, shape, config, is_prompt)
         raise BadColumn(f"{use}. To leave it out, pass {unread.ignoring(left.prose, config.ignore)}.")
     return parsed._replace(unless_read=dict(_bad_among_extras(row, config)))
 
 
-def _numeric_verdicts(row: Fields, config: DataConfig) -> list[tuple[str, Any]]:
+def _refuse_doubtful(marks: list[unread.Field], config: DataConfig) -> None:
+    if marks:
+        fault = f"{_MARKS_A_BAD_REPLY.format(marks[0].value)}. Take such rows out, as `skip_bad_rows` does"
+        raise unread.refusal(marks[0].path, fault, config.ignore)
+
+
+def _numeric_verdicts(row: Fields, config: DataConfig) -> list[unread.Field]:
     """A `label` of 0 beside a column such as `category` is that class. Beside a `response` it judges it."""
     names = column_templates.placeholders(config.completion)
     if not any(unread.belongs_to_a_reply(name) and "label" not in name for name in names):
         return []
-    values = ((name, value) for name, value in row.values.items() if row.is_unread(name) and name not in config.ignore)
-    return [(name, value) for name, value in values if verdicts.may_be_bad(name, value, numbers_count=True)]
+    spare = (unread.Field(name, name, value, 0) for name, value in row.values.items() if row.is_unread(name))
+    return [field for field in spare if verdicts.may_be_bad(field.name, field.value, numbers_count=True)]
 
 
 def _bad_among_extras(row: Fields, config: DataConfig) -> Iterator[tuple[str, str]]:

@@ -18,7 +18,7 @@ from fnqlora import checksums
 from fnqlora.core import optim, provenance, tree
 from fnqlora.core.checks import checked_base
 from fnqlora.models.model import Model
-from fnqlora.ops import formats
+from fnqlora.ops import dtensors, formats
 
 _SAMPLED = 2**16  # elements of each tensor
 _STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")
@@ -71,7 +71,7 @@ class _Reader:
         if isinstance(value, str):  # which may be a secret
             return f"text {checksums.of_json(value)[:6]}"
         if isinstance(value, Tensor | TensorDict):
-            return f"tensors {_of_tensors(tree.leaves(value))[:8]}"
+            return f"tensors {_of_tensors(dtensors.gather(tree.leaves(value)))[:8]}"
         if isinstance(value, optim.GradientTransformation):
             return self.describe(value.update)
         if isinstance(value, tuple):

@@ -94,12 +94,12 @@ def starting_point(run: Run, new: Record, given: Collection[str] | None) -> tupl
 def _refuse_without_effect(run: Run, saved: Record, new: Record, step: int, given: Collection[str] | None) -> None:
     """On a finished run, settings act only if it takes more steps."""
     changed = [name for name in settings.differences(saved.settings, new.settings) if given is None or name in given]
-    stopped = new.held_out in (None, saved.held_out) and is_out_of_patience(
-        run.held_out_losses(), new.settings["patience"]
-    )
+    same_held_out = new.held_out in (None, saved.held_out)
+    stopped = same_held_out and is_out_of_patience(run.held_out_losses(), new.settings["patience"])
     if stopped and new.steps > saved.steps:
         raise UserError(f"The run in {run.path} ran out of patience at step {step}. To go on, raise `patience` too.")
     idle = [name for name in changed if name in _WHILE_TRAINING and settings.flatten(new.settings)[name]]
+    idle += [name for name in changed if name == "data.eval_path" and not same_held_out]
     if idle and (stopped or step == new.steps):
         cure = "Leave it out, or raise `max_steps`."
         raise UserError(f"The run in {run.path} is finished, so `{idle[0]}` would have no effect. {cure}")

@@ -90,3 +90,11 @@ AWKWARD = [
 def test_a_run_of_format_2_gets_the_examples_that_86f760d_gave_it(kind, fingerprint, write):
     config = Format2Config(write("a.jsonl", jsonl(AWKWARD)), eval_fraction=0.25, max_length=2048)
     assert prepare(config, TOKENIZER, seed=3, kind=kind)[0].fingerprint.startswith(fingerprint)
+
+
+def test_it_keeps_the_rows_that_it_had_and_no_others(write):
+    path = write("a.jsonl", jsonl([{"prompt": "A", "completion": c, "label": c == "B", "file": "a.png"} for c in "BC"]))
+    templates = Format2Config(path, prompt="{prompt}", completion="{completion}")
+    assert len(prepare(templates, TOKENIZER, seed=0)[0]) == 2
+    path.write_text(path.read_text().replace("a.png", "a"))
+    assert len(prepare(Format2Config(path, skip_bad_rows=True), TOKENIZER, seed=0)[0]) == 1
