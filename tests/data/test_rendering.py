@@ -63,7 +63,7 @@ def test_a_template_that_never_shows_it_is_refused():
         load([{"messages": [A, B | {"reasoning_content": "R"}]}], tokenizer)
 
 
-@pytest.mark.parametrize("style", [*STYLES.keys() - {"qwen3", "llama3, always prompting"}, None])
+@pytest.mark.parametrize("style", [*sorted(STYLES.keys() - {"qwen3", "llama3, always prompting"}), None])
 def test_a_prompt_that_is_written_out_is_not_wrapped_again(style):
     tokenizer = make_tokenizer(STYLES.get(style), adds_bos=True)
     (expected,), (asked,) = texts(tokenizer, {"messages": [A, B]}), texts(tokenizer, {"prompt": "A"}, prompts=True)
