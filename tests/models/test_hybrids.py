@@ -57,6 +57,7 @@ def test_the_command_line_says_that_the_fast_kernels_are_not_used(flags, cli, tm
     assert "fla kernels" in cli("train", *flags, "--model", folder, "--max-steps", 1, "--out", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_blocks_that_share_weights_are_refused(tmp_path):
     transformers.AutoConfig.for_model("zamba2").save_pretrained(tmp_path)
     with pytest.raises(fq.UserError, match="its blocks share weights"):

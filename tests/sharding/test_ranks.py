@@ -38,7 +38,7 @@ def test_a_run_moves_between_two_ranks_three_and_one(flags, tmp_path, cli):
     finish(start("train.py", "--resume", "--out", moved, "--max-steps", 5, ranks=3))  # step 3 has one example
     cli("train", "--resume", "--out", moved, "--max-steps", 7, "--micro-tokens", 40)
 
-    assert_close(helpers.adapter_file(moved), helpers.adapter_file(whole))
+    assert_close(helpers.adapter_file(moved), helpers.adapter_file(whole), 1e-4)  # Adam magnifies rounding.
     for ours, expected in zip(helpers.metrics(moved), helpers.metrics(whole), strict=True):
         for name in "step", "loss", "grad_norm", "tokens", "target_tokens":
             assert ours[name] == pytest.approx(expected[name], rel=1e-5)
