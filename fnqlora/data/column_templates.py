@@ -28,6 +28,11 @@ def fill(template: str, row: Fields, lists: bool = True) -> str:
     return PLACEHOLDER.sub(lambda match: text_at(fold(match[1]), row, lists) if match[1] else match[0][0], template)
 
 
+def is_blank(template: str | None, row: Fields) -> bool:
+    """Whether it would give only its own words, as in a table's row of totals."""
+    return template is not None and not any(text_at(name, row, lists=True).strip() for name in placeholders(template))
+
+
 def text_at(placeholder: str, row: Fields, lists: bool) -> str:
     """A column that has the whole name, dots and all, comes first."""
     path, steps = placeholder, []

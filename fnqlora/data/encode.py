@@ -87,9 +87,7 @@ class Encoder:
                     has_headers = True
                     self.stats.headers += [[name, name.written] for name in row.columns if isinstance(name, ColumnName)]
                 self._count_fields(row, where)
-                if row.marked_bad:
-                    count(self.stats.dropped, f"{row.marked_bad!r} marks the reply as bad", where)
-                elif reason := _reason_without_targets(row.record):
+                if reason := row.dropped or _reason_without_targets(row.record):
                     count(self.stats.dropped, reason, where)
                 else:
                     yield where, row, self._render(row.record, where)

@@ -25,7 +25,7 @@ class ParsedRow(NamedTuple):
     content: list[str]  # what tells it from other rows, however a template words it
     ignored: Collection[str] = ()  # the names of `DataConfig.ignore` that it has
     unused: Collection[str] = ()  # the names of fields
-    marked_bad: str | None = None  # the field that says so
+    dropped: str | None = None  # why it is not to be learned
     unless_read: Mapping[str, str] = {}  # a fault by column, which a loss or a reward that reads the column clears
 
 
@@ -114,6 +114,10 @@ def _with_leftovers(
         if config.skip_bad_rows and layout_is_known:
             _refuse_doubtful(unread.of(row, config.ignore, used, layout_is_known).doubtful, config)
         return parsed
+    if column_templates.is_blank(config.prompt, row):
+        parsed = parsed._replace(dropped="an empty user turn")
+    elif not is_prompt and column_templates.is_blank(config.completion, row):
+        parsed = parsed._replace(dropped="an empty assistant turn")
     left = unread.of(row, config.ignore, used, layout_is_known)
     parsed = parsed._replace(unused=() if is_prompt else dict.fromkeys(left.names))
     if isinstance(record, Prompt):
@@ -124,7 +128,7 @@ def _with_leftovers(
         faults |= {path: suggestions.how_to_use([path], row, shape, config, is_prompt) for path in left.prose}
         return parsed._replace(unless_read={column_templates.column_of(path): faults[path] for path in faults})
     if left.bad:
-        return parsed._replace(marked_bad=without_indices(left.bad[0]))
+        return parsed._replace(dropped=f"{without_indices(left.bad[0])!r} marks the reply as bad")
     _refuse_doubtful(left.doubtful + _numeric_verdicts(row, config), config)
     if left.prose and (decode or not isinstance(record, TokenIds)):
         use = suggestions.how_to_use(left.prose, row, shape, config, is_prompt)

@@ -136,6 +136,12 @@ def test_templates_reach_inside_a_field(tokenizer, write):
             texts([row], tokenizer, prompt="{a.b}", completion=completion)
 
 
+def test_a_template_s_own_words_make_no_example_of_empty_cells(tokenizer, write):
+    path = write("a.csv", "id,text,kind\n1,Where?,lost\n2,Why?,\nTotal,,2\n")
+    data = load(path, tokenizer, DataConfig(prompt="Sort: {text}", completion='{"kind": "{kind}"}'))
+    assert len(data) == 1 and set(data.stats.dropped) == {"an empty user turn", "an empty assistant turn"}
+
+
 def test_a_system_column_holds_under_templates(tokenizer):
     config = {"prompt": "{question}", "completion": "{answer}"}
     assert texts([QA | {"system": "Be brief."}], tokenizer, **config) == texts(
