@@ -160,7 +160,7 @@ def _matches(
 
 
 def _may_reason(trained: Trained) -> bool:
-    return trained.chat and reasoning.has_a_place(template.settle(template.find(None, trained.tokenizer)))
+    return trained.chat and reasoning.has_a_place(template.settled(trained.tokenizer))
 
 
 def _verdict(answer: answers.Answer) -> dict[str, Any]:

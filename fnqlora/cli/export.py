@@ -34,7 +34,6 @@ class _Merged(NamedTuple):
 
 
 def main(flags: ExportFlags) -> None:
-    files.require_new_folder(flags.to, "--to")
     tools = llama_cpp.find(flags.llama_cpp, _gguf_type(flags)) if flags.format == "gguf" else None
     trained = values.trained(flags)
     with process.exiting_on_sigterm(), files.new_folder(flags.to) as folder:

@@ -12,7 +12,6 @@ from fnqlora.cli import values
 from fnqlora.cli.flags.plan import PlanFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import format_bytes
-from fnqlora.data.config import WINDOW
 from fnqlora.io.load import loader
 from fnqlora.models import families
 from fnqlora.models.model import Model
@@ -56,7 +55,7 @@ def summarise(flags: PlanFlags) -> dict[str, Any]:
         "dtype_before_ampere": dtype_before_ampere,
         "kernels": list(model.backend.kernels),
         "placement": str(plan.grid),
-        "assumed_length": None if flags.data.given else _assumed_length(flags, model),
+        "assumed_length": None if flags.data.given else flags.data.window(model.context),
         "micro_tokens": plan.micro_tokens,
         "largest_micro_batch": plan.work.rows,
         "remat": plan.model.remat,
@@ -76,15 +75,11 @@ def summarise(flags: PlanFlags) -> dict[str, Any]:
 def _workload(flags: PlanFlags, model: Model) -> Workload:
     objective = values.objective(flags)
     if not flags.data.given:
-        lengths = np.full((flags.batch_size, 2 if objective.reads == "pairs" else 1), _assumed_length(flags, model))
+        lengths = np.full((flags.batch_size, 2 if objective.reads == "pairs" else 1), flags.data.window(model.context))
         return planning.workload(model, objective, lengths, None, flags)
     tokenizer = values.model_tokenizer(flags)
     dataset, held_out = values.training_data(flags, tokenizer, objective, CONSOLE)
     return planning.workload(model, objective, dataset, held_out, flags)
-
-
-def _assumed_length(flags: PlanFlags, model: Model) -> int:
-    return flags.data.max_length or min(WINDOW, model.context or WINDOW)
 
 
 def _machine(flags: PlanFlags, device: torch.device) -> Machine:

@@ -12,7 +12,7 @@ from typing import Any
 from fnqlora import checksums
 from fnqlora.cli.flags.inference import OF_QUESTIONS, GenerateFlags
 from fnqlora.cli.startup import CONSOLE
-from fnqlora.core import generation, tree
+from fnqlora.core import generation
 from fnqlora.data import column_templates, questions, shapes
 from fnqlora.data.config import DataConfig
 from fnqlora.data.prompts import Prompter
@@ -23,7 +23,7 @@ from fnqlora.errors import UserError
 from fnqlora.io.export import predictions
 from fnqlora.models.model import Model
 from fnqlora.runs.trained import Trained
-from fnqlora.train import answers
+from fnqlora.train import answers, fingerprints
 
 
 def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: generation.Sampling, room: int) -> None:
@@ -93,7 +93,7 @@ def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: g
 
 
 def _of_the_policy(model: Model, trained: Trained) -> list[Any]:
-    adapter = checksums.of_bytes(leaf.cpu().contiguous().numpy().data for leaf in tree.leaves(trained.lora))
+    adapter = fingerprints.of_adapter(trained.lora)
     return [model.fingerprint, model.quantize, str(model.dtype), model.lora.scale, adapter]
 
 

@@ -113,6 +113,10 @@ class DataConfig:
             """'{"enable_thinking": false}'."""
         )
 
+    def window(self, context: int | None) -> int:
+        """The tokens in an example of plain text, for a model of this context."""
+        return self.max_length or min(WINDOW, context or WINDOW)
+
     @property
     def named(self) -> tuple[str, ...]:
         """The fields that the templates and `extras` read."""

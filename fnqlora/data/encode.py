@@ -12,7 +12,7 @@ import numpy as np
 
 from fnqlora.data import records
 from fnqlora.data.cache import Entry, hash_of
-from fnqlora.data.config import WINDOW, DataConfig
+from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Example, KeptRow
 from fnqlora.data.messages import Chat
 from fnqlora.data.rendering import Renderer
@@ -46,7 +46,7 @@ class Encoder:
         self._document: list[int] = []  # the tokens of plain text that are in no window yet
         context = self.vocabulary.context
         self._limit = config.max_length or context or math.inf
-        self._window = config.max_length or min(WINDOW, context or WINDOW)
+        self._window = config.window(context)
         self._cuts = config.max_length is not None and config.overlong == "cut"
         self._over = f"over `max_length={config.max_length}`" if config.max_length else over_the_context(context or 0)
 

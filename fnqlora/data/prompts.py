@@ -57,7 +57,7 @@ class Prompter:
 
     @functools.cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(template.settle(template.find(None, self._tokenizer)))
+        return Renderer(template.settled(self._tokenizer))
 
     @functools.cached_property
     def _spans_of_a_reply(self) -> int:
@@ -102,7 +102,7 @@ def room_for_a_reply(notes: Mapping[str, Any]) -> int:
 def end_of_turn(tokenizer: Any) -> list[int]:
     """The first control token after a reply, or else the first added one. Ordinary text is never a stop."""
     try:
-        find_spans = SpanFinder(template.settle(template.find(None, tokenizer)))
+        find_spans = SpanFinder(template.settled(tokenizer))
         text = find_spans(_EXCHANGE).text
     except (BadRow, UserError):
         return []

@@ -143,6 +143,11 @@ def settle(template: Template) -> Template:
     return template
 
 
+def settled(tokenizer: Any) -> Template:
+    """The tokenizer's own template, as training and generation use it."""
+    return settle(find(None, tokenizer))
+
+
 def _writes_text(template: Template) -> bool:
     try:
         text = template.render([{"role": "user", "content": "fnqa"}, {"role": "assistant", "content": "fnqb"}])

@@ -1,4 +1,4 @@
-"""Telling whether `fit` is given the same base, loss and optimizer again, in this process or in another."""
+"""Telling whether `fit` is given the same base, adapter, loss and optimizer again, in this process or in another."""
 
 import dataclasses
 import dis
@@ -35,6 +35,10 @@ def of_base(model: Model, base: Any) -> dict[str, str]:
     digests = [base.use(site, functools.partial(of_site, names), in_backward=False) for site, names in sites.items()]
     digests.append(of_site(sorted(model.skeleton.loose), base.leaves))
     return {f"base/{model.device.type}": checksums.of_json(digests)}
+
+
+def of_adapter(lora: TensorDict) -> str:
+    return checksums.of_bytes(leaf.cpu().contiguous().numpy().data for leaf in tree.leaves(lora))
 
 
 def of_function(argument: str, value: Any) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fnqlora import checksums, settings
+from fnqlora import settings
 from fnqlora.core import tree
 from fnqlora.core.step import TrainState
 from fnqlora.data import Dataset
@@ -28,8 +28,7 @@ _ITS_SETTINGS = {"model": ("model", "revision"), "data": ("data", "add_tokens")}
 def fixed_values(job: Job) -> dict[str, Any]:
     """All that the result depends on but the run's length: the fields marked `Fixed`, and checksums of the inputs."""
     model, start, optimizer = job.model, job.start, job.optimizer
-    arrays = (leaf.cpu().contiguous().numpy().data for leaf in tree.leaves(start))
-    origin = None if start is None else checksums.of_bytes(arrays)
+    origin = None if start is None else fingerprints.of_adapter(start)
     resolved = {"alpha": float(model.lora.effective_alpha), "targets": sorted(model.lora.targets), "init_from": origin}
     values = {
         "model": model.fingerprint,

@@ -19,7 +19,7 @@ class Completion(NamedTuple):
 class Completions:
     def __init__(self, replies: answers.ReplyFormat) -> None:
         self.replies, tokenizer = replies, replies.tokenizer
-        found = template.settle(template.find(None, tokenizer))
+        found = template.settled(tokenizer)
         self._has_a_place_for_reasoning = reasoning.has_a_place(found)
         named = {token for name, token in tokenizer.special_tokens_map.items() if name.endswith("_token")}
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
