@@ -26,7 +26,7 @@ CONFIG = transformers.LlamaConfig(
 
 
 def ours(folder, quantize="nf4", dropout=0.0):
-    model, base = fq.load(folder, fq.LoraConfig(dropout=dropout), quantize=quantize, device="cpu")
+    model, base = fq.load(folder, fq.LoraConfig(dropout=dropout), quantize=quantize, device="cpu", dtype="float32")
     optimizer = fq.optim.chain(fq.optim.clip_by_global_norm(1.0), fq.optim.adamw(3e-4))
     state, batches = fq.init_state(fq.init_lora(fq.key(0), model, base), optimizer, fq.key(1)), [fq.pack([TOKENS])]
 

@@ -1,6 +1,7 @@
 """Every use of another library's private name. `tests/test_compat.py` says what each is relied on to do."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -106,6 +107,35 @@ def dtensor_like(like: Any, shard: Tensor) -> DTensor:
 
 def unchecked_tensordict(kind: type[TensorDict], items: dict[str, Any]) -> TensorDict:
     return kind._new_unsafe(items, torch.Size(), nested=False)
+
+
+class DeferrableTensorDict(TensorDict):
+    """One that can take its entries from another, which is made only when they are first read."""
+
+    @classmethod
+    def deferred(cls, make: Callable[[], TensorDict]) -> TensorDict:
+        result = unchecked_tensordict(cls, {})
+        del result._tensordict
+        vars(result)["_make"] = make
+        return result
+
+    @functools.cached_property
+    def _tensordict(self) -> Any:  # type: ignore[override]
+        if make := pending(self):
+            # The entries must not depend on where they happen to be read first.
+            with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.enable_grad():
+                vars(self).setdefault("_tensordict", make()._tensordict)  # Another thread may have been quicker.
+            vars(self).pop("_make", None)
+        return vars(self)["_tensordict"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        _ = self._tensordict
+        return super().__getstate__()
+
+
+def pending(tree: Any) -> Callable[[], TensorDict] | None:
+    """What would make a deferred TensorDict's entries, if nothing has read them yet."""
+    return vars(tree).get("_make") if isinstance(tree, DeferrableTensorDict) else None
 
 
 def general_graphs() -> contextlib.AbstractContextManager[Any]:

@@ -93,10 +93,16 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and is_present(device) else AMPERE
 
 
+def cpu_has(instructions: str) -> bool:
+    """Whether the CPU has these, which are beyond AVX2, and `ATEN_CPU_CAPABILITY` does not hold torch below them."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu.get_capabilities().get(instructions))
+
+
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if capability(device) >= AMPERE else torch.float16
+    if device.type == "cuda":
+        return torch.bfloat16 if capability(device) >= AMPERE else torch.float16
+    has_bfloat16 = device.type == "cpu" and (cpu_has("amx_bf16") or cpu_has("avx512_bf16"))
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
 def with_float64(device: torch.device) -> torch.device:

@@ -1,5 +1,8 @@
 import os
 
+# The tests compare in float32, which is then the default on every CPU. tests/ops/ tries the wider instructions.
+os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+
 import pytest
 import torch
 from hypothesis import settings

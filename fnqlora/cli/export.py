@@ -52,7 +52,9 @@ def _to_peft(trained: Trained, folder: Path) -> list[str]:
     stop = stop_tokens(model, trained.tokenizer, trained.chat)
     tokenizer = serving.served_tokenizer(trained.tokenizer, trained.notes)
     tokenizer = serving.with_words(tokenizer, serving.added_words(model, trained.tokenizer, stop))
-    writer.write_adapter(folder, model, lora, tokenizer, {"quantize": None, "stop": stop} | trained.notes)
+    writer.write_adapter(
+        folder, model, lora, tokenizer, {"quantize": None, "dtype": None, "stop": stop} | trained.notes
+    )
     files.write_json(folder / hub.GENERATION_CONFIG, serving.generation_config({}, stop, trained.notes))
     modules = export_check.check_adapter(folder, trained)
     export_check.check_prompt(folder, trained)
@@ -185,7 +187,7 @@ def _describe_base(as_trained: Target, target: Target, quantize: str | None) -> 
     base = "the checkpoint's quantised values" if target.model.prequantized is not None else f"the {target.kind} one"
     if quantize is None:
         return f"Its base is {base}. The adapter does not say how the base was stored in training."
-    if quantize == "int8":
+    if quantize == "int8" or (target is as_trained and target.model.matmul == "int8"):
         return f"Its base is {base}. {_IN_8_BITS}"
     if target is as_trained:
         return f"Its base is {base}, as in training."

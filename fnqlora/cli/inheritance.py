@@ -10,7 +10,7 @@ _TEMPLATE = "chat_template.jinja"
 
 
 def of_the_run(start: Path) -> dict[str, Any]:
-    """The base as it was stored, and the seed, so that what was trained on is not held out now."""
+    """The base as it was stored and multiplied, and the seed, so that what was trained on is not held out now."""
     if saved := record.of(start):
         found = {"model": saved.settings["model"], "revision": saved.revision, "seed": saved.settings["seed"]}
     elif (start / "adapter_config.json").exists():
@@ -18,7 +18,7 @@ def of_the_run(start: Path) -> dict[str, Any]:
         found = {"model": config.get("base_model_name_or_path"), "revision": config.get("revision")}
     else:
         return {}
-    found["quantize"] = record.notes_of(start).get("quantize")
+    found |= {name: record.notes_of(start).get(name) for name in ("quantize", "matmul")}
     return {name: value for name, value in found.items() if isinstance(value, str | int) and value}
 
 

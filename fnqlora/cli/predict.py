@@ -94,7 +94,7 @@ def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: g
 
 def _of_the_policy(model: Model, trained: Trained) -> list[Any]:
     adapter = fingerprints.of_adapter(trained.lora)
-    return [model.fingerprint, model.quantize, str(model.dtype), model.lora.scale, adapter]
+    return [model.fingerprint, model.quantize, model.matmul, str(model.dtype), model.lora.scale, adapter]
 
 
 def _with_run_prompt(config: DataConfig, trained: Trained) -> DataConfig:

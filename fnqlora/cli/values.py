@@ -51,7 +51,7 @@ def model_config(flags: TrainFlags, shapes_suffice: bool) -> Any:
 def model(flags: TrainFlags, config: Any, device: torch.device, dtype: torch.dtype) -> Model:
     compile = flags.compile == "on"
     name, lora = hub.canonical(flags.model), LoraConfig(**settings.fields_of(flags.lora, LoraConfig))
-    options: dict[str, Any] = {"offload": flags.offload, "skip_kernels": flags.skip_kernels}
+    options: dict[str, Any] = {"offload": flags.offload, "skip_kernels": flags.skip_kernels, "matmul": flags.matmul}
     described = loader.describe(name, config, lora, flags.quantize, device, dtype, compile=compile, **options)
     return dataclasses.replace(described, revision=flags.revision)
 
@@ -196,7 +196,9 @@ def trained(flags: RunFlags) -> Trained:
     opened = functools.partial(open_run, run, flags.step, base_name=flags.model, revision=flags.revision)
     if isinstance(flags, InferenceFlags):
         device = startup.start(flags.device)
-        return opened(device, flags.dtype, quantize=flags.quantize, skip_kernels=flags.skip_kernels)
+        return opened(
+            device, flags.dtype, quantize=flags.quantize, matmul=flags.matmul, skip_kernels=flags.skip_kernels
+        )
     return opened(startup.start(), "float32")
 
 

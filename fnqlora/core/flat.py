@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora import compat
+from fnqlora.core import tree
+from fnqlora.core.checks import checked_lora
 from fnqlora.models.model import Model
 from fnqlora.ops import dtensors
 
@@ -22,6 +25,7 @@ class Buckets:
     """
 
     def __init__(self, model: Model, names: tuple[str, ...]) -> None:
+        self.names = names
         self.leaves = [name.rpartition(".")[::2] for name in names]  # each leaf's module and operand
         shapes = [model.lora_shapes[name].shape for name in names]
         groups: list[list[int]] = []
@@ -70,13 +74,47 @@ def buckets(model: Model, names: tuple[str, ...]) -> Buckets:
     return Buckets(model, names)
 
 
+class Joined(NamedTuple):
+    """An adapter, or a tree like it, as buckets."""
+
+    buckets: Buckets
+    tensors: Flat
+
+    def __call__(self) -> TensorDict:
+        return tree.nest(dict(zip(self.buckets.names, self.buckets.split(self.tensors), strict=True)))
+
+    def as_tree(self) -> TensorDict:
+        """Its leaves are cut out when they are first read. Until then, `still_joined` gives the buckets back.
+
+        Cutting, nesting and joining again, for each tree of the state, would be half of the host's work in a step.
+        """
+        return tree.Tree.deferred(self)
+
+
+def still_joined(model: Model, lora: Any) -> Joined | None:
+    """If the tree came from `as_tree` for this model, and so cannot have been changed unless it was read."""
+    found = compat.pending(lora)
+    if not (isinstance(found, Joined) and model.lora_shapes.keys() == set(found.buckets.names)):
+        return None
+    return found if found.buckets is buckets(model, found.buckets.names) else None
+
+
+def joined(model: Model, lora: TensorDict | None, detached: bool = False) -> Joined:
+    """The checked adapter, gathered if it is sharded."""
+    if found := still_joined(model, lora):
+        return found._replace(tensors={name: x.detach() if detached else x for name, x in found.tensors.items()})
+    leaves = checked_lora(model, lora)
+    layout = buckets(model, tuple(leaves))
+    return Joined(layout, layout.join([x.detach() if detached else x for x in leaves.values()]))
+
+
 def select_(condition: Tensor, new: list[Any], old: Sequence[Any]) -> None:
-    """Put `old`'s leaves back in `new` unless `condition` holds. Only leaves on the host wait for the device."""
+    """Put copies of `old`'s leaves in `new` unless `condition` holds. Only leaves on the host wait for the device."""
     runs: list[list[int]] = []
     size = 0
     for i, x in enumerate(new):
         if condition.is_cpu or not isinstance(x, Tensor) or x.device != condition.device:
-            new[i] = x if condition else old[i]
+            new[i] = x if condition else old[i].clone() if isinstance(old[i], Tensor) else old[i]
             continue
         size += x.numel()
         if not runs or size > BUCKET or x.dtype != new[runs[-1][0]].dtype:

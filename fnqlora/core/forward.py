@@ -9,7 +9,7 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.core import keys, operands
 from fnqlora.core.batch import Batch
-from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_batch, checked_lora
+from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_batch
 from fnqlora.errors import UserError
 from fnqlora.models import backbone, head, layers, seam
 from fnqlora.models.base import Base, PlainBase
@@ -50,7 +50,7 @@ def token_logprobs(
             return head.target_logprobs(model, tensors, hidden, None if seeds is None else seeds[rows], targets)
         weight, bias = tensors["weight"], tensors.get("bias")
         finishing = skeleton.logit_scale, skeleton.logit_softcap
-        return logprobs.target_logprobs(model.backend, hidden, weight, bias, targets, *finishing)
+        return logprobs.target_logprobs(model.for_products, hidden, weight, bias, targets, *finishing)
 
     with values.base.keep_gathered():
         hidden = _hidden(values, batch).index_select(0, rows)
@@ -83,7 +83,7 @@ def _prepare(
     The pass's result has to go through the function that is returned.
     """
     checked_batch(batch)
-    base, leaves = checked_base(model, base), checked_lora(model, lora)
+    base, (adapter, finish) = checked_base(model, base), operands.prepare(model, lora)
     key = None if key is None else keys.check(key)
     dropout = key is not None and lora is not None and model.lora.dropout
     if len(batch.rows) and (dropout or not model.can_share_prefixes):
@@ -106,7 +106,6 @@ def _prepare(
             check_length(model, int(batch.positions.max()) + 1)
     elif "Vmap" in transforms and (model.skeleton.recurrent or not model.can_share_prefixes):
         raise UserError(f"{model.name} cannot be vmapped over batches. Loop over them instead.")
-    adapter, finish = operands.prepare(model, leaves)
     seeds = _seeds(model, batch, key) if key is not None and dropout else {}
     return seam.Values(model, base, adapter, seeds), finish
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.core import flat, optim, tree
 from fnqlora.core.batch import Batch, pack
-from fnqlora.core.checks import checked_lora
 from fnqlora.core.forward import to_device
 from fnqlora.core.losses import LossFn
 from fnqlora.errors import UserError
@@ -55,12 +54,8 @@ def accumulate(
 ) -> tuple[flat.Flat, Scalars]:
     """This rank's totals and their gradient. That adds up in the buckets' `grad`, so there is never a second one."""
     with ranks_of(base).lockstep():
-        leaves = checked_lora(model, lora)
-    buckets = flat.buckets(model, tuple(leaves))
-    params = {name: x.requires_grad_() for name, x in buckets.join([x.detach() for x in leaves.values()]).items()}
-    with torch.enable_grad():
-        lora = tree.nest(dict(zip(leaves, buckets.split(params), strict=True)))
-    del leaves
+        joined = flat.joined(model, lora, detached=True)
+    params, lora = {name: x.requires_grad_() for name, x in joined.tensors.items()}, joined.as_tree()
 
     def forward_and_backward(batch: Batch, real: bool) -> Scalars:
         with torch.enable_grad():
@@ -89,7 +84,7 @@ def evaluate(
 ) -> Scalars:
     """The totals of all ranks' batches, without dropout or a gradient."""
     with ranks_of(base).lockstep():
-        full = None if lora is None else tree.nest(checked_lora(model, lora))
+        full = None if lora is None else flat.joined(model, lora).as_tree()
 
     def forward(batch: Batch, real: bool) -> Scalars:
         return _totals(model, batch, loss_fn(model, base, full, batch, None))

@@ -3,9 +3,10 @@
 Leaves that are alike are joined, worked on as one tensor and split again, and so are their gradients.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
+from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core import flat, loss_scaling
@@ -20,10 +21,10 @@ class Prepared(NamedTuple):
     finish: Callable[[Tensor], Tensor]  # for the pass's result
 
 
-def prepare(model: Model, leaves: Mapping[str, Tensor]) -> Prepared:
+def prepare(model: Model, lora: TensorDict | None) -> Prepared:
     """A is scaled, and a linear layer's A and B take the model's dtype. Experts do both for themselves."""
-    buckets = flat.buckets(model, tuple(leaves))
-    joined, finish = loss_scaling.enclose(model, buckets.join(list(leaves.values())))
+    buckets, joined = flat.joined(model, lora)
+    joined, finish = loss_scaling.enclose(model, joined)
     for name, members in buckets.members.items():
         module, role = buckets.leaves[members[0]]
         kind = model.skeleton.adaptable[module]
@@ -35,6 +36,6 @@ def prepare(model: Model, leaves: Mapping[str, Tensor]) -> Prepared:
     operands: dict[str, dict[str, Tensor]] = {}
     for (module, role), operand in zip(buckets.leaves, buckets.split(joined), strict=True):
         operands.setdefault(module, {})[role] = operand
-    for table, rows in model.trained_rows.items() if leaves else ():
+    for table, rows in model.trained_rows.items() if joined else ():
         operands.setdefault(table, {})["rows"] = operands[rows.owner]["rows"]
     return Prepared(operands, finish)

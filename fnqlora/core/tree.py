@@ -20,7 +20,7 @@ __all__ = ["combine", "copy", "describe", "equal", "leaves", "map", "named", "pa
 _NAMESPACE = "fnqlora"
 
 
-class Tree(TensorDict):
+class Tree(compat.DeferrableTensorDict):
     """A TensorDict that prints as a table."""
 
     def __repr__(self) -> str:

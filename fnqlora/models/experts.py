@@ -71,15 +71,24 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     """For each of (tokens, width), the weighted sum of its chosen experts' outputs."""
     up, down = _projections(module)
     routes = routing.route(top_k_index, module.down_proj.experts)
+    shares = routing.shares(top_k_weights, routes)
+
+    def bias(name: str) -> Tensor:
+        return getattr(module, f"{name}_bias").index_select(0, routes.experts)
 
     def project(name: str, rows: Tensor) -> Tensor:
         y = getattr(module, name)(rows, routes)
-        return y + getattr(module, f"{name}_bias").index_select(0, routes.experts) if module.has_bias else y
+        return y + bias(name) if module.has_bias else y
 
-    rows = project(down, _activate(module, project(up, routing.dispatch(hidden_states, routes))))
+    inner = _activate(module, project(up, routing.dispatch(hidden_states, routes)))
+    shares = shares.to(inner.dtype)
     if getattr(module, "has_post_expert_norm", False):
-        rows = compat.normalize_experts(module, rows, routes.experts)
-    return routing.combine(rows, routes, top_k_weights).to(hidden_states.dtype)
+        rows = compat.normalize_experts(module, project(down, inner), routes.experts) * shares
+    else:  # With the shares applied first, backward has no use for the last projection's result.
+        shared_bias = bias(down) * shares if module.has_bias else None
+        rows = getattr(module, down)(inner * shares, routes)
+        rows = rows if shared_bias is None else rows + shared_bias
+    return routing.combine(rows, routes, hidden_states.shape[0]).to(hidden_states.dtype)
 
 
 def _projections(module: Any) -> tuple[str, str]:

@@ -51,7 +51,7 @@ class GatedMLP(layers.StandIn):
 
     def forward(self, x: Tensor) -> Tensor:
         gated = rowwise.gate(self.settings.backend, layers.project(x.flatten(0, -2), self.inputs), self.activation)
-        return layers.project(gated, [self.down_proj]).view(x.shape)
+        return layers.project(gated, [self.down_proj]).view(*x.shape)
 
 
 class Attention(layers.StandIn):
@@ -78,7 +78,7 @@ class Attention(layers.StandIn):
         packed_cache: Cache | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        qkv = layers.project(hidden_states.flatten(0, 1), self.inputs).unflatten(1, (-1, self.head_dim))
+        qkv = layers.project(hidden_states.flatten(0, 1), self.inputs).view(-1, sum(self.heads), self.head_dim)
         if self.norms:
             q, k, v = qkv.split_with_sizes(self.heads, 1)
             qkv = torch.cat([self.norms[0](q), self.norms[1](k), v], 1)
@@ -86,7 +86,7 @@ class Attention(layers.StandIn):
         q, k, v = rowwise.rope(backend, qkv, cos[0], sin[0], sum(self.heads[:2])).split_with_sizes(self.heads, 1)
         settings = self.scale, self.sliding_window, self.softcap
         mixed = attend.over(packed_cache, self)(backend, q, k, v, packed_layout, *settings)
-        return layers.project(mixed.flatten(1), [self.o_proj]).view(hidden_states.shape), None
+        return layers.project(mixed.flatten(1), [self.o_proj]).view(*hidden_states.shape), None
 
 
 def _adopt(module: nn.Module, stock: nn.Module, *names: str) -> list[Any]:

@@ -73,17 +73,18 @@ def _score(
 def _product(model: Model, x: Tensor, a: Tensor | None, seeds: Tensor | None, tile: Tensors, size: int) -> Tensor:
     """The logits of `size` entries, before the bias."""
     frozen, rate = linear.Layer(formats.frozen(tile["weight"]), len(tile["weight"])), model.lora.dropout
+    backend = model.for_products
     if not len(tile.get("rows", ())):
         layer = frozen._replace(a=a, b=tile.get("lora_B"), seeds=seeds)
         if "lora_magnitude" in tile:
-            return layers.dora(model.backend, x, [layer], [tile["lora_magnitude"]], rate)
-        return linear.project(model.backend, x, [layer], rate)
+            return layers.dora(backend, x, [layer], [tile["lora_magnitude"]], rate)
+        return linear.project(backend, x, [layer], rate)
 
     raw = x @ tile["rows"].to(x.dtype).T
     if len(tile["rows"]) < size:
-        stored = torch.nn.functional.pad(linear.project(model.backend, x, [frozen]), (0, size - frozen.out_features))
+        stored = torch.nn.functional.pad(linear.project(backend, x, [frozen]), (0, size - frozen.out_features))
         raw = stored.index_copy(1, tile["row_tokens"], raw.to(stored.dtype))
     if a is None:
         return raw
-    dropped = x if seeds is None else rowwise.dropout(model.backend, x, seeds[None], rate)[0]
+    dropped = x if seeds is None else rowwise.dropout(backend, x, seeds[None], rate)[0]
     return raw + dropped @ a.T @ tile["lora_B"].T

@@ -12,6 +12,7 @@ from fnqlora.ops.trials import DECODED, DECODING, Shape
 
 _FEW_TOKENS = (3,)  # enough for a kernel that takes each row alone
 _TILE = 128  # the grouped matmul's largest
+_TILE_OF_LOGITS = 1100  # which ends in a part of a vector, and of a GPU's span
 _SOFTCAP = 2.0  # The trials' scores would never reach a model's own.
 
 
@@ -50,15 +51,18 @@ def trial_shapes(model: Model) -> dict[str, list[Shape]]:
         "norm": of_widths((len(m.weight) for m in modules if isinstance(m, fused.Norm)), lengths=_FEW_TOKENS),
         "gate": of_widths(inputs, lengths=_FEW_TOKENS),
         "dropout": of_widths(inputs, lengths=_FEW_TOKENS),
+        "softmax": [Shape(_FEW_TOKENS, width=_TILE_OF_LOGITS, softcap=_SOFTCAP if skeleton.logit_softcap else 0.0)],
         "rope": [shape._replace(lengths=_FEW_TOKENS) for shape in heads],
-        "matmul": [*of_widths(inputs), *of_widths(inputs, rank=Shape().rank)],  # It does not take every rank.
+        "matmul": of_widths(inputs),
         "few-rows": of_widths(inputs),
         "attention": [shape._replace(prefix=prefix) for shape in heads for prefix in (0, 40)],
         "cached-attention": heads,
         "delta-rule": [Shape(head_dim=m.key_dim) for m in modules if isinstance(m, delta_net.GatedDeltaNet)][:1],
     }
     shapes |= {format: [DECODING] for format in in_floats}
-    if "int8" not in model.formats:
+    if model.matmul == "int8":
+        shapes["to-int8"] = of_widths([*inputs, skeleton.head_shape[1]])
+    elif "int8" not in model.formats:
         return shapes | {"grouped-matmul": _expert_shapes(model, common)}
     of_stacks = (size for stack in skeleton.experts.values() for size in (stack.in_features, stack.out_features))
     grouped = [*_expert_shapes(model, common), *of_widths(of_stacks, lengths=(5, 1, 3))]

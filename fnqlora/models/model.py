@@ -20,6 +20,8 @@ from fnqlora.ops.backend import PORTABLE, Backend
 from fnqlora.ops.ranks import ALONE, Ranks
 from fnqlora.settings import Fixed
 
+MATMULS = "float", "int8"
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Model:
@@ -42,6 +44,7 @@ class Model:
     # If the checkpoint is quantised already, the leaves that stay in its formats, on the meta device.
     prequantized: Mapping[str, Tensor] | None = dataclasses.field(default=None, compare=False)
     backend: Backend = PORTABLE  # the kernels that it uses
+    matmul: Fixed[str] = "float"  # or "int8": the arithmetic of the blocks' linear layers and of the head
 
     def __post_init__(self) -> None:
         _ = self.trained_rows
@@ -105,10 +108,17 @@ class Model:
     def settings(self) -> dict[str, dict[StandIn, Settings]]:
         """What `layers.configure` takes, for each entry of the skeleton's `stand_ins`."""
         configs: dict[StandIn, LoraConfig] = {self.skeleton.adaptable[name]: c for name, c in self.configs.items()}
-        return {
-            site: {module: Settings(self.backend, configs.get(module, self.lora)) for module in modules}
-            for site, modules in self.skeleton.stand_ins.items()
-        }
+        linears: set[StandIn] = {self.skeleton.adaptable[name] for name in self.skeleton.block_linears}
+
+        def of(module: StandIn) -> Settings:
+            return Settings(self.for_products if module in linears else self.backend, configs.get(module, self.lora))
+
+        return {site: {module: of(module) for module in modules} for site, modules in self.skeleton.stand_ins.items()}
+
+    @functools.cached_property
+    def for_products(self) -> Backend:
+        """The back end of the layers that `matmul` is about."""
+        return dataclasses.replace(self.backend, in_integers=self.matmul == "int8")
 
     @functools.cached_property
     def vocab_size(self) -> int:
@@ -200,7 +210,8 @@ class Model:
         return (
             f"Model {self.name}: {self.config.model_type}, {len(self.skeleton.blocks)} blocks, "
             f"{str(self.dtype).removeprefix('torch.')} on {self.device}\n"
-            f"  base     {size(self.base_shapes)}, {' and '.join(self.formats) or 'not quantised'}\n"
+            f"  base     {size(self.base_shapes)}, {' and '.join(self.formats) or 'not quantised'}"
+            f"{', multiplied in int8' if self.matmul == 'int8' else ''}\n"
             f"  adapter  {size(self.lora_shapes)}, float32, rank {self.lora.rank} "
             f"{'DoRA' if self.lora.dora else 'LoRA'} on {len(self.targets)} modules"
             + "".join(f", {count:,} rows of {table}" for table, count in rows.items())

@@ -49,7 +49,7 @@ class Skeleton:
         """If not, each example has a padded row of its own, under transformers' attention."""
         return self.attention == attend.NAME
 
-    @property
+    @functools.cached_property
     def selects_keys(self) -> bool:
         """Packed, but with transformers' indexer, which knows neither shared prefixes nor our cache."""
         return self.packed and families.selects_keys(self.config)
@@ -91,7 +91,7 @@ class Skeleton:
         )
         return any(self.shapes[leaf].ndim > 1 and families.names_experts(leaf) for leaf in unadapted)
 
-    @property
+    @functools.cached_property
     def recurrent(self) -> bool:
         return any(site.recurrent for site in self.blocks)
 

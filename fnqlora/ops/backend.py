@@ -13,7 +13,7 @@ from torch import Tensor
 from fnqlora import devices
 from fnqlora.errors import UserError
 from fnqlora.ops import formats, portable
-from fnqlora.ops.formats import Weights
+from fnqlora.ops.formats import Frozen, Weights
 from fnqlora.ops.portable.matmul import LowRank
 
 
@@ -33,6 +33,7 @@ class Backend:
     """
 
     kernels: tuple[str, ...] = ()
+    in_integers: bool = False  # whether frozen weights of every format are multiplied as int8 ones are
     key: str = dataclasses.field(init=False, repr=False)  # for custom operators, which take only plain arguments
 
     FOLDER: ClassVar[str] = "portable"
@@ -40,7 +41,7 @@ class Backend:
     KERNELS: ClassVar[Mapping[str, str]] = {}
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "key", " ".join([self.FOLDER, *self.kernels]))
+        object.__setattr__(self, "key", " ".join([self.FOLDER, str(int(self.in_integers)), *self.kernels]))
 
     @classmethod
     def suited_to(cls, device: torch.device, dtype: torch.dtype) -> Self:
@@ -48,7 +49,7 @@ class Backend:
         return cls()
 
     def only(self, kernels: Collection[str]) -> Self:
-        return type(self)(tuple(name for name in self.kernels if name in kernels))
+        return dataclasses.replace(self, kernels=tuple(name for name in self.kernels if name in kernels))
 
     def without(self, kernels: Collection[str]) -> Self:
         return self.only(set(self.kernels) - set(kernels))
@@ -58,6 +59,12 @@ class Backend:
     def decode_into(self, format: str, parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
         formats.FORMATS[format].decode_into(parts, out, start)
 
+    def decoded(self, weight: Frozen, rows: int, columns: int) -> Tensor:
+        """In float32."""
+        out = weight.parts[0].new_empty(rows, columns, dtype=torch.float32)
+        self.decode_into(weight.format, weight.parts, out.view(-1), weight.first * columns)
+        return out
+
     def matmul(
         self, x: Tensor, weights: Weights, u: Tensor | None = None, bs: Sequence[Tensor | None] = (),
         out: Tensor | None = None,
@@ -65,7 +72,7 @@ class Backend:
         """`x @ W.T` for each weight, side by side. One that has a `b` adds the next of `u`'s matrices @ `b.T`."""
         out = x.new_empty(x.shape[0], sum(rows for _, rows in weights)) if out is None else out
         bs = bs or [None] * len(weights)
-        if portable.int8.serves(weights):
+        if portable.int8.serves(self, weights):
             portable.int8.forward(self, x, weights, u, bs, out)
         else:
             self.float_matmul(x, weights, u, bs, out)
@@ -75,11 +82,17 @@ class Backend:
         self, grad: Tensor, weights: Weights, out: Tensor, accumulate: bool, low_rank: LowRank = None
     ) -> Tensor:
         """Write `grad @ W + du @ a` into `out`, or add it. `low_rank` is `(du, a)`."""
-        if portable.int8.serves(weights):
+        if portable.int8.serves(self, weights):
             portable.int8.backward(self, grad, weights, out, accumulate, low_rank)
         else:
             self.float_matmul_backward(grad, weights, out, accumulate, low_rank)
         return out
+
+    def as_multiplied(self, weight: Frozen, rows: int, columns: int, dtype: torch.dtype) -> Weights:
+        """The weight, encoded now if each product would do that."""
+        if self.in_integers and weight.format != formats.int8.NAME:
+            weight = Frozen(formats.int8.NAME, self.int8_encode(weight, rows, columns, dtype))
+        return [(weight, rows)]
 
     def prepare_matmul(
         self, weights: Weights, columns: int, dtype: torch.dtype, a: Tensor | None, bs: Sequence[Tensor | None],
@@ -88,9 +101,9 @@ class Backend:
         """`general`, which is `x @ W.T + x @ a.T @ b.T`, or a faster way to do that many times to a few rows."""
         return general
 
-    def prepare_row_invariant(self, a: Tensor) -> Callable[[Tensor], Tensor]:
-        """`x @ a.T`, if possible with last bits that do not depend on the number of rows, as torch's do."""
-        return lambda x: torch.nn.functional.linear(x, a)
+    def thin_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """`a @ b`, where one side of the result is an adapter's rank."""
+        return torch.mm(a, b)
 
     def addmm_(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
         out.addmm_(a, b, beta=int(accumulate))
@@ -104,6 +117,7 @@ class Backend:
     lora_backward = portable.matmul.lora_backward
     grouped_matmul = portable.grouped.forward
     grouped_matmul_backward = portable.grouped.backward
+    int8_encode = portable.int8.encode
     int8_quantize = portable.int8.quantize
     int8_matmul = portable.int8.product
     int8_restore = portable.int8.restore
@@ -120,7 +134,7 @@ class Backend:
     def fuses(self, kernel: str, dtype: torch.dtype) -> bool:
         return kernel in self.kernels
 
-    def launch_rowwise(self, function: str, rows: int, *args: Tensor | int | float) -> None:
+    def launch_rowwise(self, function: str, rows: int, x: Tensor, *args: Tensor | int | float) -> None:
         raise NotImplementedError
 
 
@@ -137,8 +151,8 @@ def for_device(device: torch.device, dtype: torch.dtype, skip_kernels: Collectio
 
 @functools.cache
 def from_key(key: str) -> Backend:
-    folder, *kernels = key.split()
-    return _kind(folder)(tuple(kernels))
+    folder, in_integers, *kernels = key.split()
+    return _kind(folder)(tuple(kernels), in_integers == "1")
 
 
 def _kind(folder: str) -> type[Backend]:

@@ -33,6 +33,22 @@ class _Unkept:
         pass
 
 
+Later = list[Callable[[], Any]]
+
+
+def apply_then_fill(function: Any, *args: Any) -> Tensor:
+    """`function.apply`, for a `forward` that only allocates its output, and lists the work that fills it.
+
+    A recomputed block stops when the last tensor that backward needs has been saved. So that comes before its last
+    product, whose result backward has no use for.
+    """
+    later: Later = []
+    out = function.apply(later, *args)
+    with torch.no_grad():
+        later.pop()()
+    return out
+
+
 def loop_over_batch(op: Callable[..., Any]) -> Callable[..., Any]:
     """The `vmap` rule that calls `op` once for each element."""
 

@@ -3,6 +3,7 @@
 The stack is one matrix of any format, with expert after expert. No adapted weight is formed.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -21,22 +22,26 @@ def project(
 
     `a` is (experts, rank, in) and holds the scale, and `b` is (experts, width, rank). `dropped` defaults to `x`.
     """
-    return _Grouped.apply(x, dropped, a, b, bounds, backend.key, weight.format, list(weight.parts), width)[0]
-
-
-def _allocate(x: Tensor, a: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], width), x.new_empty(x.shape[0], 0 if a is None else a.shape[1])
+    arguments = x, dropped, a, b, bounds, backend.key, weight.format, list(weight.parts), width
+    return _Grouped.apply(None, *arguments) if custom.traced(x) else custom.apply_then_fill(_Grouped, *arguments)
 
 
 def _forward(
     x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None,
     bounds: Tensor, backend: str, format: str, parts: list[Tensor], width: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and the adapter's first product `u`."""
-    x, (out, u) = x.contiguous(), _allocate(x, a, width)
+) -> Tensor:  # fmt: skip
+    out = x.new_empty(x.shape[0], width)
+    _fill(out, x, dropped, a, b, bounds, backend, format, parts)
+    return out
+
+
+def _fill(
+    out: Tensor, x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None,
+    bounds: Tensor, backend: str, format: str, parts: list[Tensor],
+) -> None:  # fmt: skip
+    x = x.contiguous()
     lora_input = x if dropped is None else dropped.contiguous()
-    from_key(backend).grouped_matmul(x, lora_input, a, b, bounds, Frozen(format, parts), out, u)
-    return out, u
+    from_key(backend).grouped_matmul(x, lora_input, a, b, bounds, Frozen(format, parts), out)
 
 
 def _allocate_gradients(grad: Tensor, a: Tensor | None, b: Tensor | None, columns: int, apart: bool) -> list[Tensor]:
@@ -46,49 +51,51 @@ def _allocate_gradients(grad: Tensor, a: Tensor | None, b: Tensor | None, column
 
 
 def _backward(
-    grad: Tensor, lora_input: Tensor | None, u: Tensor, a: Tensor | None, b: Tensor | None,
+    grad: Tensor, lora_input: Tensor | None, a: Tensor | None, b: Tensor | None,
     bounds: Tensor, backend: str, format: str, parts: list[Tensor], columns: int, apart: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """With `apart`, the adapter's input was not `x`, and has a gradient of its own."""
     dx, d_dropped, da, db = _allocate_gradients(grad, a, b, columns, apart)
     lora_input = grad.new_empty(0) if lora_input is None else lora_input.contiguous()
-    saved = grad.contiguous(), lora_input, u.contiguous(), a, b, bounds, Frozen(format, parts)
+    saved = grad.contiguous(), lora_input, a, b, bounds, Frozen(format, parts)
     from_key(backend).grouped_matmul_backward(*saved, dx, d_dropped if apart else None, da, db)
     return dx, d_dropped, da, db
 
 
 _forward_op = torch.library.custom_op("fnqlora::grouped", _forward, mutates_args=())
 _backward_op = torch.library.custom_op("fnqlora::grouped_backward", _backward, mutates_args=())
-_forward_op.register_fake(lambda x, dropped, a, *rest: _allocate(x, a, rest[-1]))
-_backward_op.register_fake(lambda grad, x, u, a, b, *rest: tuple(_allocate_gradients(grad, a, b, *rest[-2:])))
+_forward_op.register_fake(lambda x, *rest: x.new_empty(x.shape[0], rest[-1]))
+_backward_op.register_fake(lambda grad, x, a, b, *rest: tuple(_allocate_gradients(grad, a, b, *rest[-2:])))
 _forward_op.register_vmap(custom.loop_over_batch(_forward_op))
 _backward_op.register_vmap(custom.loop_over_batch(_backward_op))
 
 
 class _Grouped(torch.autograd.Function):
+    """Backward works the adapter's first product out again, so that all is saved before anything is computed."""
+
     generate_vmap_rule = True
 
     @staticmethod
     def forward(
-        x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None,
+        later: custom.Later | None, x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None,
         bounds: Tensor, backend: str, format: str, parts: list[Tensor], width: int,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        return _choose(_forward_op, _forward, x)(x, dropped, a, b, bounds, backend, format, parts, width)
+    ) -> Tensor:  # fmt: skip
+        if later is None:
+            return _forward_op(x, dropped, a, b, bounds, backend, format, parts, width)
+        out = x.new_empty(x.shape[0], width)
+        later.append(functools.partial(_fill, out, x, dropped, a, b, bounds, backend, format, parts))
+        return out
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-        x, dropped, a, b, bounds, ctx.backend, ctx.format, parts, _ = inputs
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        _, x, dropped, a, b, bounds, ctx.backend, ctx.format, parts, _ = inputs
         ctx.columns, ctx.apart = x.shape[1], dropped is not None
-        ctx.save_for_backward(None if a is None else dropped if ctx.apart else x, output[1], a, b, bounds, *parts)
+        ctx.save_for_backward(None if a is None else dropped if ctx.apart else x, a, b, bounds, *parts)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
-        lora_input, u, a, b, bounds, *parts = ctx.saved_tensors
-        arguments = grad, lora_input, u, a, b, bounds, ctx.backend, ctx.format, parts, ctx.columns, ctx.apart
-        dx, d_dropped, da, db = custom.in_backward(_choose(_backward_op, _backward, grad), *arguments)
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        lora_input, a, b, bounds, *parts = ctx.saved_tensors
+        arguments = grad, lora_input, a, b, bounds, ctx.backend, ctx.format, parts, ctx.columns, ctx.apart
+        dx, d_dropped, da, db = custom.in_backward(_backward_op if custom.traced(grad) else _backward, *arguments)
         lora = (None, None) if a is None else (da, db)
-        return dx, d_dropped if ctx.apart else None, *lora, *[None] * 5
-
-
-def _choose(opaque: Any, direct: Any, x: Tensor) -> Any:
-    return opaque if custom.traced(x) else direct
+        return None, dx, d_dropped if ctx.apart else None, *lora, *[None] * 5

@@ -3,6 +3,7 @@
 A quantised weight is decoded in forward and again in backward. Dropout's mask is likewise drawn again.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fnqlora.ops import custom, rowwise
-from fnqlora.ops.backend import PORTABLE, Backend, from_key
+from fnqlora.ops.backend import Backend, from_key
 from fnqlora.ops.formats import Frozen
-from fnqlora.ops.portable import int8, matmul
+from fnqlora.ops.portable import matmul
 
 
 class Layer(NamedTuple):
@@ -35,7 +36,7 @@ def project(backend: Backend, x: Tensor, layers: Sequence[Layer], dropout: float
     seeds = [layer.seeds for layer in adapted if layer.seeds is not None]
     stacked = None if not seeds else torch.stack(seeds) if len(seeds) > 1 else seeds[0][None]
     ab = [layer.a for layer in adapted] + [layer.b for layer in adapted]
-    return _Project.apply(x, backend, layers, stacked, dropout, *ab)
+    return custom.apply_then_fill(_Project, x, backend, layers, stacked, dropout, *ab)
 
 
 def prepare(backend: Backend, layers: Sequence[Layer], columns: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -49,11 +50,9 @@ def prepare(backend: Backend, layers: Sequence[Layer], columns: int, dtype: torc
 
     if a is None:
         return backend.prepare_matmul(weights, columns, dtype, a, bs, lambda x: backend.matmul(x, weights))
-    # Rounding to 8 bits would magnify last bits that depend on a row's neighbours.
-    down = (backend if int8.serves(weights) else PORTABLE).prepare_row_invariant(a)
 
     def general(x: Tensor) -> Tensor:
-        return backend.matmul(x, weights, _by_layer(down(x), count), bs)
+        return backend.matmul(x, weights, _by_layer(backend.thin_matmul(x, a.T), count), bs)
 
     return backend.prepare_matmul(weights, columns, dtype, a, bs, general)
 
@@ -82,38 +81,39 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, backend: Backend, layers: Sequence[Layer], seeds: Tensor | None, rate: float, *ab: Tensor
-    ) -> Tensor:
-        count, width = len(ab) // 2, x.shape[1]
+        ctx: Any, later: custom.Later, x: Tensor, backend: Backend, layers: Sequence[Layer], seeds: Tensor | None,
+        rate: float, *ab: Tensor,
+    ) -> Tensor:  # fmt: skip
+        count, (tokens, width), u = len(ab) // 2, x.shape, None
+        starts = [0, *accumulate([layer.out_features for layer in layers])]
         ctx.backend, ctx.weights, ctx.in_features, ctx.rate = backend, [layer[:2] for layer in layers], width, rate
-        if not count:
-            return backend.matmul(x, ctx.weights)
-
-        a = torch.cat(ab[:count]) if count > 1 else ab[0]
-        if seeds is None:
-            u = _by_layer(torch.nn.functional.linear(x, a), count)
-        else:
-            u = torch.bmm(rowwise.dropout(backend, x, seeds, rate), a.view(count, -1, width).mT)
-        ctx.save_for_backward(x, u, a, seeds, *ab[count:])
-        starts = accumulate((layer.out_features for layer in layers), initial=0)
-        ctx.starts = [start for layer, start in zip(layers, starts, strict=False) if layer.b is not None]
-        return backend.matmul(x, ctx.weights, u, [layer.b for layer in layers])
+        if count:
+            a = torch.cat(ab[:count]) if count > 1 else ab[0]
+            if seeds is None:
+                u = _by_layer(backend.thin_matmul(x, a.t()), count)
+            else:
+                u = torch.bmm(rowwise.dropout(backend, x, seeds, rate), a.view(count, -1, width).mT)
+            ctx.save_for_backward(x, u, a, seeds, *ab[count:])
+            ctx.starts = [start for layer, start in zip(layers, starts, strict=False) if layer.b is not None]
+        out = x.new_empty(tokens, starts[-1])
+        later.append(functools.partial(backend.matmul, x, ctx.weights, u, [layer.b for layer in layers], out))
+        return out
 
     @staticmethod
     @custom.first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
-        backend, shape, wanted, dx = ctx.backend, (grad.shape[0], ctx.in_features), ctx.needs_input_grad[0], None
+        backend, shape, wanted, dx = ctx.backend, (grad.shape[0], ctx.in_features), ctx.needs_input_grad[1], None
         if not (saved := ctx.saved_tensors):
-            return backend.matmul_backward(grad, ctx.weights, grad.new_empty(shape), False), None, None, None, None
+            return None, backend.matmul_backward(grad, ctx.weights, grad.new_empty(*shape), False), *[None] * 4
 
         x, u, a, seeds, *bs = saved
         if seeds is None:
             du = u.new_empty(shape[0], a.shape[0])
             dbs = backend.lora_backward(grad, ctx.starts, u, bs, _by_layer(du, len(bs)))
-            da = torch.mm(du.T, x)
+            da = backend.thin_matmul(du.t(), x)
             das = da.chunk(len(bs)) if len(bs) > 1 else (da,)
             if wanted:
-                dx = backend.matmul_backward(grad, ctx.weights, x.new_empty(shape), False, (du, a))
+                dx = backend.matmul_backward(grad, ctx.weights, x.new_empty(*shape), False, (du, a))
         else:
             du = torch.empty_like(u)
             dbs = backend.lora_backward(grad, ctx.starts, u, bs, du)
@@ -121,7 +121,7 @@ class _Project(torch.autograd.Function):
             if wanted:
                 dx = rowwise.dropout_backward(backend, torch.bmm(du, a.view(len(bs), -1, shape[1])), seeds, ctx.rate)
                 backend.matmul_backward(grad, ctx.weights, dx, True)
-        return dx, None, None, None, None, *das, *dbs
+        return None, dx, None, None, None, None, *das, *dbs
 
 
 def _by_layer(u: Tensor, count: int) -> Tensor:

@@ -5,7 +5,7 @@ derivative, `W[target] - softmax @ W`. Backward only scales it: two matmuls in a
 the logits would take three. The softmax is accumulated over tiles of the vocabulary.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,34 +47,62 @@ def _logprobs(
     logprobs, slopes = _allocate(hidden, derive)
     rows, columns = tile_shape(hidden.device, len(hidden))
     for i in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
-        h, target = hidden[i], targets[i, None]
-        picked = logprobs.new_zeros(len(h), 1)  # the target's logit
-        peak = torch.full_like(picked, -torch.inf)
-        # Sums of exp(logit - peak), and of that times the head's row, over all entries but the target.
-        # Leaving it out avoids cancellation when its probability is near 1.
-        mass, slope = torch.zeros_like(picked), slopes[i].zero_()
+        h, target, slope = hidden[i].to(weight.dtype), targets[i, None], slopes[i].zero_()
+        running = Softmax.before(target)
         for start in range(0, len(weight), columns):
             w = weight[start : start + columns]
-            tile = [(formats.frozen(w), len(w))]
-            logits = backend.matmul(h.to(w.dtype), tile).float()
-            logits = finish_logits(logits if bias is None else logits + bias[start : start + columns], scale, softcap)
-            column = (target - start).clamp(0, len(w) - 1)
-            here, found = column == target - start, logits.gather(1, column)
-            picked = torch.where(here, found, picked)
-            cap_slope = 1 - (logits / softcap).square() if softcap and derive else None
-            previous, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
-            decay = (previous - peak).exp()
-            odds = logits.scatter_(1, column, found.masked_fill(here, -torch.inf)).sub_(peak).exp_()
-            mass = mass * decay + odds.sum(1, keepdim=True)
-            if derive:
-                odds = (odds if cap_slope is None else odds.mul_(cap_slope)).to(w.dtype)
-                slope.mul_(decay).add_(backend.matmul_backward(odds, tile, w.new_empty(h.shape), accumulate=False))
+            tile = backend.as_multiplied(formats.frozen(w), len(w), w.shape[1], w.dtype)
+            logits = backend.matmul(h, tile)
+            logits = logits if bias is None else logits.float() + bias[start : start + columns]
+            odds, decay = advance(backend, running, logits, target, start, scale, softcap)
+            if derive:  # `slope` is the sum of the odds times the head's rows.
+                more = backend.matmul_backward(odds.to(w.dtype), tile, w.new_empty(h.shape), accumulate=False)
+                torch.addcmul(more, slope, decay, out=slope)
+        picked, peak, mass = running
         total = mass + (picked - peak).exp()
         logprobs[i] = (picked - peak - total.log())[:, 0]
         if derive:
             target_share = mass * (1 - (picked / softcap).square()) if softcap else mass
             slope.sub_(target_share * weight[target[:, 0]]).mul_(-scale / total)
     return logprobs, slopes
+
+
+class Softmax(NamedTuple):
+    """What is known of each token after some tiles of the vocabulary, as columns of float32."""
+
+    picked: Tensor  # the target's logit, once its tile has come
+    peak: Tensor  # the largest logit
+    # The sum of exp(logit - peak) over all entries but the target. Leaving that out avoids cancellation when its
+    # probability is near 1.
+    mass: Tensor
+
+    @classmethod
+    def before(cls, targets: Tensor) -> "Softmax":
+        return cls(*(torch.full_like(targets, first, dtype=torch.float32) for first in (0, -torch.inf, 0)))
+
+
+def advance(
+    backend: Backend, running: Softmax, logits: Tensor, targets: Tensor, start: int, scale: float, softcap: float
+) -> tuple[Tensor, Tensor]:
+    """Add the tile of raw logits from the entry `start` to `running`, and use it up.
+
+    Gives its terms of the mass, each times the cap's slope there, and the factor by which earlier terms have shrunk.
+    """
+    if backend.fuses("softmax", logits.dtype):
+        decay, settings = torch.empty_like(running.peak), (logits.shape[1], start, float(scale), float(softcap))
+        backend.launch_rowwise("softmax", len(logits), logits, targets.long().contiguous(), *running, decay, *settings)
+        return logits, decay
+    logits = finish_logits(logits.float(), scale, softcap)
+    column = (targets - start).clamp(0, logits.shape[1] - 1)
+    here, found = column == targets - start, logits.gather(1, column)
+    cap_slope = 1 - (logits / softcap).square() if softcap else None
+    peak = torch.maximum(running.peak, logits.amax(1, keepdim=True))
+    decay = (running.peak - peak).exp()
+    odds = logits.scatter_(1, column, found.masked_fill(here, -torch.inf)).sub_(peak).exp_()
+    running.picked.copy_(torch.where(here, found, running.picked))
+    running.peak.copy_(peak)
+    running.mass.mul_(decay).add_(odds.sum(1, keepdim=True))
+    return odds if cap_slope is None else odds.mul_(cap_slope), decay
 
 
 def _allocate(hidden: Tensor, derive: bool) -> tuple[Tensor, Tensor]:

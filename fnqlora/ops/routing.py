@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fnqlora.ops import custom
+
 
 class Routing(NamedTuple):
     """A token has a row for each of its choices, and the rows are sorted by expert."""
@@ -26,30 +28,40 @@ def route(chosen: Tensor, count: int) -> Routing:
 
 def dispatch(x: Tensor, routing: Routing) -> Tensor:
     """From (tokens, width) to (rows, width)."""
-    return _Gather.apply(x, routing.tokens, routing.rows)
+    return _Sums.apply(x, routing.tokens[:, None], routing.rows.view(x.shape[0], -1))
 
 
-def combine(y: Tensor, routing: Routing, weights: Tensor) -> Tensor:
-    """From (rows, width), each token's sum by its (tokens, k) weights."""
-    by_token = _Gather.apply(y, routing.rows, routing.choices).unflatten(0, weights.shape)
-    return torch.bmm(weights.to(y.dtype)[:, None], by_token)[:, 0]
+def shares(weights: Tensor, routing: Routing) -> Tensor:
+    """From each token's (tokens, k) weights, each row's, as a column."""
+    return _Sums.apply(weights.reshape(-1, 1), routing.choices[:, None], routing.rows[:, None])
 
 
-class _Gather(torch.autograd.Function):
-    """`x[index]`, which takes each row equally often. `inverse` lists where each row of `x` went."""
+def combine(y: Tensor, routing: Routing, tokens: int) -> Tensor:
+    """From (rows, width), each token's sum."""
+    return _Sums.apply(y, routing.rows.view(tokens, -1), routing.tokens[:, None])
+
+
+def _sums(x: Tensor, index: Tensor) -> Tensor:
+    picked = x.index_select(0, index.flatten())
+    return picked if index.shape[1] == 1 else picked.unflatten(0, index.shape).sum(1)
+
+
+class _Sums(torch.autograd.Function):
+    """`x[index].sum(1)`. `inverse` lists where each row of `x` went, so the gradient is the same with that."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
-        return x.index_select(0, index)
+        return _sums(x, index)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.save_for_backward(inputs[2])
-        ctx.copies = output.shape[0] // inputs[0].shape[0]
+        if custom.traced(inputs[0]):
+            ctx.save_for_backward(inputs[2])
+        else:  # If it were saved, a recomputed block would have to go on until here.
+            ctx.inverse = inputs[2]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        dx = grad.index_select(0, ctx.saved_tensors[0])
-        return dx if ctx.copies == 1 else dx.unflatten(0, (-1, ctx.copies)).sum(1), None, None
+        return _sums(grad, *ctx.saved_tensors or [ctx.inverse]), None, None

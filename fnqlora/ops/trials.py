@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnqlora import compat
-from fnqlora.ops import attention, formats, grouped, linear, rowwise
+from fnqlora.ops import attention, formats, grouped, linear, logprobs, rowwise
 from fnqlora.ops.backend import Backend
 from fnqlora.ops.packing import Layout, Pages
 from fnqlora.ops.portable import delta_rule
@@ -110,6 +110,19 @@ def _dropout(backend: Backend, shape: Shape, draw: Draw) -> Trial:
     return lambda x: rowwise.dropout(backend, x, seeds, 0.1), [draw(shape.tokens, shape.width)]
 
 
+def _softmax(backend: Backend, shape: Shape, draw: Draw) -> Trial:
+    tiles = 4 * draw(2, shape.tokens, shape.width)
+    targets = (torch.arange(shape.tokens)[:, None] * 37 % (2 * shape.width)).to(draw.device)
+
+    def advance() -> Tensor:
+        running, results = logprobs.Softmax.before(targets), []
+        for i, tile in enumerate(tiles.clone()):
+            results += logprobs.advance(backend, running, tile, targets, i * shape.width, 0.5, shape.softcap)
+        return torch.cat([x.float() for x in (*results, *running)], 1)
+
+    return advance, []
+
+
 def _matmul(backend: Backend, shape: Shape, draw: Draw) -> Trial:
     """The head is always dense."""
     weights = [draw.weight(format, shape.out_features, shape.width) for format in (*shape.formats, "none")]
@@ -142,6 +155,18 @@ def _int8(backend: Backend, shape: Shape, draw: Draw) -> Trial:
         return torch.cat([linear.project(backend, inputs, [layer]).flatten() for inputs, layer in cases])
 
     return project, [draw(shape.tokens, width), draw(shape.tokens, rows), *_adapter(shape, draw)]
+
+
+def _to_int8(backend: Backend, shape: Shape, draw: Draw) -> Trial:
+    """From a later row, as for an expert."""
+    rows = shape.out_features
+    weights = [draw.weight(format, 2 * rows, shape.width)._replace(first=rows) for format in (*shape.formats, "none")]
+
+    def encode() -> Tensor:
+        each = (backend.int8_encode(weight, rows, shape.width, draw.dtype) for weight in weights)
+        return torch.cat([codes * scales[:, None] for codes, scales in each])
+
+    return encode, []
 
 
 def _experts(in_integers: bool, backend: Backend, shape: Shape, draw: Draw) -> Trial:
@@ -208,9 +233,11 @@ TRIALS: dict[str, Callable[[Backend, Shape, Draw], Trial]] = {
     "gate": _gate,
     "rope": _rope,
     "dropout": _dropout,
+    "softmax": _softmax,
     "matmul": _matmul,
     "few-rows": _few_rows,
     "int8": _int8,
+    "to-int8": _to_int8,
     "grouped-matmul": functools.partial(_experts, False),
     "grouped-int8": functools.partial(_experts, True),
     "attention": _attention,

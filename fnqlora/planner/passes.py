@@ -77,7 +77,7 @@ class Passes:
         if not devices.is_gpu(self.device):
             return 0
         decoded = self._decoded() * model.dtype.itemsize
-        if model.quantize != "int8":
+        if "int8" not in (model.quantize, model.matmul):
             return decoded
         return max(decoded if model.lora.dora else 0, self._in_integers(rows))
 
@@ -94,12 +94,16 @@ class Passes:
         return max(sizes)
 
     def _in_integers(self, rows: int) -> int:
-        """The most bytes that an integer product works in on a GPU: 32-bit sums, codes, and a transposed weight."""
+        """The most bytes that an integer product works in on a GPU: 32-bit sums, codes, and a weight's.
+
+        Those are transposed in backward, and under `matmul="int8"` they are made first.
+        """
         skeleton, sizes = self.model.skeleton, [0]
+        copies = 1 if self.model.quantize == "int8" else 2
         routed = rows * (getattr(self.model.config, "num_experts_per_tok", None) or 8)
         for name in skeleton.block_linears:
             module = skeleton.adaptable[name]
             summed = routed if name in skeleton.experts else min(rows, int8.TOKENS_AT_ONCE)
             widest = max(module.out_features, module.in_features)
-            sizes.append(5 * summed * widest + self.model.base_shapes[f"{name}.weight"].numel())
+            sizes.append(5 * summed * widest + copies * self.model.base_shapes[f"{name}.weight"].numel())
         return max(sizes)

@@ -42,6 +42,8 @@ class Record:
             "model": self.fixed.get("model"),
             "random_weights": self.settings["random_weights"],
             "quantize": self.settings["quantize"],
+            "matmul": self.settings["matmul"],
+            "dtype": self.fixed.get("dtype"),
             "chat": self.chat,
             **({"sampled": True} if "grpo" in self.fixed else {}),  # after the template's own generation prompt
             "system": system,
@@ -72,6 +74,8 @@ def _migrated(stored: dict[str, Any], version: int, folder: Path) -> Record:
     """From what any release stored."""
     if stored["settings"].get("compile") == "auto":  # which never compiled
         stored["settings"]["compile"] = "off"
+    for values in filter(None, (stored["settings"], stored.get("defining"))):
+        values.setdefault("matmul", "float")
     if version < 3 and "data" in stored["settings"] and not stored.get("from_python"):
         # Its rows were read and split by other rules, and its adapter was started on any base.
         stored["settings"]["data"]["format_2_fingerprints"] = _fingerprints(stored, folder)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from tensordict import TensorDict
 
+from fnqlora import devices
 from fnqlora.data.prompts import Prompter
 from fnqlora.errors import UserError
 from fnqlora.io import files
@@ -57,9 +58,9 @@ class Trained:
 
 def open_run(
     run: Run, step: Step, device: torch.device, dtype: str, *, base_name: str | None, revision: str | None,
-    quantize: str | None = None, skip_kernels: tuple[str, ...] = (),
+    quantize: str | None = None, matmul: str | None = None, skip_kernels: tuple[str, ...] = (),
 ) -> Trained:  # fmt: skip
-    """The base's name, revision and format default to those of training."""
+    """The base's name, revision, format and arithmetic default to those of training."""
     saved, path = run.read(), run.path
     if saved is None and not (path / reader.CONFIG).exists():
         raise UserError(f"{path} is neither a run nor an adapter. Pass the folder that train printed.")
@@ -72,8 +73,12 @@ def open_run(
     name, revision = _base(path, saved, base_name, revision)
     revision = hub.commit(name, revision) if revision or not random_weights else None
     config = hub.load_config(name, revision, shapes_suffice=random_weights)
-    quantize = quantize or notes.get("quantize") or "nf4"
-    model = loader.describe(name, config, LoraConfig(), quantize, device, dtype, skip_kernels=skip_kernels)
+    quantize, matmul = quantize or notes.get("quantize") or "nf4", matmul or notes.get("matmul") or "float"
+    if dtype == "auto" and notes.get("dtype") == "float32" and not devices.is_gpu(device):
+        dtype = "float32"  # A GPU might lack the memory for that.
+    model = loader.describe(
+        name, config, LoraConfig(), quantize, device, dtype, skip_kernels=skip_kernels, matmul=matmul
+    )
     model = dataclasses.replace(model, revision=revision)
 
     if saved is None or (saved.finished and step == saved.adapter_step and run.adapter.exists()):

@@ -105,6 +105,7 @@ def _request(model: Model, dataset: Dataset, lora: Any, loss_fn: Any, optimizer:
     asked = {
         "model": model.name,
         "quantize": model.quantize,
+        "matmul": model.matmul,
         "random_weights": loader.has_random_weights(model),
         "lora": dataclasses.asdict(model.lora) | ({} if lora is None else {"init_from": "your own adapter"}),
         "data": dataset.config,
@@ -113,7 +114,7 @@ def _request(model: Model, dataset: Dataset, lora: Any, loss_fn: Any, optimizer:
         **({"optim": optimizer} if isinstance(optimizer, OptimConfig) else {"optimizer": "your own"}),
     }
     usual = {"quantize": "nf4", "random_weights": False, "lora": LoraConfig(), "data": DataConfig(), "loss": "sft"}
-    usual["optim"] = OptimConfig()
+    usual |= {"matmul": "float", "optim": OptimConfig()}
     asked, usual = asked | vars(config), usual | vars(FitConfig())
     return Request(settings.to_json(asked), settings.to_json(usual))
 

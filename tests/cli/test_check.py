@@ -11,31 +11,34 @@ from fnqlora.cli import check
 from fnqlora.models import kernels
 from fnqlora.ops import backend, decoding, formats, verify
 from fnqlora.ops.cpu import library
-from fnqlora.ops.trials import Shape
+from fnqlora.ops.cpu.library import Library
 from tests import families, helpers
 from tests.ops.backends import FAST, needs
+from tests.ops.instruction_sets import is_native
 
 OUTPUTS = {"decode": -1, "norm": 3, "gate_backward": 3, "rope": 4, "dropout": 3}  # each kernel's, among its arguments
 PATHS = {"decode": "nf4", "norm": "norm", "gate_backward": "gate", "rope": "rope", "dropout": "dropout"}
-if library.has_tiles():
-    OUTPUTS |= {"lora_backward": -2, "attend_backward": -2}
-    PATHS |= {"lora_backward": "matmul", "attend_backward": "c-attention"}
+OUTPUTS |= {"softmax": 5}
+PATHS |= {"softmax": "softmax"}
+if "c-attention" in FAST.kernels:
+    OUTPUTS |= {"attend_backward": -2}
+    PATHS |= {"attend_backward": "c-attention"}
 
 
 @pytest.fixture
 def spoil(monkeypatch):
     """Makes one C kernel's result a hundredth too large, or makes it raise."""
-    launch = library.launch
+    launch = Library.launch
 
     def install(kernel, raises=False):
-        def spoiled(name, *args):
+        def spoiled(built, name, *args):
             if name == kernel and raises:
                 raise RuntimeError("no kernel image is available")
-            launch(name, *args)
+            launch(built, name, *args)
             if name == kernel:
                 args[OUTPUTS[name]].data.mul_(1.01)
 
-        monkeypatch.setattr(library, "launch", spoiled)
+        monkeypatch.setattr(Library, "launch", spoiled)
         verify.compare.cache_clear()
 
     yield install
@@ -69,21 +72,22 @@ def test_int8_is_checked_for_a_run_that_uses_it(spoil, tiny, monkeypatch):
     helpers.assert_close(fq.apply(*loaded, None, batch), expected, 5e-3)
 
 
-@needs("int8")
-@pytest.mark.parametrize("amx", [False, True])
-def test_the_check_of_int8_runs_each_of_its_kernels(amx, monkeypatch):
-    launched, launch, has = set(), library.launch, library.has
-    monkeypatch.setattr(library, "launch", lambda name, *args: (launched.add(name), launch(name, *args)))
-    monkeypatch.setattr(library, "has", lambda name: amx if name == "amx_int8" else has(name))
-    assert not verify.compare.__wrapped__(
-        "int8", verify.for_trial(FAST, "int8"), Shape(), torch.device("cpu"), torch.float32
-    ).failure
-    assert launched >= {"int8_quantize", "int8_matmul", "int8_restore"}
+@needs("matmul")
+def test_where_the_system_refuses_amx_a_model_uses_the_vector_kernels(tiny, monkeypatch):
+    if is_native("AMX"):
+        pytest.skip("this system allows it")
+    batch, options = fq.pack(*helpers.examples()), {"device": "cpu", "dtype": "bfloat16"}
+    first = fq.load(tiny, **options)
+    monkeypatch.setattr(library, "has_amx", lambda arithmetic: True)
+    with pytest.warns(UserWarning, match="amx-matmul, amx-attention failed.*does not let this process use AMX"):
+        model, base = fq.load(tiny, **options)
+    assert model.backend == first[0].backend and {"matmul", "c-attention"} <= set(model.backend.kernels)
+    assert torch.equal(fq.apply(model, base, None, batch), fq.apply(*first, None, batch))
 
 
 def test_a_second_model_does_not_change_the_first(tiny, monkeypatch):
-    launched, launch, batch = [], library.launch, fq.pack(*helpers.examples())
-    monkeypatch.setattr(library, "launch", lambda name, *args: (launched.append(name), launch(name, *args)))
+    launched, launch, batch = [], Library.launch, fq.pack(*helpers.examples())
+    monkeypatch.setattr(Library, "launch", lambda *args: (launched.append(args[1]), launch(*args)))
 
     def run(loaded):
         launched.clear()
@@ -99,7 +103,7 @@ def test_a_second_model_does_not_change_the_first(tiny, monkeypatch):
 
 def test_a_run_skips_the_kernels_that_it_is_told_to(flags, cli, tmp_path, monkeypatch):
     cli("train", *flags, "--out", tmp_path / "fast")
-    for name in "launch", "has_vectors", "has_tiles":  # Nothing is even built.
+    for name in "_kernel", "_build":  # Nothing is even built.
         monkeypatch.setattr(library, name, None)
     cli("train", *flags, "--skip-kernels", "all", "--out", tmp_path / "portable")
     helpers.assert_close(helpers.adapter_file(tmp_path / "portable"), helpers.adapter_file(tmp_path / "fast"), 1e-4)
@@ -114,20 +118,20 @@ def test_a_run_skips_the_kernels_that_it_is_told_to(flags, cli, tmp_path, monkey
 @needs("cached-attention")
 @pytest.mark.parametrize("case", ["head size", "sinks", "32 rows"])
 def test_a_kernel_that_is_wrong_only_at_a_model_s_own_shapes_is_left_by_that_model(case, tmp_path, monkeypatch, spoil):
-    launch = library.launch
+    launch = Library.launch
     kernel, is_wrong, output = {
         "head size": ("cached_attention", lambda args: args[-2] == 48, 7),
         "sinks": ("cached_attention", lambda args: args[6] is not None, 7),
         "32 rows": ("few_rows", lambda args: args[0] == 32 and args[1].shape[1] == 192, 4),
     }[case]
 
-    def spoiled(name, *args):
-        launch(name, *args)
+    def spoiled(built, name, *args):
+        launch(built, name, *args)
         if name == kernel and is_wrong(args):
             args[output].mul_(1.01)
 
     spoil(None)
-    monkeypatch.setattr(library, "launch", spoiled)
+    monkeypatch.setattr(Library, "launch", spoiled)
     name = kernel.replace("_", "-")
     with pytest.warns(UserWarning, match=f"for {name} failed"):
         odd, _ = fq.load(families.save("gpt-oss", tmp_path, head_dim=48, hidden_size=192), device="cpu")
@@ -187,7 +191,7 @@ def test_check_passes_offline(quick, cli):
     results = {row["name"]: row for row in report["results"]}
     assert report["ok"] and "torch" in report["machine"]["packages"]
     assert 0 < results["small gemma2, float16"]["gradient_error"] < 1e-2 and results["norm, float32"]["ms"] > 0
-    assert not library.has_vectors() or results["int8, float32"]["portable_ms"] > 0
+    assert not library.has_vectors(torch.float32) or results["int8, float32"]["portable_ms"] > 0
     assert report["results"][-1]["tokens_per_second"] > 0
 
 

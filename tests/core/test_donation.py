@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fnqlora as fq
-from fnqlora.core import flat, update
+from fnqlora.core import flat, views
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import checkpoint
 from fnqlora.train.observers import evaluation
@@ -74,14 +74,14 @@ def test_a_run_that_donates_equals_one_that_does_not(flags, cli, tmp_path, monke
 
 
 def test_a_half_written_state_is_not_saved(tiny, sums, tmp_path, monkeypatch):
-    def failing_later(view, new, write=update._View.write):
+    def failing_later(view, new, write=views._Donated.write):
         if new[1][1][0].steps > 1:
             raise torch.OutOfMemoryError
         write(view, new)
 
     monkeypatch.setattr(Plan, "donates", True)
-    monkeypatch.setattr(update._View, "write", failing_later)
+    monkeypatch.setattr(views._Donated, "write", failing_later)
     model, base = fq.load(tiny, device="cpu")
-    with pytest.raises(update.StateLost):
+    with pytest.raises(views.StateLost):
         fq.fit(model, base, fq.data.load(sums, fq.load_tokenizer(tiny)), tmp_path, batch_size=4)
     assert len(helpers.metrics(tmp_path)) == 1 and not list(tmp_path.glob("checkpoints/*"))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fnqlora as fq
+from fnqlora import devices
 from fnqlora.ops import formats
 from fnqlora.ops.cpu import library
 from tests import families, helpers, quantized
@@ -96,8 +97,8 @@ def test_a_run_is_planned_resumed_scored_and_merged(kind, tiny, sums, flags, tmp
 
 def test_a_machine_without_integer_products_says_so(tiny, monkeypatch):
     expected = fq.apply(*fq.load(tiny, quantize="int8", device="cpu"), None, BATCH)
-    for name in "has_vectors", "has":
-        monkeypatch.setattr(library, name, lambda *_: False)
+    monkeypatch.setattr(library, "has_vectors", lambda _: False)
+    monkeypatch.setattr(devices, "cpu_has", lambda _: False)
     with pytest.warns(UserWarning, match="no gain in speed"):
         loaded = fq.load(tiny, quantize="int8", device="cpu")
     assert_close(fq.apply(*loaded, None, BATCH), expected, NOISE)

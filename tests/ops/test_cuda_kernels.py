@@ -24,11 +24,13 @@ CASES = {  # for each kernel: its shapes, and the functions that they have to la
     "gate": (ROWS, "gate gate_backward"),
     "rope": (ROWS, "rope"),
     "dropout": (ROWS, "dropout dropout_backward"),
+    "softmax": ([Shape((3,), 50), Shape((5,), 1100, softcap=1.5)], "softmax"),
     "triton-attention": (HEADS, "attend query_gradients key_gradients"),
     "cached-attention": ([shape._replace(lengths=(150, 1, 19)) for shape in HEADS], "cached_attention"),
     "few-rows": ([Shape(out_features=45)], "few_rows"),
     "grouped-matmul": ([Shape((70, 1, 19), width, width) for width in (50, 136)], "product outer"),
     "int8": ([Shape((3,), 1088)], "quantize restore transpose"),
+    "to-int8": ([Shape(width=128, formats=("nf4", "bitsandbytes", "mxfp4"))], "encode"),
     "grouped-int8": ([Shape((5, 1, 3), 192, 192)], "quantize restore transpose product outer"),
 }
 

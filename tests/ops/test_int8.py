@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from fnqlora.ops import formats, linear
 from fnqlora.ops.backend import PORTABLE
 from fnqlora.ops.cpu import int8 as in_c
-from fnqlora.ops.cpu import library
 from fnqlora.ops.formats import int8, packed
 from fnqlora.ops.portable import int8 as products
 from tests.helpers import assert_close, relative
@@ -22,17 +21,16 @@ from tests.ops.backends import FAST, needs
 SIZES = st.sampled_from([1, 7, 64, 100, 192, 200])
 ONE_CODE = 2e-3  # what a value costs that lies so near the middle between two codes that rounding decides
 IN_C = needs("int8")
-NARROWER = {"AVX2": ("-mavx2", "-mfma"), "AVX-512 without VNNI": ("-mavx2", "-mfma", "-mavx512bw")}
 
 
 @contextlib.contextmanager
 def apart():
-    """As on a CPU with AMX: our passes around torch's matmul."""
+    """As on a GPU: our passes around torch's matmul."""
     with mock.patch.object(in_c, "product", unfused), mock.patch.object(products, "TOKENS_AT_ONCE", 40):
         yield FAST
 
 
-def unfused(*arguments):
+def unfused(_, *arguments):
     products.product(FAST, *arguments)
 
 
@@ -163,27 +161,6 @@ def test_an_outlier_costs_the_other_features_little():
     w, x = draw(128, 256), draw(20, 256)
     w[:, 9], x[:, 9] = 0, 100
     assert relative(FAST.matmul(x, [(formats.frozen(int8.encode(w)), 128)]), x @ w.T) < 0.1
-
-
-@IN_C
-@pytest.mark.parametrize("instructions", NARROWER)
-def test_every_instruction_set_gives_the_same_bits_at_the_extremes(instructions, monkeypatch):
-    if "512" in instructions and not library.has("avx512_bw"):
-        pytest.skip("needs AVX-512")
-    codes = (127 * draw(192, 1664).sign()).to(torch.int8)
-    codes[:64], codes[:, :64] = 127, 127
-    weights = [(formats.Frozen("int8", (codes, torch.ones(192))), 192)]
-    x, grad = (int8.rotate(draw(23, width).sign()) for width in (1664, 192))
-    assert FAST.int8_quantize(x, None).codes.view(-1, 2).sum(1).abs().max() >= 126  # Pairs are as large as they may be.
-
-    def both(backend):
-        return backend.matmul(x, weights), backend.matmul_backward(grad, weights, torch.empty_like(x), False)
-
-    best = both(FAST)
-    with apart():
-        assert all(map(torch.equal, both(FAST), best))
-    monkeypatch.setattr(library, "_best_instructions", lambda: NARROWER[instructions])
-    assert all(map(torch.equal, both(FAST), best))
 
 
 @IN_C

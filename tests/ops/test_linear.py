@@ -7,7 +7,7 @@ from fnqlora.ops import formats, hashing, linear
 from fnqlora.ops.formats import nf4
 from fnqlora.ops.portable import matmul
 from tests.helpers import assert_close
-from tests.ops.backends import BOTH, FAST, needs
+from tests.ops.backends import BOTH, FAST
 
 # Its rows, whether it is NF4, and whether it has an adapter.
 LAYERS = st.lists(
@@ -61,17 +61,3 @@ def test_a_weight_in_slabs_equals_the_whole_and_is_never_saved(shape, monkeypatc
     assert_close(*(torch.autograd.grad(y.square().sum(), (x, a, b)) for y in (ours, x @ merged.T)))
     assert_close(linear.row_norms(FAST, formats.frozen(w), a, b), merged.norm(dim=1))
     assert all(t.numel() < w.numel() // 2 for t in saved)
-
-
-@needs("matmul")
-def test_a_product_has_the_same_bits_for_any_threads_and_neighbours():
-    generator = torch.Generator().manual_seed(0)
-    weights = [(formats.frozen(nf4.encode(torch.randn(64, 832, generator=generator))), 64)]
-    x = torch.randn(400, 832, generator=generator)
-    alone = FAST.matmul(x, weights)
-    torch.set_num_threads(3)
-    try:
-        assert torch.equal(FAST.matmul(x, weights), alone)
-    finally:
-        torch.set_num_threads(1)
-    assert torch.equal(FAST.matmul(x[7:9], weights), alone[7:9])

@@ -39,10 +39,11 @@ def launches(monkeypatch):
     return calls.values()
 
 
-def one_block(preset, dtype, quantize="nf4", dropout=0.0, **changes):
+def one_block(preset, dtype, quantize="nf4", dropout=0.0, matmul="float", **changes):
     config = hub.load_config(hub.canonical(preset), shapes_suffice=True)
     config.update({"num_hidden_layers": 1, **changes})
-    return using(describe("", config, fq.LoraConfig(dropout=dropout), quantize, torch.device("meta"), dtype), AMPERE)
+    lora = fq.LoraConfig(dropout=dropout)
+    return using(describe("", config, lora, quantize, torch.device("meta"), dtype, matmul=matmul), AMPERE)
 
 
 def step(model):
@@ -99,7 +100,7 @@ def test_the_kernels_compile_and_fit(architecture, dtype, head_dim, launches, mo
     model.skeleton.blocks[0].seam.inner.self_attn.softcap = 0.0 if dtype == "float16" else 50.0
     step(using(model, AMPERE.without(["flash-attention", "efficient-attention"])))
     by_function = {launch.function: launch for launch in launches}
-    assert len(by_function) == 11
+    assert len(by_function) == 12
     for launch in by_function.values():
         compiled = build(launch, architecture)
         assert f"sm_{architecture}" in compiled.asm["ptx"] and compiled.asm["cubin"]
@@ -152,9 +153,11 @@ def test_the_kernels_of_generation_compile_and_fit(architecture, dtype, launches
     ],
 )
 def test_the_int8_kernels_compile_and_fit(architecture, dtype, preset, launches):
-    step(one_block(preset, dtype, "int8"))
+    step(one_block(preset, dtype, matmul="int8"))
     in_integers = [each for each in launches if each.function.startswith("int8") or each.args[0].dtype == torch.int8]
-    assert {"int8.quantize", "int8.restore", "int8.transpose"} <= {launch.function for launch in in_integers}
+    assert {f"int8.{name}" for name in ("encode", "quantize", "restore", "transpose")} <= {
+        x.function for x in in_integers
+    }
     for launch in in_integers:
         compiled = build(launch, architecture)
         assert compiled.metadata.shared <= 1024 * SHARED_KIB[architecture]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fnqlora.ops.backend import Backend, KernelError
-from fnqlora.ops.cpu import library
+from fnqlora.ops.cpu.library import Library
 from fnqlora.train import resuming, stepper
 from tests import helpers
 from tests.helpers import adapter_file, assert_close, finish, start
@@ -62,14 +62,14 @@ def test_what_was_left_to_the_planner_gives_way_first(flags, cli, tmp_path, monk
 
 def test_a_kernel_that_fails_for_an_input_that_no_trial_had_is_left_out(flags, cli, tmp_path, monkeypatch):
     cli("train", *flags, "--out", tmp_path / "whole")
-    launch = library.launch
+    launch = Library.launch
 
-    def failing(name, *args):
+    def failing(built, name, *args):
         if name == "gate_backward" and args[0] > 100:
             raise KernelError("gate", "OutOfResources: shared memory")
-        launch(name, *args)
+        launch(built, name, *args)
 
-    monkeypatch.setattr(library, "launch", failing)
+    monkeypatch.setattr(Library, "launch", failing)
     output = cli("train", *flags, "--out", tmp_path / "run")
     assert output.count("gate failed (OutOfResources: shared memory), so the run goes on without it") == 1
     assert_same_run(tmp_path / "run", tmp_path / "whole")

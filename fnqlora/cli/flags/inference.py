@@ -6,7 +6,7 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from fnqlora.cli.flags.training import Dtype, Quantize
+from fnqlora.cli.flags.training import Dtype, Matmul, Quantize
 from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive, require_seed
 from fnqlora.train.config import MAX_NEW_TOKENS
@@ -31,10 +31,12 @@ class RunFlags:
 class InferenceFlags(RunFlags):
     quantize: Quantize | None = None
     """How the base is stored. The default is as in training."""
+    matmul: Matmul | None = None
+    """The arithmetic of the base and the head. The default is as in training."""
     device: str = "auto"
     """cpu, cuda or cuda:N."""
     dtype: Dtype = "auto"
-    """For computing."""
+    """For computing. The default is the device's fastest, but on a CPU float32 for a run that was trained in that."""
     skip_kernels: tuple[str, ...] = ()
     """Use the portable path in place of these fast ones, or of all. fnqlora check lists the names."""
 

@@ -19,6 +19,7 @@ from fnqlora.sharding.spec import Placement
 from fnqlora.train.config import FitConfig, GrpoConfig, OptimConfig
 
 Quantize = Literal["nf4", "int8", "none"]
+Matmul = Literal["float", "int8"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LOSSES: dict[str, Kind] = {"sft": "examples", "dpo": "pairs", "grpo": "prompts"}  # and what each reads
 SWEPT = {"lrs": "optim.lr", "ranks": "lora.rank", "alphas": "lora.alpha", "dropouts": "lora.dropout"}
@@ -99,6 +100,9 @@ class _Inputs:
     quantize: Quantize = "nf4"
     """How the frozen base is stored. int8 is twice nf4's size, but faster and nearly exact. none is plain LoRA.
     A checkpoint that is quantised already stays as it is under nf4, and is converted under the others."""
+    matmul: Matmul = "float"
+    """int8 multiplies the base and the head in integers, however they are stored: an 8-bit base's speed in a 4-bit
+    one's memory, for a little rounding. The run remembers it."""
     random_weights: bool = False
     """Use the model's true shapes with random values and no download. For benchmarks and dry runs."""
     lora: LoraFlags = dataclasses.field(default_factory=LoraFlags)
@@ -125,8 +129,8 @@ class TrainFlags(FitConfig, _Inputs):
     device: str = "auto"
     """cpu, cuda or cuda:N. The default is a GPU if there is one."""
     dtype: Dtype = "auto"
-    """For computing. The default is bfloat16 on a GPU that has it, float16 on an older one if the model tolerates
-    it, and otherwise float32. Adapters stay in float32."""
+    """For computing. The default is bfloat16 on a GPU or a CPU that has it, float16 on an older GPU if the model
+    tolerates it, and otherwise float32. A resumed run keeps its own. Adapters stay in float32."""
     skip_kernels: tuple[str, ...] = ()
     """Use the portable path in place of these fast ones, or of all. fnqlora check lists the names."""
     deterministic: bool = False

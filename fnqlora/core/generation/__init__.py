@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fnqlora.core import keys, operands
 from fnqlora.core.batch import integers
-from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_lora
+from fnqlora.core.checks import check_length, check_tokens, checked_base
 from fnqlora.core.generation.engines import Batched, Sequence, Single, Waiting
 from fnqlora.core.generation.limits import SLOTS
 from fnqlora.core.generation.sampling import Sampling
@@ -89,7 +89,7 @@ def decode(
     if model.skeleton.selects_keys:
         model = dataclasses.replace(model, skeleton=_unpacked(model.skeleton, model.dtype, model.device))
     base, limit = checked_base(model, base), model.skeleton.position_limit or math.inf
-    values = seam.Values(model, base, operands.prepare(model, checked_lora(model, lora)).operands, {})
+    values = seam.Values(model, base, operands.prepare(model, lora).operands, {})
     coming = (Sequence(index, _checked(model, index, prompt), count) for index, prompt, count in requests)
 
     def run(bound: bound.Bound) -> None:

@@ -37,7 +37,8 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
     if not model.ranks.is_main:
         return
     chat = tokenizer is not None and notes.get("chat", bool(tokenizer.chat_template))
-    notes = {"quantize": model.quantize, "stop": stop_tokens(model, tokenizer, chat)} | notes
+    of_the_base = {"quantize": model.quantize, "matmul": model.matmul, "dtype": str(model.dtype).removeprefix("torch.")}
+    notes = of_the_base | {"stop": stop_tokens(model, tokenizer, chat)} | notes
     notes |= {"vocab_size": model.vocab_size} if model.resized else {}
     of_tables, tensors = tables.to_peft(model, leaves)
     tensors = {

@@ -19,7 +19,7 @@ from fnqlora.io.load.quantized import kinds
 from fnqlora.io.load.weights import Weights, random_leaf
 from fnqlora.models import families, kernels, probe, stock
 from fnqlora.models.lora_config import LoraConfig
-from fnqlora.models.model import Model
+from fnqlora.models.model import MATMULS, Model
 from fnqlora.models.skeleton import Skeleton, build
 from fnqlora.ops import backend, formats
 from fnqlora.ops.ranks import ALONE, Ranks
@@ -36,6 +36,7 @@ def load(
     lora: LoraConfig = _DEFAULT_LORA,
     *,
     quantize: str = "nf4",
+    matmul: str = "float",
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     remat: bool | int | str = False,
@@ -51,9 +52,11 @@ def load(
     Args:
         quantize: "nf4", "int8" or "none", for the blocks' linear weights. A checkpoint that is quantised already
             stays as it is under "nf4", and is converted under the others.
+        matmul: "int8" multiplies those weights and the head in integers, however they are stored. That is faster,
+            and a little less exact.
         device: the default is a GPU if there is one.
-        dtype: for computing: float32, bfloat16 or float16. The default is bfloat16 on a GPU that has it, float16
-            on an older one for the families that tolerate it, and otherwise float32.
+        dtype: for computing: float32, bfloat16 or float16. The default is bfloat16 on a GPU or a CPU that has it,
+            float16 on an older GPU for the families that tolerate it, and otherwise float32.
         remat: recompute blocks in backward: True or "all", or how many.
         compile: run the blocks through `torch.compile` when training.
         offload: keep on the host: "activations" (the inputs of recomputed blocks) and "embedding".
@@ -70,7 +73,7 @@ def load(
     device = devices.choose(device)
     ranks = ALONE if placement is None else world.join(device)
     dtype = common_dtype(ranks, choose_dtype(dtype, device, config))
-    model = describe(name, config, lora, quantize, device, dtype, remat, compile, offload, skip_kernels)
+    model = describe(name, config, lora, quantize, device, dtype, remat, compile, offload, skip_kernels, matmul)
     if idle := idle_settings(model, grid, recomputes=bool(model.remat)):
         raise UserError(" ".join(idle.values()))
     model, base = open_base(dataclasses.replace(model, ranks=ranks, revision=revision), grid, random_weights)
@@ -147,11 +150,14 @@ def describe(
     compile: bool = False,
     offload: Sequence[str] = (),
     skip_kernels: Sequence[str] = (),
+    matmul: str = "float",
 ) -> Model:
     """The model, without reading a weight or checking a kernel."""
     offload, skip_kernels = ((names,) if isinstance(names, str) else tuple(names) for names in (offload, skip_kernels))
     if quantize not in formats.CHOICES:
         raise UserError(f"`quantize` is {quantize!r}. Pass one of {', '.join(formats.CHOICES)}.")
+    if matmul not in MATMULS:
+        raise UserError(f"`matmul` is {matmul!r}. Pass {' or '.join(MATMULS)}.")
     if unknown := set(offload) - {"activations", "embedding"}:
         raise UserError(f"`offload` names {min(unknown)!r}. Pass 'activations', 'embedding' or both.")
     if not isinstance(compile, bool):
@@ -166,8 +172,8 @@ def describe(
     if shared := [name for name in skeleton.block_linears if f"{name}.weight" not in skeleton.shapes]:
         raise stock.refusal(config, f"its blocks share weights, such as {shared[0]}")
     options = count_remat(remat, len(skeleton.blocks)), compile, offload
-    prequantized = quantized.expected(name, skeleton)
-    return Model(name, skeleton, lora, quantize, device, dtype, *options, prequantized=prequantized, backend=chosen)
+    named: dict[str, Any] = {"prequantized": quantized.expected(name, skeleton), "backend": chosen, "matmul": matmul}
+    return Model(name, skeleton, lora, quantize, device, dtype, *options, **named)
 
 
 def as_stored(model: Model) -> Model:
@@ -221,7 +227,7 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device, config: 
 
 
 def common_dtype(ranks: Ranks, local: torch.dtype) -> torch.dtype:
-    """One for all ranks, whose GPUs may be of different ages. Where they differ, the oldest's."""
+    """One for all ranks, whose devices may be of different ages. Where they differ, the oldest's."""
     found = ranks.all_gather(local)
     return next(dtype for dtype in (torch.float32, torch.float16, local) if dtype in found)
 

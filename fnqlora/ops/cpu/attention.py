@@ -8,32 +8,45 @@ from torch import Tensor
 
 from fnqlora import compat
 from fnqlora.ops.cpu import library
-from fnqlora.ops.packing import Pages, Problem, sum_groups
+from fnqlora.ops.cpu.library import Library
+from fnqlora.ops.packing import Pages, Problem
 from fnqlora.ops.portable.attention import Gradients, by_tiles, by_tiles_backward
+
+_KEYS = 64  # in one of the kernel's tiles
+_SPARE_KEYS = 16  # after each example's, which the matrix units may add zeros to
 
 
 def supports(q: Tensor, v: Tensor, problem: Problem) -> bool:
     dim = q.shape[2]
-    return q.dtype == v.dtype == torch.float32 and not problem.softcap and dim % 16 == 0 and dim == v.shape[2] <= 256
+    return q.dtype == v.dtype and not problem.softcap and dim % 16 == 0 and dim == v.shape[2] <= 256
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0])
-    _launch("attend", q, k, v, problem, out, lse, torch.empty_like(lse))
+def forward(built: Library, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    out, lse = q.new_empty(*q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
+    _launch(built, "attend", q, k, v, problem, out, lse)
     return out, lse
 
 
-def backward(grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Gradients:
-    dq, dk, dv = (x.new_empty(x.shape[0], *q.shape[1:]) for x in (q, k, v))
-    _launch("attend_backward", q, k, v, problem, out, lse, grad, dq, dk, dv)
-    return dq, sum_groups(dk, k), sum_groups(dv, v)
+def backward(
+    built: Library, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, problem: Problem
+) -> Gradients:
+    dq, dk, dv = q.new_empty(*q.shape), k.new_empty(*k.shape), v.new_empty(*v.shape)
+    sums = lse.new_empty(2, q.shape[1], problem.keys[-1] + _SPARE_KEYS * len(problem.keys), q.shape[2])
+    _launch(built, "attend_backward", q, k, v, problem, out, lse, grad, dq, dk, dv, sums)
+    return dq, dk, dv
 
 
-def _launch(name: str, q: Tensor, k: Tensor, v: Tensor, problem: Problem, *results: Tensor) -> None:
+def _launch(
+    built: Library, name: str, q: Tensor, k: Tensor, v: Tensor, problem: Problem, out: Tensor, lse: Tensor,
+    *others: Tensor,
+) -> None:  # fmt: skip
     k, v = (k, v) if k.stride(0) == v.stride(0) else (k.contiguous(), v.contiguous())
-    sizes = len(problem.queries) - 1, q.shape[1], k.shape[1], q.shape[2]
-    settings = float(problem.scale), problem.window or 2**30
-    library.launch(name, problem.bounds.contiguous(), *sizes, q, q.stride(0), k, v, k.stride(0), *settings, *results)
+    bounds, examples, (_, key_heads, dim) = problem.bounds.contiguous(), len(problem.queries) - 1, k.shape
+    tiles = problem.keys[-1] // _KEYS + examples
+    flipped = k.new_empty(key_heads, tiles, dim, _KEYS)
+    sizes = examples, q.shape[1], key_heads, dim, problem.window or 2**30
+    fields = bounds, *sizes, q, k, v, q.stride(0), k.stride(0), out, lse, flipped, tiles
+    built.launch(name, library.structure(fields), float(problem.scale), *others)
 
 
 def cached(
@@ -44,7 +57,7 @@ def cached(
     tensors = q, keys, values, *pages[:3], sinks, out
     sizes = q.stride(0), pages.table.stride(0), heads, keys.shape[1]
     settings = scale, window or 2**30, softcap, sinks is not None, dim
-    library.launch("cached_attention", *tensors, *sizes, *settings, sequences)
+    Library("kernels", q.dtype).launch("cached_attention", *tensors, *sizes, *settings, sequences)
     return out
 
 

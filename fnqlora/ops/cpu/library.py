@@ -1,34 +1,48 @@
-"""The CPU's kernels in `c/`, built at first use with the machine's C compiler."""
+"""The CPU's kernels in `c/`, built at first use with the machine's C compiler, for the very CPU."""
 
 import ctypes
 import functools
+import sys
+from array import array
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fnqlora import devices
 from fnqlora.ops.cpu import compiler
 
+DTYPES = torch.float32, torch.bfloat16
 _SOURCES = Path(__file__).parent / "c"
+_NUMBERS = int, float, bool
+
+Argument = Tensor | array | int | float | None
 
 
-def launch(name: str, *args: Tensor | int | float | None) -> None:
-    """Call a kernel with torch's number of threads. A tensor becomes its address, and None a null one."""
-    first = next(a for a in args if isinstance(a, Tensor))
-    if not first.is_cpu:
-        assert first.is_meta, f"C cannot read memory on {first.device}"  # A plan's tensors have only shapes.
-        return
-    kernel = getattr(library(name), name)
-    values: list[Any] = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in (torch.get_num_threads(), *args)]
-    if kernel.argtypes is None:
-        kernel.argtypes = [ctypes.c_double if isinstance(a, float) else ctypes.c_int64 for a in (0, *args)]
-    kernel(*values)
+class Library(NamedTuple):
+    """One build of a source file."""
+
+    source: str
+    dtype: torch.dtype
+    amx: bool = False
+
+    def launch(self, name: str, *args: Argument) -> None:
+        """Call a kernel with torch's number of threads. A tensor or a structure becomes its address."""
+        kernel = _kernel(self, name)
+        if kernel.argtypes is None:
+            kernel.argtypes = [ctypes.c_double if isinstance(a, float) else ctypes.c_int64 for a in (0, *args)]
+        kernel(torch.get_num_threads(), *[a if type(a) in _NUMBERS else address(a) for a in args])
 
 
-def as_word(value: Tensor | int | None) -> int:
-    """For a field of a kernel's structure."""
-    return value.data_ptr() if isinstance(value, Tensor) else value or 0
+def address(value: Any) -> int:
+    return 0 if value is None else value.buffer_info()[0] if type(value) is array else value.data_ptr()
+
+
+def structure(fields: Iterable[Any]) -> array:
+    """A C structure whose fields are all integers or pointers. It does not keep the tensors alive."""
+    return array("q", [x if type(x) in _NUMBERS else address(x) for x in fields])
 
 
 @functools.cache
@@ -36,44 +50,37 @@ def only_avx2() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
-@functools.cache
-def has_vectors() -> bool:
-    """Whether the kernels that are written in AVX2 are there."""
-    return bool(_instructions()) and isinstance(_build("kernels.c", _instructions()), ctypes.CDLL)
+def nearest_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of those that the kernels are built for."""
+    return dtype if dtype in DTYPES else torch.float32
+
+
+def has_vectors(dtype: torch.dtype) -> bool:
+    """Whether the kernels that need AVX2 or more are there."""
+    return dtype in DTYPES and bool(instructions()) and isinstance(_build(Library("kernels", dtype)), ctypes.CDLL)
+
+
+def has_amx(arithmetic: str) -> bool:
+    """For "bf16" or "int8". We know how to ask for it only on Linux."""
+    return sys.platform == "linux" and devices.cpu_has(f"amx_{arithmetic}")
+
+
+def instructions() -> tuple[str, ...]:
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return ()
+    return "-march=native", "-mno-avx512f" if only_avx2() else "-mprefer-vector-width=512"
 
 
 @functools.cache
-def has_tiles() -> bool:
-    """Whether our own products are used. torch's should be faster with AVX-512, but on AMD's CPUs they are not."""
-    return has_vectors() and (only_avx2() or bool(library().made_by_amd()))
-
-
-@functools.cache
-def has(instructions: str) -> bool:
-    """Whether the CPU has these, which are beyond AVX2, and `ATEN_CPU_CAPABILITY` does not hold torch to that."""
-    return not only_avx2() and bool(torch.cpu.get_capabilities().get(instructions))
-
-
-def library(kernel: str = "") -> ctypes.CDLL:
-    """The one that holds a kernel. int8's are built apart, and only if they are used."""
-    built = (
-        _build("int8.c", _best_instructions()) if kernel.startswith("int8") else _build("kernels.c", _instructions())
-    )
-    if isinstance(built, str):
+def _kernel(library: Library, name: str) -> Any:
+    if isinstance(built := _build(library), str):
         raise RuntimeError(built)
-    return built
+    if library.amx and not built.may_use_amx():
+        raise RuntimeError("the system does not let this process use AMX")
+    return getattr(built, name)
 
 
 @functools.cache
-def _instructions() -> tuple[str, ...]:
-    return ("-mavx2", "-mfma") if torch.backends.cpu.get_cpu_capability().startswith("AVX") else ()
-
-
-@functools.cache
-def _best_instructions() -> tuple[str, ...]:
-    return ("-march=native", "-mno-avx512f") if only_avx2() else ("-march=native",)
-
-
-@functools.cache
-def _build(source: str, instructions: tuple[str, ...]) -> ctypes.CDLL | str:
-    return compiler.load(_SOURCES / source, instructions)
+def _build(library: Library) -> ctypes.CDLL | str:
+    macros = ["-DBFLOAT16"] * (library.dtype == torch.bfloat16) + ["-DAMX"] * library.amx
+    return compiler.load(_SOURCES / f"{library.source}.c", [*instructions(), *macros])

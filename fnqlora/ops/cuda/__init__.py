@@ -41,13 +41,14 @@ _ATTENTION = {  # the fastest first
 class CudaBackend(Backend):
     FOLDER = "cuda"
     KERNELS: ClassVar[dict[str, str]] = {
-        **{name: name for name in (*decode.DECODERS, "few-rows", "norm", "gate", "rope", "dropout")},
+        **{name: name for name in (*decode.DECODERS, "few-rows", "norm", "gate", "rope", "dropout", "softmax")},
         **dict.fromkeys(reversed(_ATTENTION), "attention"),
         "cached-attention": "cached-attention",
         "grouped-matmul": "grouped-matmul",
         "torch-grouped-matmul": "grouped-matmul",
         "integer-matmul": "int8",
         "int8": "int8",
+        "to-int8": "to-int8",
         "grouped-int8": "grouped-int8",
         "fla": "delta-rule",
     }
@@ -87,24 +88,29 @@ class CudaBackend(Backend):
 
     def grouped_matmul(
         self, x: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None, bounds: Tensor, stack: Frozen,
-        out: Tensor, u: Tensor,
+        out: Tensor,
     ) -> None:  # fmt: skip
-        if grouped.suits(self, x, bounds, stack):
-            grouped.forward(self, x, lora_input, a, b, bounds, stack, out, u)
+        if grouped.suits(self, x, bounds, stack, out):
+            grouped.forward(self, x, lora_input, a, b, bounds, stack, out)
         else:
-            super().grouped_matmul(x, lora_input, a, b, bounds, stack, out, u)
+            super().grouped_matmul(x, lora_input, a, b, bounds, stack, out)
 
     def grouped_matmul_backward(
-        self, grad: Tensor, lora_input: Tensor, u: Tensor, a: Tensor | None, b: Tensor | None, bounds: Tensor,
+        self, grad: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None, bounds: Tensor,
         stack: Frozen, dx: Tensor, d_dropped: Tensor | None, da: Tensor, db: Tensor,
     ) -> None:  # fmt: skip
-        if grouped.suits(self, grad, bounds, stack):
-            grouped.backward(self, grad, lora_input, u, a, b, bounds, stack, dx, d_dropped, da, db)
+        if grouped.suits(self, grad, bounds, stack, dx):
+            grouped.backward(self, grad, lora_input, a, b, bounds, stack, dx, d_dropped, da, db)
         else:
-            super().grouped_matmul_backward(grad, lora_input, u, a, b, bounds, stack, dx, d_dropped, da, db)
+            super().grouped_matmul_backward(grad, lora_input, a, b, bounds, stack, dx, d_dropped, da, db)
 
     def experts_decoded_at_once(self, shape: tuple[int, int, int]) -> int:
         return grouped.decoded_at_once(self, shape)
+
+    def int8_encode(self, weight: Frozen, rows: int, columns: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if "to-int8" in self.kernels and int8.supports(rows) and int8.supports(columns):
+            return int8.encode(self, weight, rows, columns)
+        return super().int8_encode(weight, rows, columns, dtype)
 
     def int8_quantize(self, x: Tensor, scales: Tensor | None) -> Activations:
         if "int8" in self.kernels and int8.supports(x.shape[1]):
@@ -149,8 +155,8 @@ class CudaBackend(Backend):
             return fla.scan(inputs, ends)
         return super().delta_rule(inputs, ends)
 
-    def launch_rowwise(self, function: str, rows: int, *args: Tensor | int | float) -> None:
-        rowwise.launch(function, rows, *args)
+    def launch_rowwise(self, function: str, rows: int, x: Tensor, *args: Tensor | int | float) -> None:
+        rowwise.launch(function, rows, x, *args)
 
 
 BACKEND = CudaBackend

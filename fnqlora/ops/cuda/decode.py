@@ -6,9 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from fnqlora.ops.cuda import gpu
-from fnqlora.ops.formats import bitsandbytes, fp8, mxfp4, nf4, packed
+from fnqlora.ops.formats import FORMATS, Frozen, bitsandbytes, fp8, mxfp4, nf4, packed
 
 _WEIGHTS_PER_PROGRAM = 4096
+
+
+def as_arguments(weight: Frozen) -> tuple[list[Any], tuple[int, bool, bool]]:
+    """The tensors and the constants of `blocks_of` in the kernels, for a weight that fits those."""
+    fields = FORMATS[weight.format].kernel_arguments(weight.parts)
+    tensors = [fields.data if part is None else part for part in fields[:-1]]  # Any serves for one that is unused.
+    return tensors, (fields.group, fields.scalers is not None, fields.table is not None)
 
 
 def _nf4(parts: Sequence[Tensor], out: Tensor, start: int) -> None:

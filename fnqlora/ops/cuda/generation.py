@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fnqlora.ops.cuda import gpu
+from fnqlora.ops.cuda import decode, gpu
 from fnqlora.ops.formats import FORMATS, Weights
 from fnqlora.ops.packing import Pages
 
@@ -20,11 +20,9 @@ def few_rows(x: Tensor, weights: Weights, out: Tensor, accumulate: bool) -> None
     """Write `x @ W.T` for each weight side by side into `out`, or add it."""
     x, start = x.contiguous(), 0
     for weight, rows in weights:
-        fields = FORMATS[weight.format].kernel_arguments(weight.parts)
-        tensors = [fields.data if part is None else part for part in fields[:-1]]  # Any serves for one that is unused.
+        tensors, kind = decode.as_arguments(weight)
         sizes = len(x), x.shape[1], rows, weight.first, start, out.stride(0)
-        kind = fields.group, fields.scalers is not None, fields.table is not None, accumulate
-        args = x, out, *tensors, *sizes, *kind, 16 if len(x) <= 16 else MAX_ROWS, _COLUMNS
+        args = x, out, *tensors, *sizes, *kind, accumulate, 16 if len(x) <= 16 else MAX_ROWS, _COLUMNS
         gpu.launch("few-rows", "generation.few_rows", (gpu.tiles(rows, _COLUMNS),), *args, **_OPTIONS)
         start += rows
 

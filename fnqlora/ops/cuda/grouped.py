@@ -21,34 +21,32 @@ _OPTIONS = {"num_warps": 4, "num_stages": 3}
 StackShape = tuple[int, int, int]  # experts, out, in
 
 
-def suits(backend: Backend, x: Tensor, bounds: Tensor, stack: Frozen) -> bool:
+def suits(backend: Backend, x: Tensor, bounds: Tensor, stack: Frozen, out: Tensor) -> bool:
     """With fewer rows than experts, as in generation, decoding them all would cost more than one wait."""
-    if x.shape[0] < len(bounds) or _kernel(stack) not in backend.kernels:
+    if x.shape[0] < len(bounds) or _kernel(backend, stack) not in backend.kernels:
         return False
-    if stack.format != formats.int8.NAME:
-        return True
-    rows, columns = stack.parts[0].shape
-    return int8.supports(rows // (len(bounds) - 1)) and int8.supports(columns)
+    return not _in_integers(backend, stack) or (int8.supports(x.shape[1]) and int8.supports(out.shape[1]))
 
 
 def forward(
     backend: Backend, x: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None, bounds: Tensor,
-    stack: Frozen, out: Tensor, u: Tensor,
+    stack: Frozen, out: Tensor,
 ) -> None:  # fmt: skip
     _frozen_product(backend, x, bounds, stack, out, transpose=True)
     if a is not None and b is not None:
-        kernel = _kernel(stack)
-        product(kernel, lora_input, a.mT, bounds, u)
-        product(kernel, u, b.mT, bounds, out, accumulate=True)
+        kernel = _kernel(backend, stack)
+        product(kernel, _down(kernel, lora_input, a, bounds), b.mT, bounds, out, accumulate=True)
 
 
 def backward(
-    backend: Backend, grad: Tensor, lora_input: Tensor, u: Tensor, a: Tensor | None, b: Tensor | None,
+    backend: Backend, grad: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None,
     bounds: Tensor, stack: Frozen, dx: Tensor, d_dropped: Tensor | None, da: Tensor, db: Tensor,
 ) -> None:  # fmt: skip
     _frozen_product(backend, grad, bounds, stack, dx, transpose=False)
     if a is not None and b is not None:
-        kernel, du = _kernel(stack), torch.empty_like(u)
+        kernel = _kernel(backend, stack)
+        u = _down(kernel, lora_input, a, bounds)
+        du = torch.empty_like(u)
         product(kernel, grad, b, bounds, du)
         product(kernel, du, a, bounds, dx if d_dropped is None else d_dropped, accumulate=d_dropped is None)
         _outer(kernel, du, lora_input, bounds, da)
@@ -70,8 +68,18 @@ def product(kernel: str, x: Tensor, weights: Tensor, bounds: Tensor, out: Tensor
     gpu.launch(kernel, "grouped.product", grid, *args, **_OPTIONS)
 
 
-def _kernel(stack: Frozen) -> str:
-    return "grouped-int8" if stack.format == formats.int8.NAME else "grouped-matmul"
+def _down(kernel: str, x: Tensor, a: Tensor, bounds: Tensor) -> Tensor:
+    u = x.new_empty(len(x), a.shape[1])
+    product(kernel, x, a.mT, bounds, u)
+    return u
+
+
+def _kernel(backend: Backend, stack: Frozen) -> str:
+    return "grouped-int8" if _in_integers(backend, stack) else "grouped-matmul"
+
+
+def _in_integers(backend: Backend, stack: Frozen) -> bool:
+    return backend.in_integers or stack.format == formats.int8.NAME
 
 
 def _suits_torch(backend: Backend, shape: StackShape) -> bool:
@@ -84,8 +92,9 @@ def _frozen_product(backend: Backend, x: Tensor, bounds: Tensor, stack: Frozen, 
     """`x @ W[e].T` or `x @ W[e]`."""
     rows, columns = (out.shape[1], x.shape[1]) if transpose else (x.shape[1], out.shape[1])
     shape = len(bounds) - 1, rows, columns
-    if stack.format == formats.int8.NAME:
-        _integer_product(x, bounds, stack, shape, out, transpose)
+    if _in_integers(backend, stack):
+        ((encoded, _),) = backend.as_multiplied(stack, shape[0] * rows, columns, x.dtype)
+        _integer_product(x, bounds, encoded, shape, out, transpose)
         return
     for first, weights in _dense_runs(backend, stack, shape, x):
         weights = weights.mT if transpose else weights
@@ -93,11 +102,11 @@ def _frozen_product(backend: Backend, x: Tensor, bounds: Tensor, stack: Frozen, 
             result = torch.nn.functional.grouped_mm(x, weights, offs=bounds[1:])  # which takes no `out`
             out.set_(result)  # type: ignore[call-overload]
         else:
-            product(_kernel(stack), x, weights, bounds[first : first + len(weights) + 1], out)
+            product(_kernel(backend, stack), x, weights, bounds[first : first + len(weights) + 1], out)
 
 
 def _integer_product(x: Tensor, bounds: Tensor, stack: Frozen, shape: StackShape, out: Tensor, transpose: bool) -> None:
-    kernel, (codes, scales) = _kernel(stack), stack.parts
+    kernel, (codes, scales) = "grouped-int8", stack.parts
     owners = torch.bucketize(torch.arange(len(x), dtype=bounds.dtype, device=x.device), bounds[1:-1], right=True)
     tokens = int8.quantize(x, None if transpose else scales, owners, kernel)
     weights = codes.view(shape).mT if transpose else int8.column_major(codes, kernel).view(shape)

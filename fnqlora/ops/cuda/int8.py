@@ -3,10 +3,13 @@
 For a stack of experts, `owners` says whose each token is, and the scales are those of the whole stack.
 """
 
+import torch
 from torch import Tensor
 
-from fnqlora.ops.cuda import gpu
-from fnqlora.ops.formats.int8 import BLOCK
+from fnqlora.ops.backend import Backend
+from fnqlora.ops.cuda import decode, gpu
+from fnqlora.ops.formats import FORMATS, Frozen, dense
+from fnqlora.ops.formats.int8 import BLOCK, allocate
 from fnqlora.ops.portable.int8 import Activations
 
 _BLOCKS_RESTORED = 16  # by one program
@@ -15,6 +18,21 @@ _TILE = 128
 
 def supports(width: int) -> bool:
     return width % BLOCK == 0
+
+
+def encode(backend: Backend, weight: Frozen, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Two passes over 4-bit codes cost less than writing the rotated weight, and reading it again."""
+    codes, scales = allocate((rows, columns), weight.parts[0].device)
+    peaks, coded = torch.zeros_like(scales, dtype=torch.int32), FORMATS[weight.format].fits_kernels(weight.parts)
+    if coded:
+        tensors, kind = decode.as_arguments(weight)
+    else:
+        weight = weight if weight.format == dense.NAME else Frozen(dense.NAME, [backend.decoded(weight, rows, columns)])
+        tensors, kind = [weight.parts[0].contiguous()] * 6, (1, False, False)
+    args = codes, scales, peaks, *tensors, weight.first, columns, *kind, coded
+    for write in False, True:
+        gpu.launch("to-int8", "int8.encode", (rows // BLOCK, columns // BLOCK), *args, write)
+    return codes, scales
 
 
 def quantize(x: Tensor, scales: Tensor | None, owners: Tensor | None = None, kernel: str = "int8") -> Activations:

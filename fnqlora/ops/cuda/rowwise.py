@@ -20,6 +20,8 @@ def launch(function: str, rows: int, *args: Any) -> None:
     elif kernel == "norm":  # a sum needs the whole row
         span = gpu.next_power_of_two(sizes[0])
         programs, options = 1, {"SPAN": span, "num_warps": min(16, max(1, span // 512))}
+    elif kernel == "softmax":
+        programs, options = 1, {"SPAN": _SPAN}
     else:
         programs, options = gpu.tiles(sizes[0], _SPAN), {"SPAN": _SPAN}
     gpu.launch(kernel, f"rowwise.{function}", (rows, programs), *args, **options)

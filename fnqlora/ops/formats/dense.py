@@ -39,7 +39,7 @@ def is_finite(parts: Sequence[Tensor]) -> bool:
 
 def fits_kernels(parts: Sequence[Tensor]) -> bool:
     (weight,) = parts
-    return custom.plain(weight) and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+    return custom.plain(weight) and weight.is_cpu and weight.is_contiguous()
 
 
 def kernel_arguments(parts: Sequence[Tensor]) -> packed.KernelWeight:

@@ -52,7 +52,7 @@ def rotate(x: Tensor) -> Tensor:
 def decode_into(parts: Sequence[Tensor], out: Tensor, start: int = 0) -> None:
     columns = parts[0].shape[1]
     first = start // columns
-    for piece in out.view(-1, columns).split(_rows_at_once(parts[0])):
+    for piece in out.view(-1, columns).split(rows_at_once(columns, out.device)):
         codes, scales, (before, _) = blocks(parts, first, len(piece))
         piece.copy_(_rotate_both(codes * scales[:, None])[before : before + len(piece)])
         first += len(piece)
@@ -67,18 +67,23 @@ unwrap = packed.unwrap
 
 
 def abstract(weight: Tensor) -> Tensor:
-    return wrap(_allocate(weight.shape, torch.device("meta")), weight.shape)
+    return wrap(allocate(weight.shape, torch.device("meta")), weight.shape)
 
 
 @torch.no_grad()
 def encode(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The rotation is in float64, so that the order of its sums, which varies with the machine, changes no code."""
-    parts, rows = _allocate(weight.shape, weight.device), _rows_at_once(weight)
+    parts, rows = allocate(weight.shape, weight.device), rows_at_once(weight.shape[1], weight.device)
     for piece, codes, scales in zip(*(x.split(rows) for x in (weight, *parts)), strict=True):
-        rotated = _rotate_both(piece.to(devices.with_float64(piece.device)).double()).float().to(piece.device)
-        scales.copy_(rotated.abs().amax(1).clamp(min=SMALLEST_PEAK) * (1 / LARGEST))
-        codes.copy_(rotated.div_(scales[:, None]).round_())
+        round_into(codes, scales, piece.to(devices.with_float64(piece.device)).double())
     return wrap(parts, weight.shape)
+
+
+def round_into(codes: Tensor, scales: Tensor, piece: Tensor) -> None:
+    """Of some rows that begin a block. They are rotated in their own dtype."""
+    rotated = _rotate_both(piece).float().to(codes.device)
+    scales.copy_(rotated.abs().amax(1).clamp(min=SMALLEST_PEAK) * (1 / LARGEST))
+    codes.copy_(rotated.div_(scales[:, None]).round_())
 
 
 def is_finite(parts: Sequence[Tensor]) -> bool:
@@ -89,13 +94,13 @@ def fits_kernels(parts: Sequence[Tensor]) -> bool:
     return False
 
 
-def _allocate(shape: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+def allocate(shape: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
     codes = torch.empty(tuple(shape), dtype=torch.int8, device=device)
     return codes, codes.new_empty(shape[0], dtype=torch.float32)
 
 
-def _rows_at_once(weight: Tensor) -> int:
-    return BLOCK * max(1, packed.piece(weight.device) // (BLOCK * weight.shape[1]))
+def rows_at_once(columns: int, device: torch.device) -> int:
+    return BLOCK * max(1, packed.piece(device) // (BLOCK * columns))
 
 
 def _rotate_both(x: Tensor) -> Tensor:

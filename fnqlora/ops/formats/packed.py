@@ -16,7 +16,7 @@ _PIECE = 2**18  # weights handled at once on the CPU: a piece stays in cache bet
 
 
 class KernelWeight(NamedTuple):
-    """A matrix as the matmul kernels take it: float32 values, or 4-bit codes in blocks of 64 with their scales."""
+    """A matrix as the matmul kernels take it: values, or 4-bit codes in blocks of 64 with their scales."""
 
     data: Tensor
     levels: Tensor | None = None

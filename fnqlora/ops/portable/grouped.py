@@ -15,18 +15,18 @@ if TYPE_CHECKING:
 
 def forward(
     backend: "Backend", x: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None, bounds: Tensor,
-    stack: Frozen, out: Tensor, u: Tensor,
+    stack: Frozen, out: Tensor,
 ) -> None:  # fmt: skip
     for expert, rows, weight in _experts(bounds, stack, out.shape[1], len(x)):
         if a is None or b is None:
             backend.matmul(x[rows], weight, out=out[rows])
         else:
-            torch.mm(lora_input[rows], a[expert].T, out=u[rows])
-            backend.matmul(x[rows], weight, u[None, rows], [b[expert]], out[rows])
+            u = backend.thin_matmul(lora_input[rows], a[expert].T)
+            backend.matmul(x[rows], weight, u[None], [b[expert]], out[rows])
 
 
 def backward(
-    backend: "Backend", grad: Tensor, lora_input: Tensor, u: Tensor, a: Tensor | None, b: Tensor | None,
+    backend: "Backend", grad: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None,
     bounds: Tensor, stack: Frozen, dx: Tensor, d_dropped: Tensor | None, da: Tensor, db: Tensor,
 ) -> None:  # fmt: skip
     da.zero_()
@@ -36,9 +36,10 @@ def backward(
         if a is None or b is None:
             backend.matmul_backward(part, weight, dx[rows], False)
             continue
-        du = torch.empty_like(u[rows])
-        (db[expert],) = backend.lora_backward(part, [0], u[None, rows], [b[expert]], du[None])
-        torch.mm(du.T, lora_input[rows], out=da[expert])
+        u = backend.thin_matmul(lora_input[rows], a[expert].T)
+        du = torch.empty_like(u)
+        (db[expert],) = backend.lora_backward(part, [0], u[None], [b[expert]], du[None])
+        da[expert] = backend.thin_matmul(du.T, lora_input[rows])
         if d_dropped is None:
             backend.matmul_backward(part, weight, dx[rows], False, (du, a[expert]))
         else:

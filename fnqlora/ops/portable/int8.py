@@ -4,9 +4,10 @@
     g @ W   = (~(g H * s) @ Q) H
 
 So the same codes Q serve both. The adapters' low-rank products stay in floating point.
+A weight of another format is encoded for each product, and dropped after it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fnqlora import compat
-from fnqlora.ops.formats import Weights, int8
+from fnqlora.ops.formats import Frozen, Weights, int8
 from fnqlora.ops.portable.matmul import LowRank
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 TOKENS_AT_ONCE = 8192  # whose 32-bit sums exist together
 _FEWEST = 32  # tokens for torch's integer matmul, which on a GPU refuses 16 or fewer
+ENCODED = 2**26  # weights at once in forward, which a head would far exceed
 _SLAB = 2**22  # weights that are in floats at once, without that
 
 
@@ -36,24 +38,31 @@ class Activations(NamedTuple):
         return cls(x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], dtype=torch.float32))
 
 
-def serves(weights: Weights) -> bool:
-    return all(weight.format == int8.NAME for weight, _ in weights)
+def serves(backend: "Backend", weights: Weights) -> bool:
+    return backend.in_integers or all(weight.format == int8.NAME for weight, _ in weights)
 
 
 def forward(
     backend: "Backend", x: Tensor, weights: Weights, u: Tensor | None, bs: Sequence[Tensor | None], out: Tensor
 ) -> None:
-    tokens, us = backend.int8_quantize(x, None), iter(() if u is None else u.unbind())
-    parts = out.split_with_sizes([rows for _, rows in weights], 1)
-    for (weight, rows), b, part in zip(weights, bs, parts, strict=True):
-        codes, scales, margins = int8.blocks(weight.parts, weight.first, rows)
-        if not any(margins):
-            backend.int8_matmul(tokens, codes.T, scales, None if b is None else (next(us), b.T), part, False)
-            continue
-        wider = part.new_empty(len(part), len(codes))  # It shares a block with its neighbours in a stack of experts.
-        low_rank = None if b is None else (next(us), pad(b.T, margins))
-        backend.int8_matmul(tokens, codes.T, scales, low_rank, wider, False)
-        part.copy_(wider.narrow(1, margins[0], rows))
+    tokens, us, start = backend.int8_quantize(x, None), iter(() if u is None else u.unbind()), 0
+    for (weight, total), b in zip(weights, bs, strict=True):
+        low_rank = None if b is None else (next(us), b.T)
+        for first, rows in _runs(weight, total, x.shape[1]):
+            blocks = _blocks(backend, weight._replace(first=weight.first + first), rows, x)
+            term = low_rank and (low_rank[0], low_rank[1].narrow(1, first, rows))
+            _multiply(backend, tokens, blocks, term, out.narrow(1, start + first, rows))
+        start += total
+
+
+def _multiply(backend: "Backend", tokens: Activations, blocks: int8.Blocks, low_rank: LowRank, out: Tensor) -> None:
+    codes, scales, margins = blocks
+    if not any(margins):
+        backend.int8_matmul(tokens, codes.T, scales, low_rank, out, False)
+        return
+    wider = out.new_empty(len(out), len(codes))  # It shares a block with its neighbours in a stack of experts.
+    backend.int8_matmul(tokens, codes.T, scales, low_rank and (low_rank[0], pad(low_rank[1], margins)), wider, False)
+    out.copy_(wider.narrow(1, margins[0], out.shape[1]))
 
 
 def backward(
@@ -61,10 +70,35 @@ def backward(
 ) -> None:
     """Each weight's gradient is rounded apart, as they can differ greatly in size."""
     for (weight, rows), part in zip(weights, grad.split_with_sizes([rows for _, rows in weights], 1), strict=True):
-        codes, scales, margins = int8.blocks(weight.parts, weight.first, rows)
+        codes, scales, margins = _blocks(backend, weight, rows, out)
         tokens = backend.int8_quantize(pad(part, margins) if any(margins) else part, scales)
         backend.int8_matmul(tokens, codes, None, low_rank, out, accumulate)
         low_rank, accumulate = None, True
+
+
+def _runs(weight: Frozen, rows: int, columns: int) -> Iterator[tuple[int, int]]:
+    """The first row and the size of each run that is encoded at once. Rows after the last whole block are apart."""
+    whole = rows if weight.format == int8.NAME else rows - rows % int8.BLOCK
+    step = whole if weight.format == int8.NAME else int8.BLOCK * max(1, ENCODED // (int8.BLOCK * columns))
+    yield from ((first, min(step, whole - first)) for first in range(0, whole, step))
+    if whole < rows:
+        yield whole, rows - whole
+
+
+def _blocks(backend: "Backend", weight: Frozen, rows: int, inputs: Tensor) -> int8.Blocks:
+    if weight.format == int8.NAME:
+        return int8.blocks(weight.parts, weight.first, rows)
+    return int8.Blocks(*backend.int8_encode(weight, rows, inputs.shape[1], inputs.dtype), (0, 0))
+
+
+def encode(backend: "Backend", weight: Frozen, rows: int, columns: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The codes and scales that an int8 base would hold, for a model of `dtype`, but for rounding in float32."""
+    codes, scales = int8.allocate((rows, columns), weight.parts[0].device)
+    step = int8.rows_at_once(columns, codes.device)
+    for first in range(0, rows, step):
+        piece = backend.decoded(weight._replace(first=weight.first + first), min(step, rows - first), columns)
+        int8.round_into(codes[first : first + step], scales[first : first + step], piece)
+    return codes, scales
 
 
 def quantize(backend: "Backend", x: Tensor, scales: Tensor | None) -> Activations:

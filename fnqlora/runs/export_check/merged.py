@@ -49,8 +49,10 @@ def check_merged(folder: Path, trained: Trained, as_trained: Target, target: Tar
     """The folder must be the adapter over `target`, up to rounding. Each pass holds one block at a time."""
     written, batch = _opened(folder, target.model), _rows(trained)
     comparison = WeightComparison(target, checked_lora(target.model, trained.lora), written)
-    integers = target.model.quantize == "int8"  # whose activations are rounded too, which no merged model does
-    expected = _logits(target, trained.lora, batch, comparison.visit, decoded=integers)
+    # Those round the activations too, which no merged model does.
+    integers = "int8" in (target.model.quantize, target.model.matmul)
+    in_floats = target._replace(model=dataclasses.replace(target.model, matmul="float"))
+    expected = _logits(in_floats, trained.lora, batch, comparison.visit, decoded=integers)
     kept = comparison.kept()
     found = _logits(written, None, batch)
     if found.shape != expected.shape:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from fnqlora.core.step import TrainState
-from fnqlora.core.update import StateLost
+from fnqlora.core.views import StateLost
 from fnqlora.runs.run import Run
 from fnqlora.runs.saver import Saver
 from fnqlora.train.loop import Observer, Step

@@ -1,160 +1,241 @@
 /* Causal attention over packed examples, by FlashAttention's tiling. A task is one head of one example.
 
-   q, k and v are (tokens, heads, dim) with strides of their own between tokens, and dim is a multiple of 16.
-   `bounds` is (2, examples + 1): where each example's queries begin, and where its keys do. */
+   A tile of scores has a row for each key and a column for each query. So the softmax works down its columns, with no
+   sum across a vector, and each product finds its operands in the order that it reads them. */
 
-enum { QUERIES = 36, KEYS = 128, WIDEST_HEAD = 256 };
-enum { PITCH = KEYS + STRIP }; /* Rows a power of two apart would evict each other from the cache. */
-typedef float Scores[QUERIES][PITCH];
+enum { QUERIES = 64, KEYS = 64, WIDEST_HEAD = 256 };
 
-/* One task's tensors, each from its first token. */
+/* cpu/attention.py writes this. q, k and v are (tokens, heads, dim), and dim is a multiple of 16. */
 typedef struct {
-    const float *q, *k, *v;
-    int64_t first_query, first_key, queries, keys, head;
+    const int32_t *bounds; /* (2, examples + 1): where each example's queries begin, and where its keys do */
+    int64_t examples, heads, key_heads, dim, window;
+    const Real *q, *k, *v;
+    int64_t q_stride, kv_stride; /* between tokens */
+    Real *out;
+    float *lse; /* (heads, tokens) */
+    Real *flipped; /* to work in: (key heads, tiles, dim, KEYS), where each example begins a tile */
+    int64_t tiles;
+} Attention;
+
+/* Each pointer is to the example's first token, and to the task's head. */
+typedef struct {
+    const Real *q, *k, *v;
+    Real *flipped;
+    float *lse;
+    int64_t queries, keys, first_key;
+    int64_t at; /* the index of its first query in `out` */
 } Task;
 
-static Task locate(int64_t task, const int32_t *bounds, int64_t examples, int64_t heads, int64_t key_heads, int64_t dim,
-                   const float *q, int64_t q_stride, const float *k, const float *v, int64_t kv_stride) {
-    const int32_t *queries = bounds + task / heads, *keys = queries + examples + 1;
-    const int64_t head = task % heads, at = keys[0] * kv_stride + head / (heads / key_heads) * dim;
-    return (Task){q + queries[0] * q_stride + head * dim, k + at, v + at,
-                  queries[0], keys[0], queries[1] - queries[0], keys[1] - keys[0], head};
+static Task locate(const Attention *a, int64_t example, int64_t head) {
+    const int32_t *queries = a->bounds + example, *keys = queries + a->examples + 1;
+    const int64_t key_head = head / (a->heads / a->key_heads), at = keys[0] * a->kv_stride + key_head * a->dim;
+    return (Task){
+        a->q + queries[0] * a->q_stride + head * a->dim, a->k + at, a->v + at,
+        a->flipped + (key_head * a->tiles + keys[0] / KEYS + example) * a->dim * KEYS,
+        a->lse + head * a->bounds[a->examples] + queries[0],
+        queries[1] - queries[0], keys[1] - keys[0], keys[0], (queries[0] * a->heads + head) * a->dim,
+    };
 }
 
-/* exp(x), or 0 where that is negligible: products of such weights would be subnormal, which is slow. */
-static inline float odds(float x) {
-    const float value = exponential(x);
-    return x < -50 ? 0 : value;
-}
-
-/* out (+)= x @ y, for x of (rows, depth) with any strides. The width is rounded up to whole strips. */
-static void product(float *out, int64_t out_stride, int accumulate, int rows, int depth, int width, const float *x,
-                    int64_t stride, int64_t step, const float *y, int64_t y_stride) {
-    for (int column = 0; column < width; column += STRIP)
-        for (int row = 0; row < rows; row += TILE_ROWS) {
-            const int live = MIN(TILE_ROWS, rows - row);
-            Line sums[TILE_ROWS] = {0};
-            add_products(sums, live, depth, x + row * stride, stride, step, y + column, y_stride);
-            store_tile(sums, live, out + row * out_stride + column, out_stride, accumulate);
-        }
-}
-
-static inline int whole_strips(int count) { return (count + STRIP - 1) / STRIP * STRIP; }
-
-static void transpose_keys(float out[][PITCH], const float *x, int64_t stride, int count, int dim) {
-    int j = 0;
-    for (; j + 8 <= count; j += 8)
-        for (int i = 0; i < dim; i += 8) {
-            __m256 columns[8];
-            load_transposed(columns, (const uint8_t *)(x + j * stride + i), 4 * stride);
-            for (int n = 0; n < 8; n++) _mm256_storeu_ps(&out[i + n][j], columns[n]);
-        }
-    for (; j < whole_strips(count); j++)
-        for (int i = 0; i < dim; i++) out[i][j] = j < count ? x[j * stride + i] : 0;
-}
-
-/* Scale a query's scores, and hide all but the window that ends at its own key, `diagonal`. Returns the largest. */
-static inline float mask_scores(float *row, int count, int diagonal, int window, float scale) {
-    const int last = MIN(diagonal, count - 1), width = whole_strips(count);
-    float peak = -INFINITY;
-    PRAGMA(omp simd reduction(max : peak))
-    for (int j = 0; j < width; j++) {
-        const float score = row[j] * scale;
-        row[j] = (j <= last) & (j > diagonal - window) ? score : -INFINITY;
-        peak = row[j] > peak ? row[j] : peak;
-    }
-    return peak;
-}
-
-/* Each run of `rows` queries from `query` that sees some of the first `seen` keys from `key`. */
-#define EACH_QUERY_TILE(t, key)                                                                                   \
-    for (int64_t shift = t.keys - t.queries, end = MIN(t.queries, key + KEYS - shift + window - 1),               \
-                 query = key > shift ? key - shift : 0, rows, seen;                                               \
-         rows = MIN(QUERIES, end - query), seen = MIN(KEYS, query + rows + shift - key), query < end; query += QUERIES)
-
-/* `lse` and `mass` are (heads, tokens). Until the end, `lse` holds each query's largest score so far. */
-void attend(int64_t threads, const int32_t *bounds, int64_t examples, int64_t heads, int64_t key_heads, int64_t dim,
-            const float *q, int64_t q_stride, const float *k, const float *v, int64_t kv_stride, double scale,
-            int64_t window, float *out, float *lse, float *mass) {
-    const int64_t tokens = bounds[examples], stride = heads * dim;
-    PRAGMA(omp parallel for schedule(dynamic) num_threads(threads) if (bounds[2 * examples + 1] * stride > 1 << 12))
-    for (int64_t task = 0; task < examples * heads; task++) {
-        const Task t = locate(task, bounds, examples, heads, key_heads, dim, q, q_stride, k, v, kv_stride);
-        float *o = out + t.first_query * stride + t.head * dim, keys[WIDEST_HEAD][PITCH];
-        float *peaks = lse + t.head * tokens + t.first_query, *masses = mass + t.head * tokens + t.first_query;
-        Scores scores;
-        for (int64_t i = 0; i < t.queries; i++) peaks[i] = -1e30f, masses[i] = 0, memset(o + i * stride, 0, 4 * dim);
-
-        for (int64_t key = 0; key < t.keys; key += KEYS) {
-            transpose_keys(keys, t.k + key * kv_stride, kv_stride, MIN(KEYS, t.keys - key), dim);
-            EACH_QUERY_TILE(t, key) {
-                product(*scores, PITCH, 0, rows, dim, seen, t.q + query * q_stride, q_stride, 1, *keys, PITCH);
-                for (int64_t i = query; i < query + rows; i++) {
-                    float *row = scores[i - query], sum = 0;
-                    const float highest = mask_scores(row, seen, i + shift - key, window, scale);
-                    const float peak = highest > peaks[i] ? highest : peaks[i];
-                    PRAGMA(omp simd reduction(+ : sum))
-                    for (int j = 0; j < whole_strips(seen); j++) sum += row[j] = odds(row[j] - peak);
-                    const float decay = odds(peaks[i] - peak);
-                    peaks[i] = peak, masses[i] = masses[i] * decay + sum;
-                    PRAGMA(omp simd)
-                    for (int j = 0; j < dim; j++) o[i * stride + j] *= decay;
-                }
-                product(o + query * stride, stride, 1, rows, seen, dim, *scores, PITCH, 1,
-                        t.v + key * kv_stride, kv_stride);
+/* out[j][i] = in[i][j] * factors[j], for columns of `in` in eights. */
+static void store_transposed(Real *out, int64_t stride, const float in[][QUERIES], int rows, int columns, const float *factors) {
+    for (int j = 0; j < columns; j += 8)
+        for (int i = 0; i < rows; i += LANES) {
+            union { __m256 parts[LANES / 8][8]; } lines;
+            UNROLL for (int part = 0; part < LANES / 8; part++)
+                load_transposed(lines.parts[part], &in[i + 8 * part][j], sizeof *in);
+            for (int n = 0; n < MIN(8, columns - j); n++) {
+                union { __m256 parts[LANES / 8]; Floats whole; } line;
+                UNROLL for (int part = 0; part < LANES / 8; part++) line.parts[part] = lines.parts[part][n];
+                store(out + (j + n) * stride + i, line.whole * factors[j + n]);
             }
         }
-        for (int64_t i = 0; i < t.queries; i++) {
-            const float share = 1 / masses[i];
-            peaks[i] += logf(masses[i]);
+}
+
+/* Each example's keys or values, a tile at a time, with a row for each feature. Shared among the region's threads. */
+static void flip(const Attention *a, int of_values) {
+    float ones[QUERIES];
+    for (int i = 0; i < QUERIES; i++) ones[i] = 1;
+    PRAGMA(omp for schedule(dynamic))
+    for (int64_t task = 0; task < a->examples * a->key_heads; task++) {
+        const Task t = locate(a, task / a->key_heads, task % a->key_heads * (a->heads / a->key_heads));
+        const Real *x = of_values ? t.v : t.k;
+        for (int64_t key = 0; key < t.keys; key += KEYS)
+            for (int first = 0; first < a->dim; first += QUERIES) {
+                const int features = MIN(QUERIES, a->dim - first);
+                _Alignas(64) float tile[KEYS][QUERIES];
+                for (int i = 0; i < KEYS; i++)
+                    for (int j = 0; j < features; j += LANES)
+                        *(Floats *)&tile[i][j] = key + i < t.keys ? load(x + (key + i) * a->kv_stride + first + j) : (Floats){0};
+                store_transposed(t.flipped + key * a->dim + first * KEYS, KEYS, tile, KEYS, features, ones);
+            }
+    }
+}
+
+/* A tile of `count` keys from `key`, for `queries` of which the first has the key `own` as its own. */
+#define EACH_KEY_TILE(a, own, queries)                                              \
+    for (int64_t key = MAX(0, own - a->window + 1) / KEYS * KEYS, count;            \
+         count = MIN(KEYS, own + queries - key), count > 0; key += KEYS)
+
+/* Of a key that is `ahead` of the first query's own. */
+static inline int is_seen(int ahead, int query, int window) { return (uint32_t)(query - ahead) < (uint32_t)window; }
+
+/* The depth of a product over a tile's keys, for which the flipped ones are padded already. */
+static inline int padded_depth(int count) { return ROUND_UP(count, WORD_UNIT * PER_WORD); }
+
+static inline Panel panel_of(Word *room, const Real *x, int64_t stride, int transposed, int depth, int columns) {
+    const Right right = right_of(x, stride, transposed);
+    return fill_panel(room, &right, 0, depth, 0, columns);
+}
+
+/* Of a tile whose rows past the keys' `count` are zeroed here. */
+static inline Panel panel_of_tile(Word *room, Real tile[KEYS][QUERIES], int count, int width) {
+    const Panel panel = {room, KEYS / PER_WORD};
+    memset(tile + count, 0, (padded_depth(count) - count) * sizeof *tile);
+    put_interleaved(panel, 0, 0, *tile, QUERIES, padded_depth(count) / PER_WORD, width);
+    return panel;
+}
+
+typedef Word Room[WIDEST_HEAD * QUERIES / PER_WORD] __attribute__((aligned(64)));
+typedef float Scores[KEYS][QUERIES] __attribute__((aligned(64)));
+typedef float ByFeature[WIDEST_HEAD][QUERIES] __attribute__((aligned(64)));
+typedef Real Weights[KEYS][QUERIES] __attribute__((aligned(64)));
+
+static inline void store_row(Real *out, const float *row, int width) {
+    for (int j = 0; j < width; j += LANES) store(out + j, *(Floats *)(row + j));
+}
+
+static void attend_queries(const Attention *a, const Task *t, int64_t first, float scale) {
+    const int queries = MIN(QUERIES, t->queries - first), width = ROUND_UP(queries, 16), dim = a->dim, window = a->window;
+    const int64_t own = first + t->keys - t->queries;
+    Room of_queries, of_weights;
+    Scores scores;
+    Weights weights;
+    ByFeature mixed;
+    _Alignas(64) float peaks[QUERIES], masses[QUERIES] = {0}, highest[QUERIES], decay[QUERIES];
+    for (int j = 0; j < QUERIES; j++) peaks[j] = highest[j] = -1e30f;
+    memset(mixed, 0, dim * sizeof *mixed);
+    const Panel q = panel_of(of_queries, t->q + first * a->q_stride, a->q_stride, 1, dim, queries);
+
+    EACH_KEY_TILE(a, own, queries) {
+        multiply(*scores, QUERIES, 0, count, width, (Left){t->k + key * a->kv_stride, a->kv_stride, 1}, dim, q);
+        for (int i = 0; i < count; i++) {
+            const int ahead = key + i - own;
             PRAGMA(omp simd)
-            for (int j = 0; j < dim; j++) o[i * stride + j] *= share;
+            for (int j = 0; j < width; j++) {
+                const float score = scores[i][j] * scale;
+                scores[i][j] = is_seen(ahead, j, window) ? score : -INFINITY;
+                highest[j] = scores[i][j] > highest[j] ? scores[i][j] : highest[j];
+            }
         }
+        PRAGMA(omp simd)
+        for (int j = 0; j < width; j++) decay[j] = odds(peaks[j] - highest[j]), masses[j] *= decay[j], peaks[j] = highest[j];
+        for (int i = 0; i < count; i++) {
+            PRAGMA(omp simd)
+            for (int j = 0; j < width; j++) masses[j] += scores[i][j] = odds(scores[i][j] - peaks[j]);
+            store_row(weights[i], scores[i], width);
+        }
+        for (int i = 0; i < dim; i++)
+            for (int j = 0; j < width; j += LANES) *(Floats *)&mixed[i][j] *= *(Floats *)&decay[j];
+        const Panel p = panel_of_tile(of_weights, weights, count, width);
+        multiply(*mixed, QUERIES, 1, dim, width, (Left){t->flipped + key * dim, KEYS, 1}, padded_depth(count), p);
+    }
+    for (int j = 0; j < queries; j++) t->lse[first + j] = peaks[j] + logf(masses[j]), masses[j] = 1 / masses[j];
+    store_transposed(a->out + t->at + first * a->heads * dim, a->heads * dim, mixed, dim, queries, masses);
+}
+
+#define ATTENTION_REGION(a) \
+    PRAGMA(omp parallel num_threads(threads) if (a->bounds[2 * a->examples + 1] * a->heads * a->dim > 1 << 12))
+
+void attend(int64_t threads, const Attention *a, double scale) {
+    ATTENTION_REGION(a) {
+        flip(a, 1);
+        claim_units();
+        PRAGMA(omp for schedule(dynamic) nowait)
+        for (int64_t task = 0; task < a->examples * a->heads; task++) {
+            const Task t = locate(a, task / a->heads, task % a->heads);
+            for (int64_t first = 0; first < t.queries; first += QUERIES) attend_queries(a, &t, first, scale);
+        }
+        release_units();
     }
 }
 
-/* dk and dv have a head for each of q's, so that no two tasks write to one place. */
-void attend_backward(int64_t threads, const int32_t *bounds, int64_t examples, int64_t heads, int64_t key_heads,
-                     int64_t dim, const float *q, int64_t q_stride, const float *k, const float *v, int64_t kv_stride,
-                     double scale, int64_t window, const float *out, const float *lse, const float *grad, float *dq,
-                     float *dk, float *dv) {
-    const int64_t tokens = bounds[examples], stride = heads * dim;
-    PRAGMA(omp parallel for schedule(dynamic) num_threads(threads) if (bounds[2 * examples + 1] * stride > 1 << 12))
-    for (int64_t task = 0; task < examples * heads; task++) {
-        const Task t = locate(task, bounds, examples, heads, key_heads, dim, q, q_stride, k, v, kv_stride);
-        const int64_t at = t.first_query * stride + t.head * dim, key_at = t.first_key * stride + t.head * dim;
-        float keys[WIDEST_HEAD][PITCH], values[WIDEST_HEAD][PITCH];
-        Scores weights, dscores;
-        for (int64_t i = 0; i < t.queries; i++) memset(dq + at + i * stride, 0, 4 * dim);
+/* `dk` and `dv` are the task's own sums, as (keys, dim). */
+static void attend_queries_backward(const Attention *a, const Task *t, int64_t first, float scale, const Real *all_grads,
+                                    Real *dq, float *dk, float *dv) {
+    const int queries = MIN(QUERIES, t->queries - first), width = ROUND_UP(queries, 16), dim = a->dim, window = a->window;
+    const int64_t own = first + t->keys - t->queries, stride = a->heads * dim, at = t->at + first * stride;
+    const Real *query = t->q + first * a->q_stride, *grad = all_grads + at;
+    Room rooms[5];
+    Scores scores, dweights;
+    Weights weights = {0}, dscores = {0};
+    ByFeature dqueries;
+    _Alignas(64) float totals[QUERIES], centres[QUERIES] = {0}, ones[QUERIES];
+    for (int j = 0; j < QUERIES; j++) ones[j] = 1, totals[j] = j < queries ? t->lse[first + j] : INFINITY;
+    for (int j = 0; j < queries; j++) {
+        float centre = 0;
+        PRAGMA(omp simd reduction(+ : centre))
+        for (int i = 0; i < dim; i++) centre += widen(grad[j * stride + i]) * widen(a->out[at + j * stride + i]);
+        centres[j] = centre;
+    }
+    memset(dqueries, 0, dim * sizeof *dqueries);
+    const Panel q_transposed = panel_of(rooms[0], query, a->q_stride, 1, dim, queries);
+    const Panel g_transposed = panel_of(rooms[1], grad, stride, 1, dim, queries);
+    const Panel q = panel_of(rooms[2], query, a->q_stride, 0, queries, dim);
+    const Panel g = panel_of(rooms[3], grad, stride, 0, queries, dim);
 
-        for (int64_t key = 0; key < t.keys; key += KEYS) {
-            const int count = MIN(KEYS, t.keys - key);
-            float *dkeys = dk + key_at + key * stride, *dvalues = dv + key_at + key * stride;
-            for (int j = 0; j < count; j++)
-                memset(dkeys + j * stride, 0, 4 * dim), memset(dvalues + j * stride, 0, 4 * dim);
-            transpose_keys(keys, t.k + key * kv_stride, kv_stride, count, dim);
-            transpose_keys(values, t.v + key * kv_stride, kv_stride, count, dim);
-            EACH_QUERY_TILE(t, key) {
-                const float *queries = t.q + query * q_stride, *g = grad + at + query * stride;
-                product(*weights, PITCH, 0, rows, dim, seen, queries, q_stride, 1, *keys, PITCH);
-                product(*dscores, PITCH, 0, rows, dim, seen, g, stride, 1, *values, PITCH);
-                for (int i = 0; i < rows; i++) {
-                    const float total = lse[t.head * tokens + t.first_query + query + i];
-                    float centre = 0;
-                    PRAGMA(omp simd reduction(+ : centre))
-                    for (int j = 0; j < dim; j++) centre += g[i * stride + j] * out[at + (query + i) * stride + j];
-                    mask_scores(weights[i], seen, query + i + shift - key, window, scale);
-                    PRAGMA(omp simd)
-                    for (int j = 0; j < whole_strips(seen); j++) {
-                        weights[i][j] = odds(weights[i][j] - total);
-                        dscores[i][j] = weights[i][j] * (dscores[i][j] - centre) * (float)scale;
-                    }
-                }
-                product(dvalues, stride, 1, seen, rows, dim, *weights, 1, PITCH, g, stride);
-                product(dkeys, stride, 1, seen, rows, dim, *dscores, 1, PITCH, queries, q_stride);
-                product(dq + at + query * stride, stride, 1, rows, seen, dim, *dscores, PITCH, 1,
-                        t.k + key * kv_stride, kv_stride);
+    EACH_KEY_TILE(a, own, queries) {
+        multiply(*scores, QUERIES, 0, count, width, (Left){t->k + key * a->kv_stride, a->kv_stride, 1}, dim, q_transposed);
+        multiply(*dweights, QUERIES, 0, count, width, (Left){t->v + key * a->kv_stride, a->kv_stride, 1}, dim, g_transposed);
+        for (int i = 0; i < count; i++) {
+            const int ahead = key + i - own;
+            PRAGMA(omp simd)
+            for (int j = 0; j < width; j++) {
+                const float weight = odds(scores[i][j] * scale - totals[j]);
+                scores[i][j] = is_seen(ahead, j, window) ? weight : 0;
+                dweights[i][j] = scores[i][j] * (dweights[i][j] - centres[j]) * scale;
             }
+            store_row(weights[i], scores[i], width);
+            store_row(dscores[i], dweights[i], width);
+        }
+        multiply(dv + key * dim, dim, 1, count, dim, (Left){*weights, QUERIES, 1}, padded_depth(queries), g);
+        multiply(dk + key * dim, dim, 1, count, dim, (Left){*dscores, QUERIES, 1}, padded_depth(queries), q);
+        const Panel ds = panel_of_tile(rooms[4], dscores, count, width);
+        multiply(*dqueries, QUERIES, 1, dim, width, (Left){t->flipped + key * dim, KEYS, 1}, padded_depth(count), ds);
+    }
+    store_transposed(dq + at, stride, dqueries, dim, queries, ones);
+}
+
+/* `sums` is to work in: (2, heads, keys + 16 * examples, dim), so that no two tasks write to one place. */
+void attend_backward(int64_t threads, const Attention *a, double scale, const Real *grad, Real *dq, Real *dk, Real *dv,
+                     float *sums) {
+    const int64_t dim = a->dim, group = a->heads / a->key_heads;
+    const int64_t of_head = (a->bounds[2 * a->examples + 1] + 16 * a->examples) * dim, of_values = a->heads * of_head;
+    ATTENTION_REGION(a) {
+        flip(a, 0);
+        claim_units();
+        PRAGMA(omp for schedule(dynamic))
+        for (int64_t task = 0; task < a->examples * a->heads; task++) {
+            const int64_t example = task / a->heads, head = task % a->heads;
+            const Task t = locate(a, example, head);
+            float *own = sums + head * of_head + (t.first_key + 16 * example) * dim;
+            for (int i = 0; i < 2; i++) memset(own + i * of_values, 0, ROUND_UP(t.keys, 16) * dim * sizeof *own);
+            for (int64_t first = 0; first < t.queries; first += QUERIES)
+                attend_queries_backward(a, &t, first, scale, grad, dq, own, own + of_values);
+        }
+        release_units();
+
+        PRAGMA(omp for schedule(dynamic) nowait)
+        for (int64_t task = 0; task < 2 * a->examples * a->key_heads; task++) {
+            const int64_t is_values = task % 2, key_head = task / 2 % a->key_heads, example = task / 2 / a->key_heads;
+            const int32_t *keys = a->bounds + a->examples + 1 + example;
+            const float *in = sums + is_values * of_values + key_head * group * of_head + 16 * example * dim;
+            for (int64_t key = keys[0]; key < keys[1]; key++)
+                for (int64_t i = 0; i < dim; i += LANES) {
+                    Floats total = {0};
+                    for (int64_t head = 0; head < group; head++) total += *(Floats *)(in + head * of_head + key * dim + i);
+                    store((is_values ? dv : dk) + (key * a->key_heads + key_head) * dim + i, total);
+                }
         }
     }
 }

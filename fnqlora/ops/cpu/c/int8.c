@@ -1,26 +1,17 @@
-/* The products of `portable/int8.py`, in the best instructions that this x86 CPU has. Rows are a multiple of 64 long.
+/* The products of `portable/int8.py`. Rows are a multiple of 64 long.
 
    Sums of integers are exact and the rest is done token by token, so a result depends on nothing but its token. */
 
+#define INTEGERS
+
 #include "common.h"
-#include "tile.h"
+#include "vectors.h"
+#include "weight.h"
 
-#ifdef __AVX512BW__
-enum { LANES = 16, VECTORS = 4 }; /* The sums of a tile fill VECTORS registers for each token. */
-#define WIDE(name) _mm512_##name
-typedef __m512i Register;
-#else
-enum { LANES = 8, VECTORS = 2 };
-#define WIDE(name) _mm256_##name
-typedef __m256i Register;
-#endif
+#include "codes.h"
+#include "hadamard.h"
+#include "panel.h"
 
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-enum { BLOCK = 64, IN_BLOCK = BLOCK / LANES };
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-#define UNROLL PRAGMA(GCC unroll 16)
-
-#include "int8_rows.h"
-
-#include "int8_matmul.h"
+#include "int8_output.h"
+#include "int8_rounding.h"
+#include "matmul.h"

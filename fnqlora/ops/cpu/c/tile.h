@@ -1,52 +1,79 @@
-/* The heart of every product: 6 x 16 sums, which fill 12 of AVX2's 16 registers. */
+/* The heart of every product, in vectors: a tile of sums that fills most of the registers.
 
-#include <immintrin.h>
+   It multiplies words. A word holds one float32, two bfloat16 or four int8, which are neighbours along the depth. */
 
-enum { TILE_ROWS = 6, STRIP = 16 };
-typedef __m256 Line[2]; /* one row of a strip of 16 columns */
+#if defined INTEGERS /* The instructions want one side unsigned: that is the panel. */
+typedef Words Sums;
 
-/* sums += x @ strip, where x[i][k] is at i * stride + k * step. Rows past the `live` ones repeat the last. */
-static inline __attribute__((always_inline)) void add_products(
-    Line sums[], int live, int64_t depth, const float *x, int64_t stride, int64_t step, const float *strip,
-    int64_t strip_stride) {
-    const float *row[TILE_ROWS];
-    PRAGMA(GCC unroll 6)
-    for (int i = 0; i < TILE_ROWS; i++) row[i] = x + MIN(i, live - 1) * stride;
-    PRAGMA(GCC unroll 4)
-    for (int64_t k = 0; k < depth; k++, strip += strip_stride) {
-        const __m256 left = _mm256_loadu_ps(strip), right = _mm256_loadu_ps(strip + 8);
-        PRAGMA(GCC unroll 6)
-        for (int i = 0; i < TILE_ROWS; i++) {
-            sums[i][0] += row[i][k * step] * left;
-            sums[i][1] += row[i][k * step] * right;
+static ALWAYS_INLINE Sums add_dots(Sums sums, Words w, Words x) {
+#if defined __AVX512VNNI__
+    ACCUMULATE(vpdpbusd, sums, w, x);
+#elif defined __AVXVNNI__
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(x));
+#else /* This adds pairs in 16 bits first, which int8_quantize leaves room for. */
+#define SPARE_REGISTERS
+    const Register dots = WIDE(madd_epi16)(WIDE(maddubs_epi16)((Register)w, (Register)x), WIDE(set1_epi16)(1));
+    ACCUMULATE(vpaddd, sums, dots, sums);
+#endif
+    return sums;
+}
+#else
+typedef Floats Sums;
+#define add_dots add_real_dots
+#if defined BFLOAT16 && !defined NATIVE_BFLOAT16
+#define SPARE_REGISTERS
+#endif
+#endif
+
+#ifndef AMX
+#ifdef SPARE_REGISTERS
+enum { TILE_ROWS = 5 };
+#else
+enum { TILE_ROWS = 6 };
+#endif
+enum { VECTORS = LANES / 4, STRIP = VECTORS * LANES }; /* the columns of a tile */
+enum { ROW_UNIT = 1, WORD_UNIT = 1, ROWS_AT_ONCE = 4 * TILE_ROWS };
+
+static inline void claim_units(void) {}
+
+static inline void release_units(void) {}
+
+/* Rows past the `live` ones repeat the last, and are not stored. */
+static ALWAYS_INLINE void tile(int rows, int vectors, int live, Sum *sums, int64_t sums_stride, int accumulate,
+                               const Operand *x, int64_t stride, const Word *strip, int words) {
+    Sums total[TILE_ROWS][VECTORS];
+    const Word *row[TILE_ROWS];
+    UNROLL for (int i = 0; i < rows; i++) {
+        row[i] = (const Word *)(x + MIN(i, live - 1) * stride);
+        UNROLL for (int j = 0; j < vectors; j++)
+            total[i][j] = accumulate ? ((Sums *)(sums + MIN(i, live - 1) * sums_stride))[j] : (Sums){0};
+    }
+    PRAGMA(GCC unroll 2)
+    for (int64_t k = 0; k < words; k++, strip += STRIP) {
+        Words w[VECTORS];
+        UNROLL for (int j = 0; j < vectors; j++) w[j] = ((Words *)strip)[j];
+        UNROLL for (int i = 0; i < rows; i++) {
+            const Words broadcast = (Words)WIDE(set1_epi32)(row[i][k]);
+            UNROLL for (int j = 0; j < vectors; j++) total[i][j] = add_dots(total[i][j], w[j], broadcast);
+        }
+    }
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int j = 0; j < vectors; j++)
+            if (i < live) ((Sums *)(sums + i * sums_stride))[j] = total[i][j];
+}
+
+/* sums (+)= x @ strip, for up to a strip's columns. Those are rounded up to whole vectors. */
+static __attribute__((noinline)) void multiply_strip(Sum *sums, int64_t sums_stride, int accumulate, int rows, int columns,
+                                                     const Operand *x, int64_t stride, const Word *strip, int words) {
+    for (int live; rows; rows -= live, sums += live * sums_stride, x += live * stride) {
+        live = rows > TILE_ROWS && rows <= 8 ? 4 : MIN(TILE_ROWS, rows); /* A tile of one or two would be wasteful. */
+        UNROLL for (int vectors = 1; vectors <= VECTORS; vectors++) {
+            if (vectors != PARTS(columns, LANES)) continue;
+            if (live > 4) tile(TILE_ROWS, vectors, live, sums, sums_stride, accumulate, x, stride, strip, words);
+            else tile(4, vectors, live, sums, sums_stride, accumulate, x, stride, strip, words);
         }
     }
 }
-
-static inline __attribute__((always_inline)) void store_tile(
-    Line sums[], int live, float *out, int64_t stride, int accumulate) {
-    PRAGMA(GCC unroll 12)
-    for (int i = 0; i < 2 * TILE_ROWS; i++) {
-        if (i / 2 >= live) break;
-        float *target = out + i / 2 * stride + i % 2 * 8;
-        __m256 sum = sums[i / 2][i % 2];
-        if (accumulate) sum += _mm256_loadu_ps(target);
-        _mm256_storeu_ps(target, sum);
-    }
-}
-
-/* Eight words from each of eight rows that lie `stride` bytes apart, transposed. */
-static inline void load_transposed(__m256 words[8], const uint8_t *row, int64_t stride) {
-    PRAGMA(GCC unroll 2)
-    for (int half = 0; half < 2; half++) {
-        __m256 r[4];
-        PRAGMA(GCC unroll 4)
-        for (int i = 0; i < 4; i++)
-            r[i] = _mm256_loadu2_m128((float *)(row + (i + 4) * stride) + 4 * half,
-                                      (float *)(row + i * stride) + 4 * half);
-        const __m256 a = _mm256_unpacklo_ps(r[0], r[1]), b = _mm256_unpacklo_ps(r[2], r[3]);
-        const __m256 c = _mm256_unpackhi_ps(r[0], r[1]), d = _mm256_unpackhi_ps(r[2], r[3]);
-        words[4 * half] = _mm256_shuffle_ps(a, b, 0x44), words[4 * half + 1] = _mm256_shuffle_ps(a, b, 0xEE);
-        words[4 * half + 2] = _mm256_shuffle_ps(c, d, 0x44), words[4 * half + 3] = _mm256_shuffle_ps(c, d, 0xEE);
-    }
-}
+#else
+#include "amx.h"
+#endif

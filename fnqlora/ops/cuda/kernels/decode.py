@@ -62,3 +62,18 @@ def fp8(codes, scales, out, first, columns, HEIGHT: tl.constexpr, WIDTH: tl.cons
     over_256 = (((byte & 128) << 8) | ((byte & 127) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
     scale = tl.load(scales + row // HEIGHT * (columns // WIDTH) + column // WIDTH, mask=live, other=0.0)
     tl.store(out + place * columns + column, over_256.to(tl.float32) * (256 * scale), mask=live)
+
+
+@triton.jit
+def blocks_of(
+    block, codes, levels, scalers, table, factors, offsets,
+    GROUP: tl.constexpr, NESTED: tl.constexpr, TABLE: tl.constexpr,
+):  # fmt: skip
+    """For other kernels: some blocks of a `KernelWeight`, each as a row of 64."""
+    scale = tl.load(factors + block // GROUP)
+    if TABLE:
+        scale = tl.load(table + tl.load(scalers + block).to(tl.int32)) * scale + tl.load(offsets + block // GROUP)
+    elif NESTED:
+        scale = tl.div_rn(tl.load(scalers + block).to(tl.float32), scale) + tl.load(offsets)
+    byte = tl.load(codes + block[:, None] * 32 + tl.arange(0, 32)[None, :]).to(tl.int32)
+    return tl.interleave(tl.load(levels + (byte >> 4)), tl.load(levels + (byte & 15))) * scale[:, None]

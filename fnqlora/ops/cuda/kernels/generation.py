@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from fnqlora.ops.cuda.kernels.decode import blocks_of
+
 
 @triton.jit(do_not_specialize=["tokens", "top", "start"])
 def few_rows(
@@ -16,14 +18,7 @@ def few_rows(
     first_block = (top + tl.minimum(row, rows - 1)).to(tl.int64) * (inner // 64)
     sums = tl.zeros([TOKENS, ROWS], tl.float32)
     for step in range(0, inner // 64):
-        block = first_block + step
-        scale = tl.load(factors + block // GROUP)
-        if TABLE:
-            scale = tl.load(table + tl.load(scalers + block).to(tl.int32)) * scale + tl.load(offsets + block // GROUP)
-        elif NESTED:
-            scale = tl.load(scalers + block).to(tl.float32) / scale + tl.load(offsets)
-        byte = tl.load(codes + block[:, None] * 32 + tl.arange(0, 32)[None, :]).to(tl.int32)
-        weights = tl.interleave(tl.load(levels + (byte >> 4)), tl.load(levels + (byte & 15))) * scale[:, None]
+        weights = blocks_of(first_block + step, codes, levels, scalers, table, factors, offsets, GROUP, NESTED, TABLE)
         x = tl.load(X + token * inner + step * 64 + tl.arange(0, 64)[None, :], mask=token < tokens, other=0.0)
         sums = tl.dot(x, tl.trans(weights.to(x.dtype)), sums, input_precision="ieee")
     target, live = Out + token * out_stride + start + row[None, :], (token < tokens) & (row[None, :] < rows)

@@ -96,3 +96,37 @@ def dropout_backward(grad, seeds, out, width, copies: tl.constexpr, threshold, g
         at = copy * tl.num_programs(0) + row
         total += tl.where(_kept(tl.load(seeds + at), i, threshold), _load(grad + at * width + i, live), 0.0)
     tl.store(out + row * width + i, total * gain, mask=live)
+
+
+@triton.jit
+def _logits(pointers, live, scale, CAP: tl.constexpr):
+    logits = _load(pointers, live) * scale
+    return CAP * (2 * tl.sigmoid(2 * logits / CAP) - 1) if CAP > 0 else logits
+
+
+@triton.jit(do_not_specialize=["start"])
+def softmax(X, targets, picked, peak, mass, decay, width, start, scale, CAP: tl.constexpr, SPAN: tl.constexpr):
+    """A program goes along its row twice: for the peak, and for the odds."""
+    row, span = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN)
+    X += row * width
+    target, previous = tl.load(targets + row) - start, tl.load(peak + row)
+    peaks, found = tl.zeros([SPAN], tl.float32) + previous, tl.zeros([SPAN], tl.float32)
+    for first in range(0, width, SPAN):
+        column = first + span
+        logits = _logits(X + column, column < width, scale, CAP)
+        peaks = tl.maximum(peaks, tl.where(column < width, logits, -float("inf")))
+        found += tl.where(column == target, logits, 0.0)
+    highest, sums = tl.max(peaks, 0), tl.zeros([SPAN], tl.float32)
+    for first in range(0, width, SPAN):
+        column = first + span
+        logits = _logits(X + column, column < width, scale, CAP)
+        odds = tl.exp(tl.where((column < width) & (column != target), logits - highest, -float("inf")))
+        sums += odds
+        tl.store(X + column, odds * (1 - logits * logits / (CAP * CAP)) if CAP > 0 else odds, mask=column < width)
+    shrunk = tl.exp(previous - highest)
+    total = tl.load(mass + row) * shrunk + tl.sum(sums, 0)
+    tl.debug_barrier()  # Every thread has read the figures that one now replaces.
+    tl.store(picked + row, tl.sum(found, 0), mask=(target >= 0) & (target < width))
+    tl.store(peak + row, highest)
+    tl.store(mass + row, total)
+    tl.store(decay + row, shrunk)
