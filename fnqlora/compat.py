@@ -33,6 +33,7 @@ efficient_attention_backward = torch.ops.aten._efficient_attention_backward.defa
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
+are_aliases = torch._C._is_alias_of
 in_transform = torch._C._are_functorch_transforms_active
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 in_autocast = torch._C._is_any_autocast_enabled
@@ -69,6 +70,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 def backward_id() -> int:
     """From a hook: tells the backward pass in progress from all others."""
     return torch._C._current_graph_task_id()
+
+
+def in_backward_pass() -> bool:
+    return backward_id() != -1
 
 
 def process_groups() -> list[Any]:

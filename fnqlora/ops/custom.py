@@ -33,20 +33,26 @@ class _Unkept:
         pass
 
 
-Later = list[Callable[[], Any]]
+Later = list[Callable[[], Any]] | None
 
 
 def apply_then_fill(function: Any, *args: Any) -> Tensor:
-    """`function.apply`, for a `forward` that only allocates its output, and lists the work that fills it.
+    """`function.apply`, for a `forward` that allocates its output and hands the work of filling it to `fill`.
 
-    A recomputed block stops when the last tensor that backward needs has been saved. So that comes before its last
-    product, whose result backward has no use for.
+    A recomputed block stops when the last tensor that backward needs has been saved. If the work waits until after
+    that, the block's last product is not done again.
     """
-    later: Later = []
+    if not compat.in_backward_pass():
+        return function.apply(None, *args)
+    later: list[Callable[[], Any]] = []
     out = function.apply(later, *args)
     with torch.no_grad():
         later.pop()()
     return out
+
+
+def fill(later: Later, work: Callable[..., Any], *args: Any) -> None:
+    work(*args) if later is None else later.append(functools.partial(work, *args))
 
 
 def loop_over_batch(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,6 +82,8 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(backward)
     def wrapped(ctx: Any, grad: Tensor) -> Any:
+        if not (compat.in_autocast() or torch.is_grad_enabled()):
+            return backward(ctx, grad)
         with compat.without_autocast():  # It was off in forward, and the kernels rely on the dtypes.
             return in_backward(backward, ctx, grad)
 

@@ -3,7 +3,6 @@
 The stack is one matrix of any format, with expert after expert. No adapted weight is formed.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ def project(
     `a` is (experts, rank, in) and holds the scale, and `b` is (experts, width, rank). `dropped` defaults to `x`.
     """
     arguments = x, dropped, a, b, bounds, backend.key, weight.format, list(weight.parts), width
-    return _Grouped.apply(None, *arguments) if custom.traced(x) else custom.apply_then_fill(_Grouped, *arguments)
+    return _Traced.apply(*arguments) if custom.traced(x) else custom.apply_then_fill(_Direct, *arguments)
 
 
 def _forward(
@@ -70,32 +69,50 @@ _forward_op.register_vmap(custom.loop_over_batch(_forward_op))
 _backward_op.register_vmap(custom.loop_over_batch(_backward_op))
 
 
-class _Grouped(torch.autograd.Function):
-    """Backward works the adapter's first product out again, so that all is saved before anything is computed."""
+def _save(
+    ctx: Any, x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None,
+    bounds: Tensor, backend: str, format: str, parts: list[Tensor], width: int,
+) -> None:  # fmt: skip
+    """Backward works the adapter's first product out again, so that all can be saved before anything is computed."""
+    ctx.backend, ctx.format, ctx.columns, ctx.apart = backend, format, x.shape[1], dropped is not None
+    ctx.save_for_backward(None if a is None else dropped if ctx.apart else x, a, b, bounds, *parts)
 
+
+def _gradients(ctx: Any, grad: Tensor) -> Any:
+    lora_input, a, b, bounds, *parts = ctx.saved_tensors
+    arguments = grad, lora_input, a, b, bounds, ctx.backend, ctx.format, parts, ctx.columns, ctx.apart
+    dx, d_dropped, da, db = custom.in_backward(_backward_op if custom.traced(grad) else _backward, *arguments)
+    lora = (None, None) if a is None else (da, db)
+    return dx, d_dropped if ctx.apart else None, *lora, *[None] * 5
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, later: custom.Later, x: Tensor, *others: Any) -> Tensor:
+        _save(ctx, x, *others)
+        out = x.new_empty(x.shape[0], others[-1])
+        custom.fill(later, _fill, out, x, *others[:-1])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, *_gradients(ctx, grad)
+
+
+class _Traced(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
     def forward(
-        later: custom.Later | None, x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None,
+        x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None,
         bounds: Tensor, backend: str, format: str, parts: list[Tensor], width: int,
     ) -> Tensor:  # fmt: skip
-        if later is None:
-            return _forward_op(x, dropped, a, b, bounds, backend, format, parts, width)
-        out = x.new_empty(x.shape[0], width)
-        later.append(functools.partial(_fill, out, x, dropped, a, b, bounds, backend, format, parts))
-        return out
+        return _forward_op(x, dropped, a, b, bounds, backend, format, parts, width)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        _, x, dropped, a, b, bounds, ctx.backend, ctx.format, parts, _ = inputs
-        ctx.columns, ctx.apart = x.shape[1], dropped is not None
-        ctx.save_for_backward(None if a is None else dropped if ctx.apart else x, a, b, bounds, *parts)
+        _save(ctx, *inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        lora_input, a, b, bounds, *parts = ctx.saved_tensors
-        arguments = grad, lora_input, a, b, bounds, ctx.backend, ctx.format, parts, ctx.columns, ctx.apart
-        dx, d_dropped, da, db = custom.in_backward(_backward_op if custom.traced(grad) else _backward, *arguments)
-        lora = (None, None) if a is None else (da, db)
-        return None, dx, d_dropped if ctx.apart else None, *lora, *[None] * 5
+        return _gradients(ctx, grad)

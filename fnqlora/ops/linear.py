@@ -3,7 +3,6 @@
 A quantised weight is decoded in forward and again in backward. Dropout's mask is likewise drawn again.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fnqlora import compat
 from fnqlora.ops import custom, rowwise
 from fnqlora.ops.backend import Backend, from_key
 from fnqlora.ops.formats import Frozen
@@ -88,7 +88,7 @@ class _Project(torch.autograd.Function):
         starts = [0, *accumulate([layer.out_features for layer in layers])]
         ctx.backend, ctx.weights, ctx.in_features, ctx.rate = backend, [layer[:2] for layer in layers], width, rate
         if count:
-            a = torch.cat(ab[:count]) if count > 1 else ab[0]
+            a = _joined(ab[:count]) if count > 1 else ab[0]
             if seeds is None:
                 u = _by_layer(backend.thin_matmul(x, a.t()), count)
             else:
@@ -96,7 +96,7 @@ class _Project(torch.autograd.Function):
             ctx.save_for_backward(x, u, a, seeds, *ab[count:])
             ctx.starts = [start for layer, start in zip(layers, starts, strict=False) if layer.b is not None]
         out = x.new_empty(tokens, starts[-1])
-        later.append(functools.partial(backend.matmul, x, ctx.weights, u, [layer.b for layer in layers], out))
+        custom.fill(later, backend.matmul, x, ctx.weights, u, [layer.b for layer in layers], out)
         return out
 
     @staticmethod
@@ -122,6 +122,16 @@ class _Project(torch.autograd.Function):
                 dx = rowwise.dropout_backward(backend, torch.bmm(du, a.view(len(bs), -1, shape[1])), seeds, ctx.rate)
                 backend.matmul_backward(grad, ctx.weights, dx, True)
         return None, dx, None, None, None, None, *das, *dbs
+
+
+def _joined(matrices: Sequence[Tensor]) -> Tensor:
+    """`cat`. Those of a pass lie one after another in a bucket, and then need no launch."""
+    first = matrices[0]
+    (rows, width), start = first.shape, first.storage_offset()
+    for i, x in enumerate(matrices):
+        if x.storage_offset() != start + i * rows * width or not (compat.are_aliases(x, first) and x.is_contiguous()):
+            return torch.cat(tuple(matrices))
+    return first.as_strided((len(matrices) * rows, width), (width, 1))
 
 
 def _by_layer(u: Tensor, count: int) -> Tensor:

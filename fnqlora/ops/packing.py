@@ -1,5 +1,6 @@
 """How attention finds each example's tokens: among packed rows, and in generation's cache."""
 
+import functools
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -43,19 +44,24 @@ class Problem(NamedTuple):
 
 def describe(host_bounds: Tensor, bounds: Tensor, scale: float, window: int, softcap: float) -> Problem:
     """Leaves out the empty examples with which a padded batch ends."""
-    queries, keys = host_bounds.tolist()
-    count = queries.index(queries[-1]) + 1
-    longest_queries, longest_keys = (max(b - a for a, b in pairwise(ends)) for ends in (queries, keys))
+    queries, keys, longest_queries, longest_keys = _lengths(*map(tuple, host_bounds.tolist()))
     return Problem(
-        tuple(queries[:count]),
-        tuple(keys[:count]),
-        bounds if count == len(queries) else bounds[:, :count],
+        queries,
+        keys,
+        bounds if len(queries) == bounds.shape[1] else bounds[:, : len(queries)],
         longest_queries,
         longest_keys,
         scale,
         window if window < longest_keys else 0,
         softcap,
     )
+
+
+@functools.lru_cache(maxsize=2)  # Every block of a pass asks.
+def _lengths(queries: tuple[int, ...], keys: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...], int, int]:
+    count = queries.index(queries[-1]) + 1
+    longest_queries, longest_keys = (max(b - a for a, b in pairwise(ends)) for ends in (queries, keys))
+    return queries[:count], keys[:count], longest_queries, longest_keys
 
 
 def sum_groups(grad: Tensor, like: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from fnqlora.ops.portable.int8 import Activations
 from fnqlora.ops.portable.matmul import LowRank, low_rank_into
 
 _ROWWISE = "norm", "gate", "rope", "dropout", "softmax"
+_WITH_AMX = {"matmul": "amx-matmul", "grouped-matmul": "amx-matmul", "c-attention": "amx-attention"}
 
 
 class CpuBackend(Backend):
@@ -46,11 +47,18 @@ class CpuBackend(Backend):
             suited.add("integer-matmul")
         return cls(tuple(cls.KERNELS)).only(suited)
 
-    def _products(self, x: Tensor, kernel: str = "matmul", with_amx: str = "amx-matmul") -> Library | None:
+    def _products(self, x: Tensor, kernel: str = "matmul") -> Library | None:
         """The build of `c/products.c` that serves `x`, if any does. A plan's tensors have only shapes."""
-        if kernel in self.kernels and x.dtype in library.DTYPES and x.is_cpu and x.numel():
-            return Library("products", x.dtype, x.dtype == torch.bfloat16 and with_amx in self.kernels)
-        return None
+        return self._builds.get((kernel, x.dtype)) if x.is_cpu and x.numel() else None
+
+    @functools.cached_property
+    def _builds(self) -> dict[tuple[str, torch.dtype], Library]:
+        return {
+            (kernel, dtype): Library("products", dtype, dtype == torch.bfloat16 and with_amx in self.kernels)
+            for kernel, with_amx in _WITH_AMX.items()
+            for dtype in library.DTYPES
+            if kernel in self.kernels
+        }
 
     def _integers(self, dtype: torch.dtype) -> Library:
         return Library("int8", library.nearest_dtype(dtype), "amx-int8" in self.kernels)
@@ -76,7 +84,7 @@ class CpuBackend(Backend):
     def float_matmul_backward(
         self, grad: Tensor, weights: Weights, out: Tensor, accumulate: bool, low_rank: LowRank
     ) -> None:
-        if (built := self._products(grad)) and fit(weights, out.shape[1], grad.dtype):
+        if (built := self._products(grad)) and out.is_contiguous() and fit(weights, out.shape[1], grad.dtype):
             matmul.backward(built, grad, weights, out, accumulate, low_rank)
         else:
             super().float_matmul_backward(grad, weights, out, accumulate, low_rank)
@@ -109,7 +117,8 @@ class CpuBackend(Backend):
 
     def _for_experts(self, x: Tensor, bounds: Tensor, stack: Frozen, columns: int) -> Library | None:
         """With a row or two for each, as in generation, `few-rows` is faster."""
-        suits = x.shape[0] >= 2 * len(bounds) and not self.in_integers and fit([(stack, 0)], columns, x.dtype)
+        suits = 2 * len(bounds) <= x.shape[0] and len(bounds) <= matmul.MOST_EXPERTS + 1 and not self.in_integers
+        suits = suits and fit([(stack, 0)], columns, x.dtype)
         return self._products(x, "grouped-matmul") if suits else None
 
     def prepare_matmul(
@@ -151,7 +160,7 @@ class CpuBackend(Backend):
         out.copy_(wide)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        if (built := self._products(q, "c-attention", "amx-attention")) and attention.supports(q, v, problem):
+        if (built := self._products(q, "c-attention")) and attention.supports(q, v, problem):
             return attention.forward(built, q, k, v, problem)
         if "fused-tiles" in self.kernels and attention.torch_supports(q, v, problem):
             return attention.by_torch(q, k, v, problem)
@@ -160,7 +169,7 @@ class CpuBackend(Backend):
     def attention_backward(
         self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, problem: Problem
     ) -> Gradients:
-        if (built := self._products(q, "c-attention", "amx-attention")) and attention.supports(q, v, problem):
+        if (built := self._products(q, "c-attention")) and attention.supports(q, v, problem):
             return attention.backward(built, grad, out, lse, q, k, v, problem)
         if "fused-tiles" in self.kernels and attention.torch_supports(q, v, problem):
             return attention.by_torch_backward(grad, out, lse, q, k, v, problem)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fnqlora.ops.cpu import library
 from fnqlora.ops.cpu.library import Library
-from fnqlora.ops.cpu.weights import BLOCK, fields, fit
+from fnqlora.ops.cpu.weights import BLOCK, describe, fit
 from fnqlora.ops.formats import Weights
 
 MAX_ROWS = 64  # With more, decoding a weight for an ordinary matmul pays.
@@ -27,7 +27,7 @@ def suits(x: Tensor, weights: Weights) -> bool:
 class Product:
     """`x @ W.T + x @ a.T @ b.T` for layers that share `x`, described once as `c/few_rows.h` reads them.
 
-    `a` joins the As of the layers that have a B. All are contiguous, and of one rank that is a multiple of 8.
+    The adapter's rank is a multiple of 8.
     """
 
     def __init__(
@@ -35,11 +35,10 @@ class Product:
         bs: Sequence[Tensor | None] = (),
     ) -> None:  # fmt: skip
         self.width, self.ranks = sum(rows for _, rows in weights), 0 if a is None else len(a)
-        rank = next((b.shape[1] for b in bs if b is not None), 0)
-        words: list[Tensor | int | None] = [columns, rank, self.ranks, a, len(weights)]
-        for (weight, rows), b in zip(weights, bs or [None] * len(weights), strict=True):
-            words += [*fields(weight), weight.first, rows, b]
-        self._description, self._kept_alive = library.structure(words), (weights, a, bs)
+        self._description, self._kept_alive = (
+            describe(weights, columns, a, bs or [None] * len(weights)),
+            (weights, a, bs),
+        )
         self._built, self._u = Library("kernels", dtype), torch.empty(MAX_ROWS, self.ranks, dtype=dtype, device="cpu")
 
     def __call__(self, x: Tensor) -> Tensor:

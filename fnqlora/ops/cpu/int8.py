@@ -45,9 +45,7 @@ def product(
         else:
             result, accumulate = result.addmm_(u, v, beta=int(accumulate)), True
     totals, transposed = tokens.steps.new_empty(count, dtype=torch.int32), matrix.stride(0) == 1
-    built.launch("int8_totals", count, tokens.codes, inner, totals)
-    output = result, result.stride(0), accumulate, tokens.steps, totals, scales, *term
-    right = matrix, *[0] * 7, inner if transposed else width, transposed
-    built.launch("products", 1, library.structure([count, width, *output, 1, inner, tokens.codes, inner, 1, *right]))
+    output = library.structure([result, result.stride(0), accumulate, tokens.steps, totals, scales, *term])
+    built.launch("int8_matmul", count, inner, width, tokens.codes, matrix, transposed, output)
     if result is not out:
         out.copy_(result)

@@ -16,7 +16,7 @@ from fnqlora.ops.cpu import compiler
 
 DTYPES = torch.float32, torch.bfloat16
 _SOURCES = Path(__file__).parent / "c"
-_NUMBERS = int, float, bool
+_NUMBERS = frozenset([int, float, bool])
 
 Argument = Tensor | array | int | float | None
 
@@ -33,16 +33,25 @@ class Library(NamedTuple):
         kernel = _kernel(self, name)
         if kernel.argtypes is None:
             kernel.argtypes = [ctypes.c_double if isinstance(a, float) else ctypes.c_int64 for a in (0, *args)]
-        kernel(torch.get_num_threads(), *[a if type(a) in _NUMBERS else address(a) for a in args])
+        kernel(torch.get_num_threads(), *_words(args))
 
 
-def address(value: Any) -> int:
-    return 0 if value is None else value.buffer_info()[0] if type(value) is array else value.data_ptr()
+def _words(values: Iterable[Any]) -> list[Any]:
+    return [
+        x
+        if (kind := type(x)) in _NUMBERS
+        else 0
+        if x is None
+        else x.buffer_info()[0]
+        if kind is array
+        else x.data_ptr()
+        for x in values
+    ]
 
 
 def structure(fields: Iterable[Any]) -> array:
     """A C structure whose fields are all integers or pointers. It does not keep the tensors alive."""
-    return array("q", [x if type(x) in _NUMBERS else address(x) for x in fields])
+    return array("q", _words(fields))
 
 
 @functools.cache

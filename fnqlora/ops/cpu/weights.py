@@ -1,6 +1,8 @@
 """Frozen weights as `c/weight.h` describes them, and their decoder."""
 
+from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,9 +23,17 @@ def fit(weights: Weights, columns: int, dtype: torch.dtype) -> bool:
     return True
 
 
-def fields(weight: Frozen) -> list[int]:
-    *tensors, group = FORMATS[weight.format].kernel_arguments(weight.parts)
-    return [0 if x is None else x.data_ptr() for x in tensors] + [group]  # type: ignore[union-attr]
+def fields(weight: Frozen) -> packed.KernelWeight:
+    return FORMATS[weight.format].kernel_arguments(weight.parts)
+
+
+def describe(weights: Weights, columns: int, a: Tensor | None, bs: Sequence[Tensor | None]) -> array:
+    """Layers that share their input. `a` joins the As of those that have a B. All are contiguous, and of one rank."""
+    words: list[Any] = [columns, 0, 0 if a is None else a.shape[0], a, len(weights)]
+    for (weight, rows), b in zip(weights, bs, strict=True):
+        words += *fields(weight), weight.first, rows, b
+        words[1] = words[1] if b is None else b.shape[1]
+    return library.structure(words)
 
 
 def decode_into(format: str, parts: Sequence[Tensor], out: Tensor, start: int) -> None:

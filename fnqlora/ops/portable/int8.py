@@ -39,7 +39,7 @@ class Activations(NamedTuple):
 
 
 def serves(backend: "Backend", weights: Weights) -> bool:
-    return backend.in_integers or all(weight.format == int8.NAME for weight, _ in weights)
+    return backend.in_integers or {weight.format for weight, _ in weights} == {int8.NAME}
 
 
 def forward(

@@ -6,20 +6,6 @@
 enum { BAND = 4, TOKENS = 3, RUN = 1024 }; /* rows of W, rows of x, and columns at once */
 enum { MAX_TOKENS = 64, IN_VECTOR = sizeof(Words) / sizeof(Real) };
 
-typedef struct {
-    Weight weight;
-    int64_t top, rows;
-    const Real *b; /* (rows, rank), or null */
-} Layer;
-
-/* Layers that share their input. `a` joins those of the layers with a `b`. The rank is a multiple of 8. */
-typedef struct {
-    int64_t inner, rank, ranks;
-    const Real *a;
-    int64_t count;
-    Layer layers[];
-} Projection;
-
 /* The sum of each one's lanes. */
 static inline __m128 totals_of(const __m256 sums[BAND]) {
     const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
@@ -32,8 +18,8 @@ static ALWAYS_INLINE void add_dot_products(int tokens, __m128 totals[], const Re
     Floats sums[TOKENS][BAND] = {0};
     for (int64_t k = 0; k < depth; k += IN_VECTOR) {
         Words inputs[TOKENS];
-        UNROLL for (int line = 0; line < BAND * sizeof(Words) / 64 && ahead; line++)
-            __builtin_prefetch((const char *)(ahead + BAND * k) + 64 * line);
+        UNROLL for (int line = 0; line < BAND * sizeof(Words) / 64; line++)
+            if (ahead) __builtin_prefetch((const char *)(ahead + BAND * k) + 64 * line);
         UNROLL for (int t = 0; t < tokens; t++) inputs[t] = *(Words *)(x + t * stride + k);
         UNROLL for (int i = 0; i < BAND; i++) {
             Words weights = *(Words *)(rows[i] + k);
@@ -103,7 +89,8 @@ static void multiply_layer(const Layer *layer, int64_t tokens, int64_t inner, co
     }
 }
 
-/* x is contiguous, and its rows are a multiple of 64 long. u is (tokens, ranks), to work in. */
+/* x is contiguous, and its rows are a multiple of 64 long. The rank is a multiple of 8.
+   u is (tokens, ranks), to work in. */
 void few_rows(int64_t threads, int64_t tokens, const Real *x, const Projection *p, Real *u, Real *out, int64_t out_stride,
               int64_t accumulate) {
     PRAGMA(omp parallel num_threads(threads) if (p->inner * out_stride > 1 << 15))

@@ -6,7 +6,7 @@ typedef struct {
     Real *values;
     int64_t stride, accumulate;
     const float *steps; /* of the tokens */
-    const int32_t *totals; /* of each token's codes. A panel holds W + 128, so the sums are 128 times these too large. */
+    int32_t *totals; /* of each token's codes. A panel holds W + 128, so the sums are 128 times these too large. */
     const float *scales; /* of the output's columns, or null */
     int64_t rank;
     const Real *u; /* (tokens, rank) */
@@ -43,17 +43,5 @@ static inline void finish_row(const Ending *ending, const Output *out, int64_t r
             UNROLL for (int j = 0; j < IN_BLOCK; j++) block[j] += u * ending->v[left / BLOCK][k][j];
         }
         UNROLL for (int j = 0; j < IN_BLOCK; j++) store_or_add(target + j * LANES, block[j], out->accumulate);
-    }
-}
-
-void int8_totals(int64_t threads, int64_t tokens, const int8_t *codes, int64_t width, int32_t *totals) {
-    PARALLEL_FOR(tokens * width / 4)
-    for (int64_t token = 0; token < tokens; token++) {
-        Words sums = {0};
-        for (int64_t k = 0; k < width; k += sizeof sums)
-            sums = add_dots(sums, (Words)WIDE(set1_epi8)(1), *(Words *)(codes + token * width + k));
-        int32_t total = 0;
-        for (int i = 0; i < LANES; i++) total += sums[i];
-        totals[token] = total;
     }
 }

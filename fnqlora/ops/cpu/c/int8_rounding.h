@@ -52,10 +52,13 @@ static ALWAYS_INLINE void rotate_square(Floats square[BLOCK][IN_BLOCK], Words pe
                                         const Levels *levels, int64_t at, int64_t stride) {
     for (int i = 0; i < BLOCK; i++, at += stride) {
         Floats row[IN_BLOCK];
-        if (w->levels) prefetch_block(w, at / BLOCK + 2), decode_floats(row, w, levels, at / BLOCK);
-        UNROLL for (int j = 0; j < IN_BLOCK && !w->levels; j++) {
-            __builtin_prefetch((const Real *)w->data + at + BLOCK + j * LANES);
-            row[j] = load((const Real *)w->data + at + j * LANES);
+        if (w->levels) {
+            prefetch_block(w, at / BLOCK + 2);
+            decode_floats(row, w, levels, at / BLOCK);
+        } else {
+            const Real *values = (const Real *)w->data + at;
+            UNROLL for (int j = 0; j < IN_BLOCK; j++)
+                __builtin_prefetch(values + BLOCK + j * LANES), row[j] = load(values + j * LANES);
         }
         hadamard(row);
         UNROLL for (int j = 0; j < IN_BLOCK; j++) square[i][j] = row[j];

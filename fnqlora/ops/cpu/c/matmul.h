@@ -10,12 +10,11 @@ typedef struct {
     Right w;
 } Term;
 
-/* cpu/matmul.py writes these one after another. */
 typedef struct {
     int64_t rows, width;
     Output out;
+    const Term *terms;
     int64_t count;
-    Term terms[];
 } Product;
 
 enum { PANEL_WORDS = WIDEST * DEPTH_WORDS, MOST_PIECES = 4 };
@@ -67,8 +66,6 @@ static void run_task(const Product *p, int64_t first_row, int rows, int64_t firs
     }
 }
 
-static inline const Product *next_product(const Product *p) { return (const Product *)(p->terms + p->count); }
-
 static inline int64_t work_of(const Product *p) {
     int64_t depth = 0;
     for (int i = 0; i < p->count; i++) depth += p->terms[i].depth;
@@ -76,16 +73,14 @@ static inline int64_t work_of(const Product *p) {
 }
 
 /* They must not write to the same place, nor read what another writes. Each has a term that is at least one deep. */
-void products(int64_t threads, int64_t count, const Product *first) {
+static void run_products(int64_t threads, int64_t count, const Product products[]) {
     int64_t work = 0;
-    const Product *each = first;
-    for (int64_t i = 0; i < count; i++, each = next_product(each)) work += work_of(each);
+    for (int64_t i = 0; i < count; i++) work += work_of(products + i);
 
     PRAGMA(omp parallel num_threads(threads) if (work > 1 << 20))
     {
         claim_units();
-        const Product *p = first;
-        for (int64_t i = 0; i < count; i++, p = next_product(p)) {
+        for (const Product *p = products; p < products + count; p++) {
             /* Tasks are as large as they can be while there are enough to go round, as each band decodes its own. */
             const int64_t wanted = threads > 1 ? 8 * threads * work_of(p) / work : 1;
             int64_t bands = PARTS(p->rows, BAND), columns = WIDEST;

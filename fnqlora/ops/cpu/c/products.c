@@ -10,3 +10,5 @@
 
 #include "attention.h"
 #include "matmul.h"
+
+#include "layers.h"

@@ -17,3 +17,17 @@ static inline float block_scale(const Weight *w, int64_t block) {
     const volatile float product = w->table[w->scalers[block]] * w->factors[group]; /* rounded, not fused with the sum */
     return product + w->offsets[group];
 }
+
+typedef struct {
+    Weight weight;
+    int64_t top, rows;
+    const Real *b; /* (rows, rank), or null */
+} Layer;
+
+/* Layers that share their input. `a` joins those of the layers with a `b`. cpu/weights.py writes it. */
+typedef struct {
+    int64_t inner, rank, ranks;
+    const Real *a;
+    int64_t count;
+    Layer layers[];
+} Projection;
