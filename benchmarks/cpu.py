@@ -1,10 +1,15 @@
-"""fnqlora beside TRL and torchtune on the CPU: SmolLM2-135M-Instruct, 8 examples a step, rank 8, float32.
+"""fnqlora beside Unsloth, TRL and torchtune on the CPU: SmolLM2-135M-Instruct, 8 examples a step, rank 8.
 
 pip install ".[bench]"
+python -m venv unsloth && unsloth/bin/pip install unsloth
 python -m venv tune && tune/bin/pip install torch torchtune==0.6.1 torchao==0.10.0
-python benchmarks/cpu.py GSM8K_TEST.jsonl --torchtune tune/bin/python
+python benchmarks/cpu.py GSM8K_TEST.jsonl --unsloth unsloth/bin/python --torchtune tune/bin/python
+
+Heats choose each peer's micro-batch for each dtype that the CPU has instructions for. Then all the winners race.
+To hold every side to AVX2, set ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2.
 """
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,48 +18,54 @@ import tyro
 
 from fnqlora.io.load import hub
 
-OURS = {"fnqlora": [], "fnqlora --quantize int8": ["--quantize", "int8"], "fnqlora --compile on": ["--compile", "on"]}
-VARIANTS = {
-    "fnqlora": [],
-    "fnqlora --share-prefixes off": ["--share-prefixes", "off"],
-    "fnqlora --quantize none": ["--quantize", "none"],
-    "fnqlora --lora.dora": ["--lora.dora"],
-}
-MICRO_BATCHES = (1, 2)  # the peers pad, so larger ones waste more
+OURS = "", "--dtype float32", "--matmul int8", "--quantize int8"
+VARIANTS = "", "--share-prefixes off", "--quantize none", "--lora.dora", "--compile on"
+MICRO_BATCHES = {"Unsloth": (2, 4, 8), "TRL": (1, 2, 4)}
+HEAT = 3  # steps, of which the first is a warm-up
 
 
 def main(
-    data: Path, /, torchtune: str | None = None, variants: bool = False, steps: int = 13, json: Path | None = None
-):
+    data: Path, /, unsloth: str | None = None, torchtune: str | None = None, variants: bool = False, steps: int = 13,
+    json: Path | None = None,
+):  # fmt: skip
     """
     Args:
         data: question/answer JSON Lines. Its first rows are used.
+        unsloth: the Python of an environment with Unsloth.
         torchtune: the Python of an environment with torchtune.
         variants: race fnqlora's own flags instead of the peers.
         steps: the first is a warm-up.
         json: also write the results here.
     """
-    model = hub.folder(hub.canonical("smollm2-135m"), weights=True)
+    model, dtypes = hub.folder(hub.canonical("smollm2-135m"), weights=True), harness.cpu_dtypes()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         rows, examples, tokens = harness.first_steps(data, model, steps, scratch)
 
-        trainers = {}
-        for label, flags in (VARIANTS if variants else OURS).items():
-            common = "--model", model, "--data.path", rows, "--device", "cpu"
-            trainers[label] = harness.ours(*common, *flags, steps=steps, scratch=scratch)
-        for size in () if variants else MICRO_BATCHES:
-            peer = model, examples, "--micro-batch", size
-            trainers[f"TRL, batch {size}"] = harness.Trainer("with_trl", *peer)
-            if torchtune and size == 1:  # as fast as 2, in less memory
-                trainers[f"torchtune, batch {size}"] = harness.Trainer("with_torchtune", *peer, python=torchtune)
+        def peer(name, python, dtype, size):
+            flags = model, examples, "--dtype", dtype, "--micro-batch", size
+            return harness.Trainer(f"with_{name.lower()}", *flags, python=python, folder=scratch)
+
+        winners, peers = {}, {} if variants else {"Unsloth": unsloth, "TRL": sys.executable}
+        for entry in ((name, python, dtype) for name, python in peers.items() if python for dtype in dtypes):
+            heat = harness.race({size: peer(*entry, size) for size in MICRO_BATCHES[entry[0]]}, tokens[:HEAT])
+            winners[entry] = max(heat, key=lambda size: heat[size]["tokens/s"])
+
+        trainers, common = {}, ("--model", model, "--data.path", rows, "--device", "cpu")
+        for flags in VARIANTS if variants else (each for each in OURS if each != f"--dtype {dtypes[0]}"):
+            trainers[f"fnqlora {flags}".strip()] = harness.ours(*common, *flags.split(), steps=steps, scratch=scratch)
+        for (name, python, dtype), size in winners.items():
+            trainers[f"{name}, {dtype}, batch {size}"] = peer(name, python, dtype, size)
+        if torchtune and not variants:  # A micro-batch of 1 is as fast as 2, in less memory.
+            flags = model, examples, "--micro-batch", 1
+            trainers["torchtune, float32, batch 1"] = harness.Trainer("with_torchtune", *flags, python=torchtune)
 
         before = harness.matmul_rate("cpu", 2048)
         results = harness.race(trainers, tokens)
         rate, flops = (before + harness.matmul_rate("cpu", 2048)) / 2, harness.needed_flops(model, examples)
     for row in results.values():
         row["share of matmul rate"] = row["tokens/s"] * flops / rate
-    print(f"The matmul rate is {rate / 1e9:.0f} GFLOP/s, and a token needs {flops / 1e6:.0f} MFLOP.\n")
+    print(f"torch's matmul rate in {dtypes[0]} is {rate / 1e9:.0f} GFLOP/s. A token needs {flops / 1e6:.0f} MFLOP.\n")
     harness.report(results, json)
 
 

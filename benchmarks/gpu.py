@@ -37,6 +37,7 @@ CASES = {
         "llama2-7b", np.random.default_rng(0).gamma(9, 22, 32).astype(int).tolist(), 0.55, 8, peer_micro_batch=16
     ),
     "long, int8": Case("llama2-7b", [2048] * 8, 1.0, 6, ("--quantize", "int8")),
+    "long, NF4 in integers": Case("llama2-7b", [2048] * 8, 1.0, 6, ("--matmul", "int8")),
     "lean": Case("llama3.1-8b", [2048] * 2, 1.0, 3, (*LEAN, "--micro-tokens", 4096)),
     "64k": Case("llama3.1-8b", [64_000], 1.0, 2, LEAN),
     "long, compiled": Case("llama2-7b", [2048] * 8, 1.0, 6, ("--compile", "on")),

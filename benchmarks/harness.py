@@ -5,6 +5,7 @@ A machine's speed drifts. Steps that alternate see the same machine, so their ra
 
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -19,17 +20,19 @@ TRAINERS = Path(__file__).parent / "trainers"
 class Trainer:
     """A script from trainers/, which calls `gate.wait()` before each step."""
 
-    def __init__(self, script: str, *flags: Any, python: str = sys.executable) -> None:
+    def __init__(self, script: str, *flags: Any, python: str = sys.executable, folder: Path | None = None) -> None:
+        """It runs in `folder`, as some peers write where they run."""
         self.seconds: list[float] = []
         self.losses: list[float] = []
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 (it lives as long as the process)
         began = time.perf_counter()
         self._process = subprocess.Popen(
-            [python, str(TRAINERS / f"{script}.py"), *map(str, flags)],
+            [os.path.abspath(python), str(TRAINERS / f"{script}.py"), *map(str, flags)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
             text=True,
+            cwd=folder,
         )
         self._reach_gate()
         self.startup = time.perf_counter() - began
@@ -123,11 +126,20 @@ def write_random_tokens(path: Path, lengths: list[int], vocabulary: int, prefix:
     return path
 
 
+def cpu_dtypes() -> list[str]:
+    """Those that this CPU has instructions for, the fastest first."""
+    from fnqlora import devices
+
+    return list(dict.fromkeys([str(devices.fastest_dtype(devices.CPU)).removeprefix("torch."), "float32"]))
+
+
 def matmul_rate(device: str, size: int) -> float:
     """FLOP/s of a square matmul in the dtype that training uses there: the median of 20."""
     import torch
 
-    x = torch.randn(size, size, device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
+    from fnqlora import devices
+
+    x = torch.randn(size, size, device=device, dtype=devices.fastest_dtype(torch.device(device)))
     seconds = []
     for _ in range(20):
         began = time.perf_counter()

@@ -1,7 +1,7 @@
 """The host's share of a step, beside transformers with PEFT and bitsandbytes: python benchmarks/host.py
 
 A Llama of 32 blocks, 64 wide, on 4 tokens, so that arithmetic is negligible. One thread, and CPU seconds for
-one optimizer step of one micro-batch, at rank 8 on every linear layer. The trainers take turns.
+one optimizer step of one micro-batch, in float32, at rank 8 on every linear layer. The trainers take turns.
 """
 
 import statistics
@@ -93,6 +93,7 @@ def launch_counts():
             "dropout": launches.count(config, dropout, batch),
             "remat": launches.count(config, plain, batch, remat="all"),
             "int8": launches.count(config, plain, batch, quantize="int8"),
+            "NF4 in integers": launches.count(config, plain, batch, matmul="int8"),
         }
         results[name] = {f"launches, {case}": count.total() for case, count in counts.items()}
     return results

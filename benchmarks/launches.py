@@ -37,9 +37,9 @@ class Launches(TorchDispatchMode):
         return result
 
 
-def count(config, lora, batch, dtype="bfloat16", remat=0, quantize="nf4"):
+def count(config, lora, batch, dtype="bfloat16", remat=0, quantize="nf4", matmul="float"):
     """By kernel, for one optimizer step of one micro-batch, with clipping, AdamW and a schedule."""
-    model = describe("", config, lora, quantize, torch.device("meta"), dtype, remat)
+    model = describe("", config, lora, quantize, torch.device("meta"), dtype, remat, matmul=matmul)
     model = dataclasses.replace(model, backend=backend.for_device(torch.device("cuda"), model.dtype))
     base, schedule = fq.tree.nest(model.base_shapes), fq.optim.warmup_cosine_decay_schedule(0, 1e-4, 2, 9)
     optimizer = fq.optim.chain(fq.optim.clip_by_global_norm(1.0), fq.optim.adamw(schedule))

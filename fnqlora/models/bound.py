@@ -23,7 +23,7 @@ def run(values: seam.Values, f: Callable[["Bound"], T]) -> T:
     for number, site in enumerate(sites, 1):
         tensors |= {f"{number}.{path}": x for path, x in seam.bind(values, site, values.base.leaves).items()}
     adaptable = [module for site in sites for module in site.adaptable.values()]
-    holder, prepared = _Calling([skeleton.backbone, *(site.seam.inner for site in sites)]), {}  # type: ignore[var-annotated]
+    holder = _Calling([skeleton.backbone, *(site.seam.inner for site in sites)])
 
     with values.base.keep_gathered(), skeleton.lock:
         try:
@@ -33,7 +33,7 @@ def run(values: seam.Values, f: Callable[["Bound"], T]) -> T:
                 extra = bound.to_blocks if site in skeleton.blocks else {}
                 site.seam.handler = functools.partial(_call, site.seam.inner, extra)
             for module in adaptable:
-                vars(module)["prepared"] = prepared
+                vars(module)["prepared"] = bound.prepared
             return functional_call(holder, tensors, (functools.partial(f, bound),), tie_weights=False)
         finally:
             backbone.disconnect(skeleton)
@@ -48,8 +48,11 @@ class Bound:
     def __init__(self, values: seam.Values) -> None:
         self.values, self.model = values, values.model
         self.to_blocks: dict[str, Any] = {}
+        self.prepared = layers.Prepared()
         site, children = self.model.skeleton.head, self.model.skeleton.backbone.children()
-        self._head = seam.bind(values, site, values.base.leaves) if self.at_hand(site) else None
+        self.logits: Callable[[Tensor], Tensor] = functools.partial(backbone.logits, values)
+        if self.at_hand(site):
+            self.logits = head.prepare_logits(self.model, seam.bind(values, site, values.base.leaves))
         self._ropes = [module for module in children if isinstance(module, layers.RopeByExample)]
 
     def at_hand(self, site: Site) -> bool:
@@ -58,16 +61,12 @@ class Bound:
     def packed(self, tokens: Tensor, positions: Tensor, layout: Layout | None, cache: Cache) -> Tensor:
         """The final hidden state of each row. Without a layout, each is the next token of a sequence in the cache."""
         self.to_blocks |= {"packed_backend": self.model.backend, "packed_layout": layout, "packed_cache": cache}
+        self.prepared.one_token_each = layout is None
         self.tell_rope(layout is None)
         return self.stock(input_ids=tokens[None], position_ids=positions[None], use_cache=False)[0][0]
 
     def stock(self, **inputs: Any) -> Any:
         return self.model.skeleton.backbone(**inputs)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return (
-            backbone.logits(self.values, hidden) if self._head is None else head.logits(self.model, self._head, hidden)
-        )
 
     def tell_rope(self, one_token_each: bool) -> None:
         for rope in self._ropes:

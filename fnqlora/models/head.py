@@ -6,6 +6,7 @@ backward. The head is read once for each tile's worth of tokens, however large t
 
 import bisect
 import functools
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -16,13 +17,33 @@ from torch.utils.checkpoint import checkpoint
 from fnqlora import compat
 from fnqlora.models import layers
 from fnqlora.models.model import Model
-from fnqlora.ops import formats, linear, logprobs, rowwise
+from fnqlora.ops import custom, formats, linear, logprobs, rowwise
 
 Tensors = dict[str, Tensor]  # the head's tensors, as `seam.bind` gives them, or those of a run of its entries
 
 
 def logits(model: Model, head: Tensors, hidden: Tensor) -> Tensor:
-    raw = _product(model, hidden, head.get("lora_A"), head.get("seeds"), head, model.vocab_size)
+    return _finished(
+        model, head, _product(model, hidden, head.get("lora_A"), head.get("seeds"), head, model.vocab_size)
+    )
+
+
+def prepare_logits(model: Model, head: Tensors) -> Callable[[Tensor], Tensor]:
+    """`logits` for many calls with a few rows, as in generation."""
+    if head.keys() - {"weight", "bias", "lora_A", "lora_B"}:
+        return functools.partial(logits, model, head)
+    weight = head["weight"]
+    layer = linear.Layer(formats.frozen(weight), len(weight), head.get("lora_A"), head.get("lora_B"))
+    product = linear.prepare(model.for_products, [layer], weight.shape[1], model.dtype)
+
+    def prepared(hidden: Tensor) -> Tensor:
+        as_expected = hidden.dtype == model.dtype and not custom.traced(hidden)
+        return _finished(model, head, product(hidden)) if as_expected else logits(model, head, hidden)
+
+    return prepared
+
+
+def _finished(model: Model, head: Tensors, raw: Tensor) -> Tensor:
     raw = raw + head["bias"].to(raw.dtype) if "bias" in head else raw
     return logprobs.finish_logits(raw, model.skeleton.logit_scale, model.skeleton.logit_softcap)
 

@@ -1,6 +1,7 @@
 """The modules that stand in for transformers' own in the skeleton. They hold tensors only during a call."""
 
 import copy
+import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +39,18 @@ class Lock:
 class Settings(NamedTuple):
     backend: Backend
     lora: LoraConfig
+
+
+@dataclasses.dataclass
+class Prepared:
+    """Projections that are ready for many calls.
+
+    The kernel for few rows sums in an order of its own. So the kind of pass chooses it, and not the number of rows,
+    or a sequence's tokens would depend on its neighbours.
+    """
+
+    one_token_each: bool = True
+    products: dict[Any, Callable[[Tensor], Tensor]] = dataclasses.field(default_factory=dict)
 
 
 class StandIn(nn.Module):
@@ -79,7 +92,7 @@ class Linear(Adaptable):
     weight: Tensor  # a leaf of any format; for the compiler, its first part, beside the others
     bias: Tensor | None
     seeds: Tensor | None  # a random word for each token, when there is dropout
-    prepared: dict[Any, Callable[[Tensor], Tensor]] | None = None  # while its tensors stay for many calls
+    prepared: Prepared | None = None  # while its tensors stay for many calls
 
     def __init__(self, in_features: int, out_features: int, transposed: bool) -> None:
         super().__init__(in_features, out_features)
@@ -106,9 +119,9 @@ class Linear(Adaptable):
 def project(x: Tensor, modules: Sequence[Linear]) -> Tensor:
     """The outputs, side by side, of linear layers that share the input `x` of shape (tokens, in)."""
     if (prepared := modules[0].prepared) is not None and not custom.traced(x):
-        if (key := (x.dtype, *modules)) not in prepared:
-            prepared[key] = _prepare(modules, x.dtype)
-        return prepared[key](x)
+        if (key := (x.dtype, prepared.one_token_each, *modules)) not in prepared.products:
+            prepared.products[key] = _prepare(modules, x.dtype, prepared.one_token_each)
+        return prepared.products[key](x)
     buffers, layers = _operands(modules)
     backend, config = modules[0].settings
     if len({layer.a.shape[0] for layer in layers if layer.a is not None}) > 1:  # of several ranks
@@ -128,11 +141,13 @@ def _operands(modules: Sequence[Linear]) -> tuple[list[dict[str, Any]], list[lin
     ]
 
 
-def _prepare(modules: Sequence[Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+def _prepare(modules: Sequence[Linear], dtype: torch.dtype, few_rows: bool) -> Callable[[Tensor], Tensor]:
     """`project`, with all that does not depend on the input done now."""
     buffers, layers = _operands(modules)
     backend, magnitudes = modules[0].settings.backend, [each["lora_magnitude"] for each in buffers]
-    product = linear.prepare(backend, layers, modules[0].in_features, dtype)
+    product = linear.prepare(
+        backend if few_rows else backend.without(["few-rows"]), layers, modules[0].in_features, dtype
+    )
     bias = None if buffers[0]["bias"] is None else _joined([each["bias"] for each in buffers])
     scaled = any(magnitude is not None for magnitude in magnitudes)
     gain = _joined(_gains(backend, layers, magnitudes, buffers[0]["weight"].device, dtype)) if scaled else None

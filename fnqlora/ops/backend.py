@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fnqlora import devices
 from fnqlora.errors import UserError
-from fnqlora.ops import formats, portable
+from fnqlora.ops import buffers, formats, portable
 from fnqlora.ops.formats import Frozen, Weights
 from fnqlora.ops.portable.matmul import LowRank
 
@@ -70,7 +70,7 @@ class Backend:
         out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """`x @ W.T` for each weight, side by side. One that has a `b` adds the next of `u`'s matrices @ `b.T`."""
-        out = x.new_empty(x.shape[0], sum(rows for _, rows in weights)) if out is None else out
+        out = buffers.empty(x, x.shape[0], sum(rows for _, rows in weights)) if out is None else out
         bs = bs or [None] * len(weights)
         if portable.int8.serves(self, weights):
             portable.int8.forward(self, x, weights, u, bs, out)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnqlora.ops import custom
+from fnqlora.ops import buffers, custom
 from fnqlora.ops.backend import Backend, from_key
 from fnqlora.ops.formats import Frozen
 
@@ -90,7 +90,7 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, later: custom.Later, x: Tensor, *others: Any) -> Tensor:
         _save(ctx, x, *others)
-        out = x.new_empty(x.shape[0], others[-1])
+        out = buffers.empty(x, x.shape[0], others[-1])
         custom.fill(later, _fill, out, x, *others[:-1])
         return out
 

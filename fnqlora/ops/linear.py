@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnqlora import compat
-from fnqlora.ops import custom, rowwise
+from fnqlora.ops import buffers, custom, rowwise
 from fnqlora.ops.backend import Backend, from_key
 from fnqlora.ops.formats import Frozen
 from fnqlora.ops.portable import matmul
@@ -95,7 +95,7 @@ class _Project(torch.autograd.Function):
                 u = torch.bmm(rowwise.dropout(backend, x, seeds, rate), a.view(count, -1, width).mT)
             ctx.save_for_backward(x, u, a, seeds, *ab[count:])
             ctx.starts = [start for layer, start in zip(layers, starts, strict=False) if layer.b is not None]
-        out = x.new_empty(tokens, starts[-1])
+        out = buffers.empty(x, tokens, starts[-1])
         custom.fill(later, backend.matmul, x, ctx.weights, u, [layer.b for layer in layers], out)
         return out
 
@@ -104,7 +104,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         backend, shape, wanted, dx = ctx.backend, (grad.shape[0], ctx.in_features), ctx.needs_input_grad[1], None
         if not (saved := ctx.saved_tensors):
-            return None, backend.matmul_backward(grad, ctx.weights, grad.new_empty(*shape), False), *[None] * 4
+            return None, backend.matmul_backward(grad, ctx.weights, buffers.empty(grad, *shape), False), *[None] * 4
 
         x, u, a, seeds, *bs = saved
         if seeds is None:
@@ -113,7 +113,7 @@ class _Project(torch.autograd.Function):
             da = backend.thin_matmul(du.t(), x)
             das = da.chunk(len(bs)) if len(bs) > 1 else (da,)
             if wanted:
-                dx = backend.matmul_backward(grad, ctx.weights, x.new_empty(*shape), False, (du, a))
+                dx = backend.matmul_backward(grad, ctx.weights, buffers.empty(x, *shape), False, (du, a))
         else:
             du = torch.empty_like(u)
             dbs = backend.lora_backward(grad, ctx.starts, u, bs, du)

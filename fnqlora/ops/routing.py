@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fnqlora.ops import custom
+from fnqlora.ops import buffers, custom
 
 
 class Routing(NamedTuple):
@@ -42,6 +42,10 @@ def combine(y: Tensor, routing: Routing, tokens: int) -> Tensor:
 
 
 def _sums(x: Tensor, index: Tensor) -> Tensor:
+    if x.is_cpu and not custom.traced(x) and not torch.is_grad_enabled():  # with no copy of what is summed
+        if index.shape[1] > 1:
+            return torch.nn.functional.embedding_bag(index, x.detach().contiguous(), mode="sum")
+        return torch.index_select(x, 0, index[:, 0], out=buffers.empty(x, len(index), x.shape[1]))
     picked = x.index_select(0, index.flatten())
     return picked if index.shape[1] == 1 else picked.unflatten(0, index.shape).sum(1)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fnqlora.ops import custom, hashing
+from fnqlora.ops import buffers, custom, hashing
 from fnqlora.ops.backend import Backend
 
 # Both activations are z * sigmoid(linear * z + cubic * z^3).
@@ -81,7 +81,7 @@ def _rows(x: Tensor) -> int:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-        out = torch.empty_like(x)
+        out = buffers.empty(x, *x.shape)
         ctx.save_for_backward(x, weight)
         ctx.backend, ctx.settings = backend, (x.shape[-1], eps, offset)
         backend.launch_rowwise("norm", _rows(x), x, weight, out, *ctx.settings)
@@ -91,7 +91,7 @@ class _Norm(torch.autograd.Function):
     @custom.first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        out = torch.empty_like(x)
+        out = buffers.empty(x, *x.shape)
         ctx.backend.launch_rowwise("norm_backward", _rows(x), grad.contiguous(), x, weight, out, *ctx.settings)
         return None, out, None, None, None
 
@@ -99,7 +99,7 @@ class _Norm(torch.autograd.Function):
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, linear: float, cubic: float) -> Tensor:
-        out = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
+        out = buffers.empty(x, *x.shape[:-1], x.shape[-1] // 2)
         ctx.save_for_backward(x)
         ctx.backend, ctx.settings = backend, (out.shape[-1], linear, cubic)
         backend.launch_rowwise("gate", _rows(x), x, out, *ctx.settings)
@@ -109,7 +109,7 @@ class _Gate(torch.autograd.Function):
     @custom.first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x,) = ctx.saved_tensors
-        out = torch.empty_like(x)
+        out = buffers.empty(x, *x.shape)
         ctx.backend.launch_rowwise("gate_backward", _rows(x), grad.contiguous(), x, out, *ctx.settings)
         return None, out, None, None
 
@@ -117,7 +117,7 @@ class _Gate(torch.autograd.Function):
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, cos: Tensor, sin: Tensor, turned: int) -> Tensor:
-        out, (tokens, heads, dim) = torch.empty_like(x), x.shape
+        out, (tokens, heads, dim) = buffers.empty(x, *x.shape), x.shape
         ctx.save_for_backward(cos, sin)
         ctx.backend, ctx.sizes = backend, (heads, turned, dim, cos.shape[1] // 2)
         backend.launch_rowwise("rope", tokens, x, cos, sin, out, *ctx.sizes, 1.0)
@@ -126,7 +126,7 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     @custom.first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
-        out = grad.new_empty(grad.shape)
+        out = buffers.empty(grad, *grad.shape)
         ctx.backend.launch_rowwise("rope", grad.shape[0], grad.contiguous(), *ctx.saved_tensors, out, *ctx.sizes, -1.0)
         return None, out, None, None, None
 
@@ -134,7 +134,7 @@ class _Rope(torch.autograd.Function):
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, seeds: Tensor, rate: float) -> Tensor:
-        out = x.new_empty(seeds.shape[0], *x.shape)
+        out = buffers.empty(x, seeds.shape[0], *x.shape)
         ctx.save_for_backward(seeds)
         ctx.backend, ctx.rate = backend, rate
         backend.launch_rowwise("dropout", x.shape[0], x, seeds, out, *_draw(x, seeds, rate))

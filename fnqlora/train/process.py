@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -53,13 +55,17 @@ def _handling(handle: Callable[[int, Any], None], *numbers: int) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def trimming() -> Iterator[None]:
-    """Hand the heap's holes back twice a second. Recomputed blocks leave many, which would stay resident."""
-    done = threading.Event()
+def trimming(limit: int) -> Iterator[None]:
+    """Hand the heap's holes back whenever the process holds more bytes than `limit`.
+
+    Recomputed blocks leave holes where they use torch's own operations. Faulting those in again is slow.
+    """
+    done, process = threading.Event(), psutil.Process()
 
     def trim() -> None:
         while not done.wait(0.5):
-            _trim()
+            if process.memory_info().rss > limit:
+                _trim()
 
     threading.Thread(target=trim, daemon=True).start()
     try:

@@ -116,7 +116,8 @@ def _train(
 ) -> tuple[TrainState, bool]:  # fmt: skip
     """The last state, which is being saved, and whether the run is finished. If not, a signal has stopped it."""
     run, config, model = job.run, job.config, recovery.plan.model
-    trimming = process.trimming() if model.remat and not devices.is_gpu(model.device) else contextlib.nullcontext()
+    has_holes = model.remat and not devices.is_gpu(model.device)
+    trimming = process.trimming(recovery.plan.peak_bytes) if has_holes else contextlib.nullcontext()
     with trimming, process.gc_frozen(), ThreadPoolExecutor(1) as thread:
         stepper = Stepper(job, optimizer, recovery, thread)
         evaluation = Evaluation(job, stepper, log)

@@ -79,7 +79,7 @@ def test_layers_equal_dense_products(kind, dtype, tokens, columns, kinds, rank):
         expected.append(x.double() @ (formats.dequantize(leaf).double() + layer.b.double() @ layer.a.double()).T)
     with built_for(kind) as backend:
         inputs = [x, *(t for layer in layers for t in (layer.a, layer.b))]
-        compare(linear.project(backend.without(["few-rows"]), x, layers), torch.cat(expected, 1), inputs, draw)
+        compare(linear.project(backend, x, layers), torch.cat(expected, 1), inputs, draw)
 
 
 @IN_FLOATS
@@ -140,7 +140,6 @@ def test_a_token_has_the_same_bits_for_any_threads_and_neighbours(kind, dtype):
     x, weight = draw(230, 832), formats.frozen(formats.nf4.encode(draw(130, 832).detach().float()))
     layers = [linear.Layer(weight, 130, draw(8, 832), draw(130, 8))]
     with built_for(kind) as backend:
-        backend = backend.without(["few-rows"])
         attend = trials.prepare("attention", backend, Shape(), trials.Draw(CPU, dtype, dtype))
         alone, attended = linear.project(backend, x, layers), attend()
         assert torch.equal(linear.project(backend, x[7:9], layers), alone[7:9])

@@ -29,10 +29,11 @@ def _missing_fla(model: Model) -> str | None:
 
 def _emulated_integers(model: Model) -> str | None:
     multiply = ("integer-matmul", "int8") if model.device.type == "cpu" else ("integer-matmul",)
-    if "int8" not in model.formats or _could_use(model, *multiply):
+    if "int8" not in (*model.formats, model.matmul) or _could_use(model, *multiply):
         return None
+    setting = "matmul" if model.matmul == "int8" else "quantize"
     return (
-        "`quantize='int8'` is computed in floats here, which gives the same results but no gain in speed. "
+        f"`{setting}='int8'` is computed in floats here, which gives the same results but no gain in speed. "
         "Integers need an x86 CPU with AVX2 and a C compiler, or a GPU from the T4 on."
     )
 

@@ -16,7 +16,7 @@ from fnqlora.ops.formats import FORMATS, Frozen, Weights, dense
 from fnqlora.ops.packing import Pages, Problem
 from fnqlora.ops.portable.attention import Gradients
 from fnqlora.ops.portable.int8 import Activations
-from fnqlora.ops.portable.matmul import LowRank, low_rank_into
+from fnqlora.ops.portable.matmul import LowRank
 
 _ROWWISE = "norm", "gate", "rope", "dropout", "softmax"
 _WITH_AMX = {"matmul": "amx-matmul", "grouped-matmul": "amx-matmul", "c-attention": "amx-attention"}
@@ -72,11 +72,7 @@ class CpuBackend(Backend):
     def float_matmul(
         self, x: Tensor, weights: Weights, u: Tensor | None, bs: Sequence[Tensor | None], out: Tensor
     ) -> None:
-        if "few-rows" in self.kernels and few_rows.suits(x, weights):
-            if u is not None:
-                low_rank_into(out, weights, u, bs)
-            few_rows.Product(weights, x.shape[1], x.dtype).into(x, out, u is not None)
-        elif (built := self._products(x)) and out.numel() and fit(weights, x.shape[1], x.dtype):
+        if (built := self._products(x)) and out.numel() and fit(weights, x.shape[1], x.dtype):
             matmul.forward(built, x, weights, u, bs, out)
         else:
             super().float_matmul(x, weights, u, bs, out)
@@ -116,9 +112,7 @@ class CpuBackend(Backend):
         multiply(grad, lora_input, a, b, bounds, stack, dx, *others)
 
     def _for_experts(self, x: Tensor, bounds: Tensor, stack: Frozen, columns: int) -> Library | None:
-        """With a row or two for each, as in generation, `few-rows` is faster."""
-        suits = 2 * len(bounds) <= x.shape[0] and len(bounds) <= matmul.MOST_EXPERTS + 1 and not self.in_integers
-        suits = suits and fit([(stack, 0)], columns, x.dtype)
+        suits = len(bounds) <= matmul.MOST_EXPERTS + 1 and not self.in_integers and fit([(stack, 0)], columns, x.dtype)
         return self._products(x, "grouped-matmul") if suits else None
 
     def prepare_matmul(

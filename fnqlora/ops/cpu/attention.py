@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fnqlora import compat
+from fnqlora.ops import buffers
 from fnqlora.ops.cpu import library
 from fnqlora.ops.cpu.library import Library
 from fnqlora.ops.packing import Pages, Problem
@@ -22,7 +23,7 @@ def supports(q: Tensor, v: Tensor, problem: Problem) -> bool:
 
 
 def forward(built: Library, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-    out, lse = q.new_empty(*q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
+    out, lse = buffers.empty(q, *q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
     _launch(built, "attend", q, k, v, problem, out, lse)
     return out, lse
 
@@ -31,7 +32,7 @@ def backward(
     built: Library, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, problem: Problem
 ) -> Gradients:
     dq, dk, dv = q.new_empty(*q.shape), k.new_empty(*k.shape), v.new_empty(*v.shape)
-    sums = lse.new_empty(2, q.shape[1], problem.keys[-1] + _SPARE_KEYS * len(problem.keys), q.shape[2])
+    sums = buffers.empty(lse, 2, q.shape[1], problem.keys[-1] + _SPARE_KEYS * len(problem.keys), q.shape[2])
     _launch(built, "attend_backward", q, k, v, problem, out, lse, grad, dq, dk, dv, sums)
     return dq, dk, dv
 

@@ -18,7 +18,7 @@ def fit(weights: Weights, columns: int, dtype: torch.dtype) -> bool:
     """Whether the kernels for `dtype` read them as they are."""
     for (format, parts, _), _ in weights:
         is_read = parts[0].dtype == dtype if format == dense.NAME else columns % BLOCK == 0
-        if not (is_read and FORMATS[format].fits_kernels(parts)):
+        if not (is_read and parts[0].is_cpu and FORMATS[format].fits_kernels(parts)):
             return False
     return True
 

@@ -52,7 +52,7 @@ static inline __m128 low_rank_term(const Real *u, const Real *b, int64_t rank, i
 
 /* One layer, shared among the threads of the enclosing region, which do not wait for each other at its end. */
 static void multiply_layer(const Layer *layer, int64_t tokens, int64_t inner, const Real *x, int64_t rank, const Real *u,
-                           int64_t u_stride, Real *out, int64_t out_stride, int accumulate) {
+                           int64_t u_stride, Real *out, int64_t out_stride) {
     const Weight w = layer->weight;
     const Levels levels = load_levels(&w);
     _Alignas(64) Real decoded[BAND][RUN + 64 / sizeof(Real)];
@@ -82,28 +82,25 @@ static void multiply_layer(const Layer *layer, int64_t tokens, int64_t inner, co
             if (tokens - t == 1) add_dot_products(1, totals + t, inputs + t * inner, inner, rows, depth, ahead);
         }
 
-        for (int64_t t = 0; t < tokens; t++) {
-            Real *target = out + t * out_stride + first;
-            for (int i = 0; i < live; i++) target[i] = narrow(totals[t][i] + (accumulate ? widen(target[i]) : 0));
-        }
+        for (int64_t t = 0; t < tokens; t++)
+            for (int i = 0; i < live; i++) out[t * out_stride + first + i] = narrow(totals[t][i]);
     }
 }
 
 /* x is contiguous, and its rows are a multiple of 64 long. The rank is a multiple of 8.
    u is (tokens, ranks), to work in. */
-void few_rows(int64_t threads, int64_t tokens, const Real *x, const Projection *p, Real *u, Real *out, int64_t out_stride,
-              int64_t accumulate) {
+void few_rows(int64_t threads, int64_t tokens, const Real *x, const Projection *p, Real *u, Real *out, int64_t out_stride) {
     PRAGMA(omp parallel num_threads(threads) if (p->inner * out_stride > 1 << 15))
     {
         if (p->ranks) {
             const Layer a = {.weight.data = (const uint8_t *)p->a, .rows = p->ranks};
-            multiply_layer(&a, tokens, p->inner, x, 0, 0, 0, u, p->ranks, 0);
+            multiply_layer(&a, tokens, p->inner, x, 0, 0, 0, u, p->ranks);
             PRAGMA(omp barrier)
         }
         int64_t column = 0, first_rank = 0;
         for (const Layer *layer = p->layers; layer < p->layers + p->count; layer++) {
             const int64_t rank = layer->b ? p->rank : 0;
-            multiply_layer(layer, tokens, p->inner, x, rank, u + first_rank, p->ranks, out + column, out_stride, accumulate);
+            multiply_layer(layer, tokens, p->inner, x, rank, u + first_rank, p->ranks, out + column, out_stride);
             column += layer->rows, first_rank += rank;
         }
     }

@@ -121,6 +121,9 @@ static Panel fill_panel(Word *room, const Right *w, int64_t start, int depth, in
             const int64_t at = corner + top * w->stride + left;
             const int64_t ahead = left + BLOCK < width ? 2 * BLOCK : BLOCK * w->stride - left;
             const int is_whole = !w->weight.levels && rows == BLOCK && length == BLOCK;
+            for (int i = 0; i < rows && is_whole; i++)
+                for (int j = 0; j < BLOCK; j += 64 / sizeof(Operand))
+                    __builtin_prefetch((const Operand *)w->weight.data + at + ahead + i * w->stride + j);
             if (!is_whole) fetch(copy, w, &levels, at, ahead, rows, length);
             const Operand *block = is_whole ? (const Operand *)w->weight.data + at : *copy;
             const int64_t stride = is_whole ? w->stride : BLOCK;

@@ -1,0 +1,24 @@
+"""Memory for operations' large results, which on a CPU is taken so that it can be used again.
+
+torch asks for aligned memory. glibc needs some bytes to spare for that, so it cannot put a tensor in the hole that
+one of the same size has left. With recomputed blocks, the heap would grow by most of each block's activations.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LARGE = 2**19  # elements
+_ALIGNMENT = 64  # bytes
+
+
+def empty(like: Tensor, *shape: int) -> Tensor:
+    """`like.new_empty(*shape)`, where nothing traces it."""
+    if (count := math.prod(shape)) < _LARGE or not like.is_cpu:
+        return like.new_empty(*shape)
+    size = count * like.itemsize
+    unaligned = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -unaligned.ctypes.data % _ALIGNMENT
+    return like.new_empty(0).set_(torch.from_numpy(unaligned[start : start + size]).untyped_storage(), 0, shape)
