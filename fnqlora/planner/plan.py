@@ -38,6 +38,8 @@ class Profile(NamedTuple):
 _RUNTIME_WITH_GPU_LIBRARIES = GIB
 _RUNTIME = _RUNTIME_WITH_GPU_LIBRARIES if devices.TORCH_HAS_GPU_LIBRARIES else int(0.7 * GIB)
 _HOST = Profile((768, 384), _RUNTIME, 1.25, 1.0)
+# Its products are so much quicker, and its activations smaller, that what each micro-batch costs beside them counts.
+_HOST_IN_BFLOAT16 = _HOST._replace(micro_tokens=(2048, 1024, *_HOST.micro_tokens))
 _GPU = Profile((8192, 4096, 2048), GPU_CONTEXT, 1.0, 0.92)
 
 
@@ -72,7 +74,7 @@ class Plan:
 
     @property
     def profile(self) -> Profile:
-        return _GPU if self.on_gpu else _HOST
+        return _GPU if self.on_gpu else _HOST_IN_BFLOAT16 if self.model.dtype == torch.bfloat16 else _HOST
 
     @property
     def share_prefixes(self) -> bool:
