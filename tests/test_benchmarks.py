@@ -19,7 +19,7 @@ def test_the_gpu_benchmark_runs_at_toy_size(tmp_path):
     assert output.index("short: fnqlora: {") < output.index("short: PEFT: {")
 
 
-@pytest.mark.parametrize(("dropout", "most"), [(0.0, 3000), (0.1, 3500)])
+@pytest.mark.parametrize(("dropout", "most"), [(0.0, 2600), (0.1, 3100)])
 def test_launches_of_a_step_of_llama2_7b(dropout, most):
     config = hub.load_config(hub.canonical("llama2-7b"), shapes_suffice=True)
     counts = launches.count(config, fq.LoraConfig(dropout=dropout), fq.pack([[5] * 200] * 8))
@@ -34,6 +34,15 @@ def test_on_a_gpu_int8_is_never_decoded(preset, monkeypatch):
     monkeypatch.setattr(int8, "rotate", None)
     counts = launches.count(config, fq.LoraConfig(), fq.pack([[5] * 200]), quantize="int8")
     assert counts["_int_mm"] == 2 * 2 * (7 if preset == "llama2-7b" else 4) - 3
+
+
+@pytest.mark.parametrize("preset", ["llama2-7b", "qwen3-30b-a3b"])
+def test_on_a_gpu_nf4_goes_straight_to_integers(preset, monkeypatch):
+    config = hub.load_config(hub.canonical(preset), shapes_suffice=True)
+    config.num_hidden_layers = 2
+    monkeypatch.setattr(int8, "rotate", None)
+    counts = launches.count(config, fq.LoraConfig(), fq.pack([[5] * 200]), matmul="int8")
+    assert counts["int8.encode"] and not counts["decode.nf4"] and counts["_int_mm"] >= 2 * 2 * 4 - 3 + 2
 
 
 def test_the_launches_of_a_mixture_do_not_grow_with_its_experts():

@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
 
 from fnqlora import compat
@@ -103,6 +104,16 @@ def test_a_backward_pass_has_one_id_of_its_own():
     assert ids[0] == ids[1] != ids[2] == ids[3]
 
 
+def test_a_recomputation_is_told_from_the_first_pass():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    checkpoint(lambda x: seen.append(compat.in_backward_pass()) or x.sin(), x, use_reentrant=False).sum().backward()
+    assert seen == [False, True]
+
+
+def test_tensors_that_share_memory_are_aliases():
+    assert compat.are_aliases(A[:1], A[1:]) and not compat.are_aliases(A, A.clone())
+
+
 def test_a_process_group_is_found_by_its_description():
     dist = torch.distributed
     assert not compat.process_groups()
@@ -155,6 +166,14 @@ def test_a_dtensor_is_made_around_a_shard():
 def test_a_tensordict_is_read_and_made_without_checks():
     made = compat.unchecked_tensordict(TensorDict, {"a": A, "inner": TensorDict(b=B)})
     assert made["inner", "b"] is B and compat.tensordict_items(made)["a"] is A
+
+
+def test_a_deferred_tensordict_makes_its_entries_once_when_they_are_read():
+    made = []
+    deferred = compat.DeferrableTensorDict.deferred(make := lambda: made.append(1) or TensorDict(a=A))
+    assert compat.pending(deferred) is make and deferred.batch_size == () and not made
+    assert deferred["a"] is A and list(deferred.keys()) == ["a"] and made == [1]
+    assert compat.pending(deferred) is None is compat.pending({"a": A})
 
 
 def test_the_compiler_s_settings_and_errors():

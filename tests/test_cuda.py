@@ -300,6 +300,14 @@ def test_an_int8_base_equals_the_cpus(name, dtype, width, tmp_path):
         assert reply and (logits.amax(1) - logits[range(len(reply)), reply]).max() < 0.1
 
 
+@pytest.mark.parametrize(("name", "dtype", "width"), [("llama2", "float16", 72), ("mixtral", "float32", 64)])
+def test_nf4_in_integers_equals_the_cpus(name, dtype, width, tmp_path):
+    every = {"num_local_experts": 3, "num_experts_per_tok": 3} if name == "mixtral" else {}
+    folder = families.save(name, tmp_path, hidden_size=width, intermediate_size=2 * width, **every)
+    on_gpu, on_cpu = on_both(folder, fq.LoraConfig(), dtype, matmul="int8")
+    assert_close(gradients(*on_gpu, BATCH), gradients(*on_cpu, BATCH), ROUNDING)
+
+
 def test_a_base_is_calibrated_and_trained_on(flags, tiny, sums, tmp_path, cli):
     base, run = tmp_path / "nf4", tmp_path / "run"
     output = cli("quantize", "--model", tiny, "--data.path", sums, "--device", "cuda", "--to", base)

@@ -45,6 +45,7 @@ PARTS = {
         *cuda("samples_equal_the_cpus", "gpt-oss"),
         *cuda("a_quantised_checkpoint_equals_the_cpus"),
         *cuda("an_int8_base_equals_the_cpus", "mixtral-float16-128"),
+        *cuda("nf4_in_integers_equals_the_cpus", "mixtral-float32-64"),
     ),
     "sm80-kernels": (Gpu(sm=80), "tests/ops"),
     "sm75": (

@@ -156,9 +156,7 @@ def _early(words: Sequence[str]) -> argparse.Namespace:
 
 def _config(path: Path, kind: type) -> tuple[dict[str, Any], dict[str, int]]:
     """The settings in a YAML file or a run's record, and the line of each if there are lines."""
-    saved = None
-    with contextlib.suppress(UserError):  # It is no JSON.
-        saved = record.read(path) if path.suffix == ".json" else None
+    saved = record.in_file(path)
     if saved and saved.from_python:
         raise UserError(f"{path} is from fq.fit, with values that no flag names. Call that again to repeat the run.")
     if saved:

@@ -32,7 +32,7 @@ def summarise(flags: PlanFlags) -> dict[str, Any]:
     cpu, gpu = start(), flags.named_gpu
     device = devices.choose_for_plan(flags.device, gpu.capability if gpu else None)
     stored = values.model_config(flags, shapes_suffice=True)
-    dtype = loader.choose_dtype(flags.dtype, device, stored)
+    dtype = values.dtype(flags, stored, device)
     model, first_adapter = values.adapter(flags, loader.as_stored(values.model(flags, stored, cpu, dtype)))
     model = dataclasses.replace(model, backend=backend.for_device(device, dtype, flags.skip_kernels))
     grids, work = values.grids(flags.placement, flags.devices), _workload(flags, model)

@@ -71,8 +71,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     """The quickest to refuse first. `saved` is the record of a run to continue."""
     flags = values.pinned(flags, saved)
     model_config = values.model_config(flags, shapes_suffice=flags.random_weights)
-    asked = saved.fixed["dtype"] if saved and flags.dtype == "auto" else flags.dtype
-    dtype = loader.common_dtype(run.ranks, loader.choose_dtype(asked, device, model_config))
+    dtype = loader.common_dtype(run.ranks, values.dtype(flags, model_config, device, saved))
     model = dataclasses.replace(values.model(flags, model_config, device, dtype), ranks=run.ranks)
     model, start = values.adapter(flags, model)
     objective, options = values.objective(flags), values.grids(flags.placement, run.ranks.size)

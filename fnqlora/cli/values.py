@@ -23,9 +23,10 @@ from fnqlora.io.adapters.reader import adapter_folder
 from fnqlora.io.load import hub, loader, tokenizer
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model, with_lora
+from fnqlora.runs import record
 from fnqlora.runs.record import Record, notes_of
 from fnqlora.runs.run import Request, Run
-from fnqlora.runs.trained import Trained, open_run, starting_adapter
+from fnqlora.runs.trained import Trained, dtype_for, open_run, starting_adapter
 from fnqlora.sharding.spec import Grid, Placement
 from fnqlora.train import inputs, objectives
 from fnqlora.train.config import FitConfig
@@ -46,6 +47,14 @@ def pinned(flags: TrainFlags, saved: Record | None) -> TrainFlags:
 
 def model_config(flags: TrainFlags, shapes_suffice: bool) -> Any:
     return hub.load_config(hub.canonical(flags.model), flags.revision, shapes_suffice=shapes_suffice)
+
+
+def dtype(flags: TrainFlags, config: Any, device: torch.device, saved: Record | None = None) -> torch.dtype:
+    """A run that is continued keeps its own. One that `--config` repeats is treated as when it is scored."""
+    if flags.dtype == "auto" and saved:
+        return loader.choose_dtype(saved.fixed["dtype"], device, config)
+    repeated = record.in_file(Path(flags.config).expanduser()) if flags.config else None
+    return loader.choose_dtype(dtype_for(flags.dtype, repeated and repeated.fixed.get("dtype"), device), device, config)
 
 
 def model(flags: TrainFlags, config: Any, device: torch.device, dtype: torch.dtype) -> Model:

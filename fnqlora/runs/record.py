@@ -1,5 +1,6 @@
 """`config.json`: what a run was asked to do, what it chose, and what it ran on."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -68,6 +69,13 @@ def read(path: Path) -> Record | None:
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise UserError(f"{path} is damaged: {error}. Restore it from a copy.") from error
     raise UserError(f"{path} has the newer format {version}; this fnqlora reads {FORMAT}. Upgrade fnqlora.")
+
+
+def in_file(path: Path) -> Record | None:
+    """Of a file of settings, which may be YAML instead."""
+    with contextlib.suppress(UserError):  # It is no JSON.
+        return read(path) if path.suffix == ".json" else None
+    return None
 
 
 def _migrated(stored: dict[str, Any], version: int, folder: Path) -> Record:

@@ -74,8 +74,7 @@ def open_run(
     revision = hub.commit(name, revision) if revision or not random_weights else None
     config = hub.load_config(name, revision, shapes_suffice=random_weights)
     quantize, matmul = quantize or notes.get("quantize") or "nf4", matmul or notes.get("matmul") or "float"
-    if dtype == "auto" and notes.get("dtype") == "float32" and not devices.is_gpu(device):
-        dtype = "float32"  # A GPU might lack the memory for that.
+    dtype = dtype_for(dtype, notes.get("dtype"), device)
     model = loader.describe(
         name, config, LoraConfig(), quantize, device, dtype, skip_kernels=skip_kernels, matmul=matmul
     )
@@ -90,6 +89,11 @@ def open_run(
     trained_with = _tokenizer(run.tokenizer if saved else path, name, revision)
     tokenizer.set_context(trained_with, config)
     return Trained(run, model, lora, trained_with, saved, notes, any_base=saved is None and base_name is not None)
+
+
+def dtype_for(asked: str, trained_in: Any, device: torch.device) -> str:
+    """By default, what was trained in float32 is used so on a CPU. A GPU might lack the memory for that."""
+    return "float32" if (asked, trained_in) == ("auto", "float32") and not devices.is_gpu(device) else asked
 
 
 def starting_adapter(run: Run, model: Model) -> tuple[Model, TensorDict]:

@@ -10,7 +10,7 @@ import fnqlora as fq
 from fnqlora.core import flat
 from fnqlora.io.load.loader import describe
 from fnqlora.models import layers
-from fnqlora.ops import hashing, logprobs
+from fnqlora.ops import custom, hashing, logprobs
 from fnqlora.ops.backend import Backend
 from tests import families, helpers
 from tests.helpers import assert_close, examples, gradients, trained_lora
@@ -350,3 +350,18 @@ def test_the_portable_step_runs_on_another_kind_of_device_without_float64(name, 
         new, metrics = fq.train_step(model, optimizer, base, state, [BATCH])
     assert not model.backend.kernels and metrics["loss"].is_meta and new.step == 1
     assert torch.float32 in dtypes and torch.float64 not in dtypes
+
+
+@pytest.mark.parametrize("family", ["llama2", "gpt2", "mixtral", "gpt-oss"])
+def test_a_recomputed_block_does_not_do_its_last_product_again(family, tmp_path, monkeypatch):
+    model, base = fq.load(families.save(family, tmp_path), device="cpu")
+    lora, batch, products = helpers.trained_lora(model, base), fq.pack(*helpers.examples()), []
+    fill = custom.fill
+    monkeypatch.setattr(
+        custom, "fill", lambda later, work, *args: fill(later, lambda: products.append(1) or work(*args))
+    )
+    expected, in_a_pass = helpers.gradients(model, base, lora, batch), len(products)
+    products.clear()
+    blocks = len(model.skeleton.blocks)
+    assert fq.tree.equal(helpers.gradients(dataclasses.replace(model, remat=blocks), base, lora, batch), expected)
+    assert len(products) == 2 * in_a_pass - blocks
