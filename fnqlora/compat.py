@@ -33,7 +33,7 @@ efficient_attention_backward = torch.ops.aten._efficient_attention_backward.defa
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
-are_aliases = torch._C._is_alias_of
+are_aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
 in_transform = torch._C._are_functorch_transforms_active
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 in_autocast = torch._C._is_any_autocast_enabled
@@ -121,7 +121,7 @@ class DeferrableTensorDict(TensorDict):
     def deferred(cls, make: Callable[[], TensorDict]) -> TensorDict:
         result = unchecked_tensordict(cls, {})
         del result._tensordict
-        vars(result)["_make"] = make
+        result.__dict__["_make"] = make
         return result
 
     @functools.cached_property
@@ -129,9 +129,9 @@ class DeferrableTensorDict(TensorDict):
         if make := pending(self):
             # The entries must not depend on where they happen to be read first.
             with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.enable_grad():
-                vars(self).setdefault("_tensordict", make()._tensordict)  # Another thread may have been quicker.
-            vars(self).pop("_make", None)
-        return vars(self)["_tensordict"]
+                self.__dict__.setdefault("_tensordict", make()._tensordict)  # Another thread may have been quicker.
+            self.__dict__.pop("_make", None)
+        return self.__dict__["_tensordict"]
 
     def __getstate__(self) -> dict[str, Any]:
         _ = self._tensordict
@@ -140,7 +140,7 @@ class DeferrableTensorDict(TensorDict):
 
 def pending(tree: Any) -> Callable[[], TensorDict] | None:
     """What would make a deferred TensorDict's entries, if nothing has read them yet."""
-    return vars(tree).get("_make") if isinstance(tree, DeferrableTensorDict) else None
+    return tree.__dict__.get("_make") if isinstance(tree, DeferrableTensorDict) else None
 
 
 def general_graphs() -> contextlib.AbstractContextManager[Any]:

@@ -1,8 +1,9 @@
 """Many small tensors as a few large ones, so that a step's launches do not grow with the number of leaves."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -75,7 +76,8 @@ def buckets(model: Model, names: tuple[str, ...]) -> Buckets:
     return Buckets(model, names)
 
 
-class Joined(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Joined:
     """An adapter, or a tree like it, as buckets."""
 
     buckets: Buckets
@@ -103,7 +105,7 @@ def still_joined(model: Model, lora: Any) -> Joined | None:
 def joined(model: Model, lora: TensorDict | None, detached: bool = False) -> Joined:
     """The checked adapter, gathered if it is sharded."""
     if found := still_joined(model, lora):
-        return found._replace(tensors={name: x.detach() if detached else x for name, x in found.tensors.items()})
+        return Joined(found.buckets, {name: x.detach() if detached else x for name, x in found.tensors.items()})
     leaves = checked_lora(model, lora)
     layout = buckets(model, tuple(leaves))
     return Joined(layout, layout.join([x.detach() if detached else x for x in leaves.values()]))

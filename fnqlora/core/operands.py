@@ -23,8 +23,8 @@ class Prepared(NamedTuple):
 
 def prepare(model: Model, lora: TensorDict | None) -> Prepared:
     """A is scaled, and a linear layer's A and B take the model's dtype. Experts do both for themselves."""
-    buckets, joined = flat.joined(model, lora)
-    joined, finish = loss_scaling.enclose(model, joined)
+    adapter = flat.joined(model, lora)
+    buckets, (joined, finish) = adapter.buckets, loss_scaling.enclose(model, adapter.tensors)
     for name, members in buckets.members.items():
         module, role = buckets.leaves[members[0]]
         kind = model.skeleton.adaptable[module]

@@ -21,4 +21,5 @@ def empty(like: Tensor, *shape: int) -> Tensor:
     size = count * like.itemsize
     unaligned = np.empty(size + _ALIGNMENT, np.uint8)
     start = -unaligned.ctypes.data % _ALIGNMENT
-    return like.new_empty(0).set_(torch.from_numpy(unaligned[start : start + size]).untyped_storage(), 0, shape)
+    storage = torch.from_numpy(unaligned[start : start + size]).untyped_storage()
+    return like.new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]

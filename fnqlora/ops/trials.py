@@ -115,7 +115,7 @@ def _softmax(backend: Backend, shape: Shape, draw: Draw) -> Trial:
     targets = (torch.arange(shape.tokens)[:, None] * 37 % (2 * shape.width)).to(draw.device)
 
     def advance() -> Tensor:
-        running, results = logprobs.Softmax.before(targets), []
+        running, results = logprobs.Softmax.before(targets), list[Tensor]()
         for i, tile in enumerate(tiles.clone()):
             results += logprobs.advance(backend, running, tile, targets, i * shape.width, 0.5, shape.softcap)
         return torch.cat([x.float() for x in (*results, *running)], 1)

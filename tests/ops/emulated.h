@@ -53,14 +53,20 @@ static inline uint32_t add_four(uint32_t sum, const uint8_t *x, const int8_t *y)
 }
 
 #define APART static __attribute__((noinline, unused)) /* which keeps the build quick */
-APART Zmm vdpbf16ps(Zmm sums, Zmm w, Zmm x) { return EACH(f32, 16, add_pair(sums.f32[n_], w.u16 + 2 * n_, x.u16 + 2 * n_)); }
-APART Zmm vpdpbusd(Zmm sums, Zmm w, Zmm x) { return EACH(u32, 16, add_four(sums.u32[n_], w.u8 + 4 * n_, x.i8 + 4 * n_)); }
+APART Zmm vdpbf16ps(Zmm sums, Zmm w, Zmm x) {
+    return EACH(f32, 16, add_pair(sums.f32[n_], w.u16 + 2 * n_, x.u16 + 2 * n_));
+}
+APART Zmm vpdpbusd(Zmm sums, Zmm w, Zmm x) {
+    return EACH(u32, 16, add_four(sums.u32[n_], w.u8 + 4 * n_, x.i8 + 4 * n_));
+}
 APART Zmm vpaddd(Zmm sums, Zmm w, Zmm x) { return EACH(u32, 16, w.u32[n_] + x.u32[n_]); }
 APART Zmm vfmadd(Zmm a, Zmm b, Zmm c) { return EACH(f32, 16, fmaf(a.f32[n_], b.f32[n_], c.f32[n_])); }
 APART Zmm vpermd(Zmm index, Zmm table) { return EACH(u32, 16, table.u32[index.u32[n_] % 16]); }
 APART Zmm vpermw(Zmm index, Zmm table) { return EACH(u16, 32, table.u16[index.u16[n_] % 32]); }
 APART Zmm vpermilps(Zmm x, int order) { return EACH(u32, 16, x.u32[n_ / 4 * 4 + (order >> n_ % 4 * 2 & 3)]); }
-APART Zmm vshuff32x4(Zmm a, Zmm b, int order) { return EACH(quarters, 4, (n_ < 2 ? a : b).quarters[order >> 2 * n_ & 3]); }
+APART Zmm vshuff32x4(Zmm a, Zmm b, int order) {
+    return EACH(quarters, 4, (n_ < 2 ? a : b).quarters[order >> 2 * n_ & 3]);
+}
 APART Zmm vcvtne2ps2bf16(Zmm high, Zmm low) { return EACH(u16, 32, to_bfloat16((n_ < 16 ? low : high).f32[n_ % 16])); }
 APART Zmm vcvtps2dq(Zmm x) { return EACH(halves, 2, _mm256_cvtps_epi32(x.float_halves[n_])); }
 APART Zmm vpmovzxbd(Zmm x) { return EACH(u32, 16, x.u8[n_]); }
@@ -124,7 +130,8 @@ APART void ldtilecfg(const void *config) {
 APART void tilezero(int tile) { memset(unit.tiles[tile], 0, rows_of(tile) * sizeof(Zmm)); }
 
 APART void tileloadd(int tile, const void *first, int64_t stride) {
-    for (int i = 0; i < rows_of(tile); i++) memcpy(&unit.tiles[tile][i], (const char *)first + i * stride, bytes_of(tile));
+    for (int i = 0; i < rows_of(tile); i++)
+        memcpy(&unit.tiles[tile][i], (const char *)first + i * stride, bytes_of(tile));
 }
 
 APART void tilestored(int tile, void *first, int64_t stride) {

@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 enum { STRIP = 32, ROW_UNIT = 16, WORD_UNIT = 16, ROWS_AT_ONCE = 32 };
+/* As in tile.h. The units are so quick that x must come from the first level of cache, and so serve many columns. */
+enum { WIDEST = 256, DEPTH_WORDS = 256, BAND = 16 * ROWS_AT_ONCE };
 
 /* GCC's intrinsics do not tell it that they use memory, so it may drop or delay the stores that they read. */
 #ifndef TILE_LOAD

@@ -37,25 +37,23 @@ static Task locate(const Attention *a, int64_t example, int64_t head) {
     };
 }
 
-/* out[j][i] = in[i][j] * factors[j], for columns of `in` in eights. */
-static void store_transposed(Real *out, int64_t stride, const float in[][QUERIES], int rows, int columns, const float *factors) {
+/* out[j][i] = in[i][j], for rows of `in` in whole vectors. */
+static void store_transposed(Real *out, int64_t stride, const float in[][QUERIES], int rows, int columns) {
     for (int j = 0; j < columns; j += 8)
         for (int i = 0; i < rows; i += LANES) {
-            union { __m256 parts[LANES / 8][8]; } lines;
+            __m256 lines[LANES / 8][8];
             UNROLL for (int part = 0; part < LANES / 8; part++)
-                load_transposed(lines.parts[part], &in[i + 8 * part][j], sizeof *in);
+                load_transposed(lines[part], &in[i + 8 * part][j], sizeof *in);
             for (int n = 0; n < MIN(8, columns - j); n++) {
                 union { __m256 parts[LANES / 8]; Floats whole; } line;
-                UNROLL for (int part = 0; part < LANES / 8; part++) line.parts[part] = lines.parts[part][n];
-                store(out + (j + n) * stride + i, line.whole * factors[j + n]);
+                UNROLL for (int part = 0; part < LANES / 8; part++) line.parts[part] = lines[part][n];
+                store(out + (j + n) * stride + i, line.whole);
             }
         }
 }
 
 /* Each example's keys or values, a tile at a time, with a row for each feature. Shared among the region's threads. */
 static void flip(const Attention *a, int of_values) {
-    float ones[QUERIES];
-    for (int i = 0; i < QUERIES; i++) ones[i] = 1;
     PRAGMA(omp for schedule(dynamic))
     for (int64_t task = 0; task < a->examples * a->key_heads; task++) {
         const Task t = locate(a, task / a->key_heads, task % a->key_heads * (a->heads / a->key_heads));
@@ -63,11 +61,11 @@ static void flip(const Attention *a, int of_values) {
         for (int64_t key = 0; key < t.keys; key += KEYS)
             for (int first = 0; first < a->dim; first += QUERIES) {
                 const int features = MIN(QUERIES, a->dim - first);
-                _Alignas(64) float tile[KEYS][QUERIES];
-                for (int i = 0; i < KEYS; i++)
+                _Alignas(64) float tile[KEYS][QUERIES] = {0};
+                for (int i = 0; i < MIN(KEYS, t.keys - key); i++)
                     for (int j = 0; j < features; j += LANES)
-                        *(Floats *)&tile[i][j] = key + i < t.keys ? load(x + (key + i) * a->kv_stride + first + j) : (Floats){0};
-                store_transposed(t.flipped + key * a->dim + first * KEYS, KEYS, tile, KEYS, features, ones);
+                        *(Floats *)&tile[i][j] = load(x + (key + i) * a->kv_stride + first + j);
+                store_transposed(t.flipped + key * a->dim + first * KEYS, KEYS, tile, KEYS, features);
             }
     }
 }
@@ -105,8 +103,14 @@ static inline void store_row(Real *out, const float *row, int width) {
     for (int j = 0; j < width; j += LANES) store(out + j, *(Floats *)(row + j));
 }
 
+static inline void scale_columns(ByFeature x, int dim, int width, const float *factors) {
+    for (int i = 0; i < dim; i++)
+        for (int j = 0; j < width; j += LANES) *(Floats *)&x[i][j] *= *(Floats *)&factors[j];
+}
+
 static void attend_queries(const Attention *a, const Task *t, int64_t first, float scale) {
-    const int queries = MIN(QUERIES, t->queries - first), width = ROUND_UP(queries, 16), dim = a->dim, window = a->window;
+    const int queries = MIN(QUERIES, t->queries - first), width = ROUND_UP(queries, 16);
+    const int dim = a->dim, window = a->window;
     const int64_t own = first + t->keys - t->queries;
     Room of_queries, of_weights;
     Scores scores;
@@ -118,7 +122,7 @@ static void attend_queries(const Attention *a, const Task *t, int64_t first, flo
     const Panel q = panel_of(of_queries, t->q + first * a->q_stride, a->q_stride, 1, dim, queries);
 
     EACH_KEY_TILE(a, own, queries) {
-        multiply(*scores, QUERIES, 0, count, width, (Left){t->k + key * a->kv_stride, a->kv_stride, 1}, dim, q);
+        multiply(*scores, QUERIES, 0, count, width, left_of(t->k + key * a->kv_stride, a->kv_stride), dim, q);
         for (int i = 0; i < count; i++) {
             const int ahead = key + i - own;
             PRAGMA(omp simd)
@@ -129,19 +133,20 @@ static void attend_queries(const Attention *a, const Task *t, int64_t first, flo
             }
         }
         PRAGMA(omp simd)
-        for (int j = 0; j < width; j++) decay[j] = odds(peaks[j] - highest[j]), masses[j] *= decay[j], peaks[j] = highest[j];
+        for (int j = 0; j < width; j++)
+            decay[j] = odds(peaks[j] - highest[j]), masses[j] *= decay[j], peaks[j] = highest[j];
         for (int i = 0; i < count; i++) {
             PRAGMA(omp simd)
             for (int j = 0; j < width; j++) masses[j] += scores[i][j] = odds(scores[i][j] - peaks[j]);
             store_row(weights[i], scores[i], width);
         }
-        for (int i = 0; i < dim; i++)
-            for (int j = 0; j < width; j += LANES) *(Floats *)&mixed[i][j] *= *(Floats *)&decay[j];
+        scale_columns(mixed, dim, width, decay);
         const Panel p = panel_of_tile(of_weights, weights, count, width);
-        multiply(*mixed, QUERIES, 1, dim, width, (Left){t->flipped + key * dim, KEYS, 1}, padded_depth(count), p);
+        multiply(*mixed, QUERIES, 1, dim, width, left_of(t->flipped + key * dim, KEYS), padded_depth(count), p);
     }
     for (int j = 0; j < queries; j++) t->lse[first + j] = peaks[j] + logf(masses[j]), masses[j] = 1 / masses[j];
-    store_transposed(a->out + t->at + first * a->heads * dim, a->heads * dim, mixed, dim, queries, masses);
+    scale_columns(mixed, dim, width, masses);
+    store_transposed(a->out + t->at + first * a->heads * dim, a->heads * dim, mixed, dim, queries);
 }
 
 #define ATTENTION_REGION(a) \
@@ -157,85 +162,5 @@ void attend(int64_t threads, const Attention *a, double scale) {
             for (int64_t first = 0; first < t.queries; first += QUERIES) attend_queries(a, &t, first, scale);
         }
         release_units();
-    }
-}
-
-/* `dk` and `dv` are the task's own sums, as (keys, dim). */
-static void attend_queries_backward(const Attention *a, const Task *t, int64_t first, float scale, const Real *all_grads,
-                                    Real *dq, float *dk, float *dv) {
-    const int queries = MIN(QUERIES, t->queries - first), width = ROUND_UP(queries, 16), dim = a->dim, window = a->window;
-    const int64_t own = first + t->keys - t->queries, stride = a->heads * dim, at = t->at + first * stride;
-    const Real *query = t->q + first * a->q_stride, *grad = all_grads + at;
-    Room rooms[5];
-    Scores scores, dweights;
-    Weights weights = {0}, dscores = {0};
-    ByFeature dqueries;
-    _Alignas(64) float totals[QUERIES], centres[QUERIES] = {0}, ones[QUERIES];
-    for (int j = 0; j < QUERIES; j++) ones[j] = 1, totals[j] = j < queries ? t->lse[first + j] : INFINITY;
-    for (int j = 0; j < queries; j++) {
-        float centre = 0;
-        PRAGMA(omp simd reduction(+ : centre))
-        for (int i = 0; i < dim; i++) centre += widen(grad[j * stride + i]) * widen(a->out[at + j * stride + i]);
-        centres[j] = centre;
-    }
-    memset(dqueries, 0, dim * sizeof *dqueries);
-    const Panel q_transposed = panel_of(rooms[0], query, a->q_stride, 1, dim, queries);
-    const Panel g_transposed = panel_of(rooms[1], grad, stride, 1, dim, queries);
-    const Panel q = panel_of(rooms[2], query, a->q_stride, 0, queries, dim);
-    const Panel g = panel_of(rooms[3], grad, stride, 0, queries, dim);
-
-    EACH_KEY_TILE(a, own, queries) {
-        multiply(*scores, QUERIES, 0, count, width, (Left){t->k + key * a->kv_stride, a->kv_stride, 1}, dim, q_transposed);
-        multiply(*dweights, QUERIES, 0, count, width, (Left){t->v + key * a->kv_stride, a->kv_stride, 1}, dim, g_transposed);
-        for (int i = 0; i < count; i++) {
-            const int ahead = key + i - own;
-            PRAGMA(omp simd)
-            for (int j = 0; j < width; j++) {
-                const float weight = odds(scores[i][j] * scale - totals[j]);
-                scores[i][j] = is_seen(ahead, j, window) ? weight : 0;
-                dweights[i][j] = scores[i][j] * (dweights[i][j] - centres[j]) * scale;
-            }
-            store_row(weights[i], scores[i], width);
-            store_row(dscores[i], dweights[i], width);
-        }
-        multiply(dv + key * dim, dim, 1, count, dim, (Left){*weights, QUERIES, 1}, padded_depth(queries), g);
-        multiply(dk + key * dim, dim, 1, count, dim, (Left){*dscores, QUERIES, 1}, padded_depth(queries), q);
-        const Panel ds = panel_of_tile(rooms[4], dscores, count, width);
-        multiply(*dqueries, QUERIES, 1, dim, width, (Left){t->flipped + key * dim, KEYS, 1}, padded_depth(count), ds);
-    }
-    store_transposed(dq + at, stride, dqueries, dim, queries, ones);
-}
-
-/* `sums` is to work in: (2, heads, keys + 16 * examples, dim), so that no two tasks write to one place. */
-void attend_backward(int64_t threads, const Attention *a, double scale, const Real *grad, Real *dq, Real *dk, Real *dv,
-                     float *sums) {
-    const int64_t dim = a->dim, group = a->heads / a->key_heads;
-    const int64_t of_head = (a->bounds[2 * a->examples + 1] + 16 * a->examples) * dim, of_values = a->heads * of_head;
-    ATTENTION_REGION(a) {
-        flip(a, 0);
-        claim_units();
-        PRAGMA(omp for schedule(dynamic))
-        for (int64_t task = 0; task < a->examples * a->heads; task++) {
-            const int64_t example = task / a->heads, head = task % a->heads;
-            const Task t = locate(a, example, head);
-            float *own = sums + head * of_head + (t.first_key + 16 * example) * dim;
-            for (int i = 0; i < 2; i++) memset(own + i * of_values, 0, ROUND_UP(t.keys, 16) * dim * sizeof *own);
-            for (int64_t first = 0; first < t.queries; first += QUERIES)
-                attend_queries_backward(a, &t, first, scale, grad, dq, own, own + of_values);
-        }
-        release_units();
-
-        PRAGMA(omp for schedule(dynamic) nowait)
-        for (int64_t task = 0; task < 2 * a->examples * a->key_heads; task++) {
-            const int64_t is_values = task % 2, key_head = task / 2 % a->key_heads, example = task / 2 / a->key_heads;
-            const int32_t *keys = a->bounds + a->examples + 1 + example;
-            const float *in = sums + is_values * of_values + key_head * group * of_head + 16 * example * dim;
-            for (int64_t key = keys[0]; key < keys[1]; key++)
-                for (int64_t i = 0; i < dim; i += LANES) {
-                    Floats total = {0};
-                    for (int64_t head = 0; head < group; head++) total += *(Floats *)(in + head * of_head + key * dim + i);
-                    store((is_values ? dv : dk) + (key * a->key_heads + key_head) * dim + i, total);
-                }
-        }
     }
 }

@@ -56,6 +56,7 @@ void cached_attention(int64_t threads, const Real *q, const Real *keys, const Re
                 UNROLL for (int n = 0; n < 16 / LANES; n++) mixed[i / LANES + n] = sums[n];
             }
         }
-        for (int64_t i = 0; i < dim; i += LANES) store(out + (sequence * heads + head) * dim + i, mixed[i / LANES] / mass);
+        for (int64_t i = 0; i < dim; i += LANES)
+            store(out + (sequence * heads + head) * dim + i, mixed[i / LANES] / mass);
     }
 }

@@ -22,13 +22,15 @@ typedef struct {
 
 static inline Levels load_levels(const Weight *w) {
     union { uint8_t bytes[4][32]; Levels levels; } table = {0};
-    for (int i = 0; i < 128 && w->levels; i++) table.bytes[i / 32][i % 32] = ((uint8_t *)w->levels)[i % 16 * 4 + i / 32];
+    for (int i = 0; i < 128 && w->levels; i++)
+        table.bytes[i / 32][i % 32] = ((uint8_t *)w->levels)[i % 16 * 4 + i / 32];
     return table.levels;
 }
 
 static ALWAYS_INLINE void decode_floats(Floats out[IN_BLOCK], const Weight *w, const Levels *levels, int64_t block) {
-    const __m256i order = _mm256_setr_epi8(0, 0, 1, 1, 4, 4, 5, 5, 8, 8, 9, 9, 12, 12, 13, 13, /* undoes the unpacking */
-                                           2, 2, 3, 3, 6, 6, 7, 7, 10, 10, 11, 11, 14, 14, 15, 15);
+    const __m256i order =
+        _mm256_setr_epi8(0, 0, 1, 1, 4, 4, 5, 5, 8, 8, 9, 9, 12, 12, 13, 13, /* undoes the unpacking */
+                         2, 2, 3, 3, 6, 6, 7, 7, 10, 10, 11, 11, 14, 14, 15, 15);
     const float scale = block_scale(w, block);
     UNROLL for (int half = 0; half < 2; half++) {
         const __m128i codes = _mm_loadu_si128((__m128i *)(w->data + 32 * block) + half);

@@ -46,13 +46,14 @@ static inline __m256 load_eight(const Real *x) {
 static inline __m128 low_rank_term(const Real *u, const Real *b, int64_t rank, int live) {
     __m256 sums[BAND] = {0};
     for (int64_t k = 0; k < rank; k += 8)
-        UNROLL for (int i = 0; i < BAND; i++) sums[i] += load_eight(u + k) * load_eight(b + MIN(i, live - 1) * rank + k);
+        UNROLL for (int i = 0; i < BAND; i++)
+            sums[i] += load_eight(u + k) * load_eight(b + MIN(i, live - 1) * rank + k);
     return totals_of(sums);
 }
 
 /* One layer, shared among the threads of the enclosing region, which do not wait for each other at its end. */
-static void multiply_layer(const Layer *layer, int64_t tokens, int64_t inner, const Real *x, int64_t rank, const Real *u,
-                           int64_t u_stride, Real *out, int64_t out_stride) {
+static void multiply_layer(const Layer *layer, int64_t tokens, int64_t inner, const Real *x, int64_t rank,
+                           const Real *u, int64_t u_stride, Real *out, int64_t out_stride) {
     const Weight w = layer->weight;
     const Levels levels = load_levels(&w);
     _Alignas(64) Real decoded[BAND][RUN + 64 / sizeof(Real)];
@@ -77,7 +78,8 @@ static void multiply_layer(const Layer *layer, int64_t tokens, int64_t inner, co
             }
             const Real *ahead = w.levels ? 0 : rows[0] + 2 * BAND * inner + (BAND - 1) * start, *inputs = x + start;
             int64_t t = 0;
-            for (; t + 3 <= tokens; t += 3) add_dot_products(3, totals + t, inputs + t * inner, inner, rows, depth, ahead);
+            for (; t + 3 <= tokens; t += 3)
+                add_dot_products(3, totals + t, inputs + t * inner, inner, rows, depth, ahead);
             if (tokens - t == 2) add_dot_products(2, totals + t, inputs + t * inner, inner, rows, depth, ahead);
             if (tokens - t == 1) add_dot_products(1, totals + t, inputs + t * inner, inner, rows, depth, ahead);
         }
@@ -89,7 +91,8 @@ static void multiply_layer(const Layer *layer, int64_t tokens, int64_t inner, co
 
 /* x is contiguous, and its rows are a multiple of 64 long. The rank is a multiple of 8.
    u is (tokens, ranks), to work in. */
-void few_rows(int64_t threads, int64_t tokens, const Real *x, const Projection *p, Real *u, Real *out, int64_t out_stride) {
+void few_rows(int64_t threads, int64_t tokens, const Real *x, const Projection *p, Real *u, Real *out,
+              int64_t out_stride) {
     PRAGMA(omp parallel num_threads(threads) if (p->inner * out_stride > 1 << 15))
     {
         if (p->ranks) {

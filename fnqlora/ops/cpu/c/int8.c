@@ -28,6 +28,6 @@ void int8_matmul(int64_t threads, int64_t tokens, int64_t inner, int64_t width, 
         for (int i = 0; i < LANES; i++) total += sums[i];
         out->totals[token] = total;
     }
-    const Term term = {inner, {x, inner, 1}, right_of(w, transposed ? inner : width, transposed)};
+    const Term term = {inner, left_of(x, inner), right_of(w, transposed ? inner : width, transposed)};
     run_products(threads, 1, &(Product){tokens, width, *out, &term, 1});
 }

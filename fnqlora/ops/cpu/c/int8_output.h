@@ -23,7 +23,8 @@ typedef struct {
 static inline void prepare_ending(Ending *ending, const Output *out, int64_t first_column, int columns) {
     for (int j = 0; j < columns; j++)
         for (int k = 0; k < out->rank; k++)
-            ((float *)ending->v[j / BLOCK][k])[j % BLOCK] = widen(out->v[k * out->v_stride + (first_column + j) * out->v_step]);
+            ((float *)ending->v[j / BLOCK][k])[j % BLOCK] =
+                widen(out->v[k * out->v_stride + (first_column + j) * out->v_step]);
 }
 
 static inline void finish_row(const Ending *ending, const Output *out, int64_t row, int64_t first_column, int columns,

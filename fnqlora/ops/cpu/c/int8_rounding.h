@@ -47,7 +47,7 @@ void int8_quantize(int64_t threads, int64_t tokens, const Real *x, int64_t strid
     }
 }
 
-/* A square block of a weight, from the flat index `at`, times the Hadamard matrix on both sides: 64 times its rotation. */
+/* 64 times the rotation, on both sides, of a weight's square block from the flat index `at`. */
 static ALWAYS_INLINE void rotate_square(Floats square[BLOCK][IN_BLOCK], Words peaks[BLOCK], const Weight *w,
                                         const Levels *levels, int64_t at, int64_t stride) {
     for (int i = 0; i < BLOCK; i++, at += stride) {
@@ -94,7 +94,8 @@ void int8_encode(int64_t threads, const Weight *w, int64_t first, int64_t rows, 
                 const float peak = largest(peaks[i], 64e-30f);
                 scales[top + i] = peak / (64 * 127);
                 for (int64_t left = 0; left < width; left += 4 * LANES)
-                    store_codes(codes + (top + i) * width + left, &squares[left / BLOCK][i][left % BLOCK / LANES], 1 / peak * 127);
+                    store_codes(codes + (top + i) * width + left, &squares[left / BLOCK][i][left % BLOCK / LANES],
+                                1 / peak * 127);
             }
         }
     }

@@ -1,8 +1,6 @@
 /* The products of linear layers with adapters, and of stacks of experts. portable/matmul.py and grouped.py have the
    formulas. Matrices are contiguous unless they come with strides. */
 
-static inline Left left_of(const Real *x, int64_t stride) { return (Left){x, stride, 1}; }
-
 static inline Left transposed_left(const Real *x, int64_t stride) { return (Left){x, 1, stride}; }
 
 static inline Output output_of(Real *out, int64_t stride) { return (Output){out, stride, 1, 0}; }
@@ -96,8 +94,8 @@ typedef struct {
     Real *u; /* to work in: (rows, rank) */
 } Experts;
 
-#define EACH_EXPERT(s)                                                                                      \
-    for (int64_t e = 0, first, tokens; e < s->count; e++)                                                   \
+#define EACH_EXPERT(s)                                    \
+    for (int64_t e = 0, first, tokens; e < s->count; e++) \
         if (first = s->bounds[e], tokens = s->bounds[e + 1] - first)
 
 /* u = lora_input @ a.T */
@@ -118,15 +116,16 @@ void experts(int64_t threads, const Experts *s, const Real *x, Real *out) {
     EACH_EXPERT(s) {
         add_product(&round, tokens, width, output_of(out + first * width, width));
         add_term(&round, inner, left_of(x + first * inner, inner), frozen(&s->weight, e * width, inner, 1));
-        if (s->a) add_term(&round, rank, left_of(s->u + first * rank, rank), right_of(s->b + e * width * rank, rank, 1));
+        if (s->a)
+            add_term(&round, rank, left_of(s->u + first * rank, rank), right_of(s->b + e * width * rank, rank, 1));
     }
     run_products(threads, round.count, round.products);
 }
 
 /* The adapter's input has its gradient in `d_dropped`, or if that is null in `dx`. `du` is to work in.
    An expert that has no rows leaves its part of `da` and `db` as it is. */
-void experts_backward(int64_t threads, const Experts *s, const Real *grad, Real *du, Real *dx, Real *d_dropped, Real *da,
-                      Real *db) {
+void experts_backward(int64_t threads, const Experts *s, const Real *grad, Real *du, Real *dx, Real *d_dropped,
+                      Real *da, Real *db) {
     const int64_t inner = s->inner, width = s->width, rank = s->rank;
     if (s->a) {
         experts_down(threads, s);
@@ -144,7 +143,8 @@ void experts_backward(int64_t threads, const Experts *s, const Real *grad, Real 
         if (d_dropped) add_product(&round, tokens, inner, output_of(d_dropped + first * inner, inner));
         add_term(&round, rank, left_of(du + first * rank, rank), right_of(s->a + e * rank * inner, inner, 0));
         add_product(&round, rank, inner, output_of(da + e * rank * inner, inner));
-        add_term(&round, tokens, transposed_left(du + first * rank, rank), right_of(s->lora_input + first * inner, inner, 0));
+        add_term(&round, tokens, transposed_left(du + first * rank, rank),
+                 right_of(s->lora_input + first * inner, inner, 0));
     }
     run_products(threads, round.count, round.products);
 }

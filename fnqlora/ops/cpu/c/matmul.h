@@ -46,7 +46,8 @@ static void run_task(const Product *p, int64_t first_row, int rows, int64_t firs
         for (int used = 0; term < end && count < MOST_PIECES && used < DEPTH_WORDS; count++) {
             const int depth = MIN(term->depth - start, (DEPTH_WORDS - used) * PER_WORD);
             const Left x = {term->x.values + start * term->x.step, term->x.stride, term->x.step};
-            pieces[count] = (Piece){x, depth, fill_panel(room + used * pitch, &term->w, start, depth, first_column, columns)};
+            pieces[count] =
+                (Piece){x, depth, fill_panel(room + used * pitch, &term->w, start, depth, first_column, columns)};
             used += pieces[count].panel.depth, start += depth;
             if (start == term->depth) term++, start = 0;
         }
@@ -86,7 +87,8 @@ static void run_products(int64_t threads, int64_t count, const Product products[
             int64_t bands = PARTS(p->rows, BAND), columns = WIDEST;
             while (columns > BLOCK && bands * PARTS(p->width, columns) < wanted) columns /= 2;
             const int64_t panels = PARTS(p->width, columns);
-            while (bands * panels < wanted && (bands * panels % threads || panels < threads) && p->rows > 96 * bands) bands++;
+            while (bands * panels < wanted && (bands * panels % threads || panels < threads) && p->rows > 96 * bands)
+                bands++;
             const int64_t rows = ROUND_UP(PARTS(p->rows, bands), ROWS_AT_ONCE);
 
             PRAGMA(omp for schedule(dynamic) nowait)

@@ -14,7 +14,8 @@ static inline void finish_row(const Ending *ending, const Output *out, int64_t r
                               const float *sums) {
     Real *target = out->values + row * out->stride + first_column * out->step;
     int j = 0;
-    for (; out->step == 1 && j + LANES <= columns; j += LANES) store_or_add(target + j, *(Floats *)(sums + j), out->accumulate);
+    for (; out->step == 1 && j + LANES <= columns; j += LANES)
+        store_or_add(target + j, *(Floats *)(sums + j), out->accumulate);
     for (; j < columns; j++)
         target[j * out->step] = narrow(out->accumulate ? sums[j] + widen(target[j * out->step]) : sums[j]);
 }

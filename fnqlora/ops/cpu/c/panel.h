@@ -1,5 +1,6 @@
 /* A part of a product's right side, laid out as the vector and the matrix units read it, and products with it.
 
+   A word holds one float32, two bfloat16 or four int8, which are neighbours along the depth.
    A panel is a run of strips. A strip has a line for each word of the depth, with that word of each of its columns. */
 
 #ifdef INTEGERS
@@ -12,17 +13,12 @@ typedef float Sum;
 typedef int32_t Word __attribute__((aligned(1), may_alias));
 enum { PER_WORD = sizeof(Word) / sizeof(Operand), BLOCK_WORDS = BLOCK / PER_WORD };
 
-#include "tile.h"
+#include "dots.h"
 
-/* The most columns and words of depth of a panel, and rows that use it. With their sums, all fits the second level of cache. */
-#ifdef TUNE
-enum { TUNE };
+#ifdef AMX
+#include "amx.h"
 #else
-#ifdef AMX /* The units are so quick that x has to come from the first level, and so to be used for many columns. */
-enum { WIDEST = 256, DEPTH_WORDS = 256, BAND = 16 * ROWS_AT_ONCE };
-#else
-enum { WIDEST = 64, DEPTH_WORDS = 768, BAND = 32 * ROWS_AT_ONCE };
-#endif
+#include "tile.h"
 #endif
 
 typedef struct {
@@ -42,6 +38,8 @@ typedef struct {
     int64_t first, stride;
     int64_t transposed; /* whether the stored rows are its columns */
 } Right;
+
+static inline Left left_of(const Operand *values, int64_t stride) { return (Left){values, stride, 1}; }
 
 static inline Right right_of(const Operand *values, int64_t stride, int transposed) {
     return (Right){{(const uint8_t *)values}, 0, stride, transposed};
@@ -70,7 +68,8 @@ static inline void put_transposed(Panel panel, int first_word, int first_column,
 static inline void put_interleaved(Panel panel, int first_word, int first_column, const Operand *block, int64_t stride,
                                    int words, int columns) {
     /* Unpacking works within 128 bits, which these orders undo. */
-    const __m256i order = PER_WORD == 4 ? _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7) : _mm256_setr_epi32(0, 1, 4, 5, 2, 3, 6, 7);
+    const __m256i order =
+        PER_WORD == 4 ? _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7) : _mm256_setr_epi32(0, 1, 4, 5, 2, 3, 6, 7);
     for (int column = 0; column < columns; column += 8 * PER_WORD)
         for (int k = 0; k < words; k++) {
             __m256i rows[4], lines[4];
@@ -83,10 +82,13 @@ static inline void put_interleaved(Panel panel, int first_word, int first_column
             if (PER_WORD == 4) {
                 const __m256i a[2] = {_mm256_unpacklo_epi8(rows[0], rows[1]), _mm256_unpackhi_epi8(rows[0], rows[1])};
                 const __m256i b[2] = {_mm256_unpacklo_epi8(rows[2], rows[3]), _mm256_unpackhi_epi8(rows[2], rows[3])};
-                UNROLL for (int i = 0; i < 2; i++)
-                    lines[2 * i] = _mm256_unpacklo_epi16(a[i], b[i]), lines[2 * i + 1] = _mm256_unpackhi_epi16(a[i], b[i]);
+                UNROLL for (int i = 0; i < 2; i++) {
+                    lines[2 * i] = _mm256_unpacklo_epi16(a[i], b[i]);
+                    lines[2 * i + 1] = _mm256_unpackhi_epi16(a[i], b[i]);
+                }
             }
-            UNROLL for (int i = 0; i < PER_WORD; i++) put(panel, first_word + k, first_column + column + 8 * i, lines[i]);
+            UNROLL for (int i = 0; i < PER_WORD; i++)
+                put(panel, first_word + k, first_column + column + 8 * i, lines[i]);
         }
 }
 
@@ -135,7 +137,8 @@ static Panel fill_panel(Word *room, const Right *w, int64_t start, int depth, in
 }
 
 /* sums (+)= x @ panel. The sums need room for their rows and columns rounded up to 16, where zeros are added. */
-static void multiply(Sum *sums, int64_t sums_stride, int accumulate, int rows, int columns, Left x, int depth, Panel panel) {
+static void multiply(Sum *sums, int64_t sums_stride, int accumulate, int rows, int columns, Left x, int depth,
+                     Panel panel) {
     const int words = ROUND_UP(PARTS(depth, PER_WORD), WORD_UNIT);
     _Alignas(64) Operand padded[ROWS_AT_ONCE * DEPTH_WORDS * PER_WORD];
     for (int row = 0; row < rows; row += ROWS_AT_ONCE) {
@@ -152,7 +155,7 @@ static void multiply(Sum *sums, int64_t sums_stride, int accumulate, int rows, i
             values = padded;
         }
         for (int column = 0; column < columns; column += STRIP)
-            multiply_strip(sums + row * sums_stride + column, sums_stride, accumulate, live, MIN(STRIP, columns - column),
-                           values, stride, panel.words + column * panel.depth, words);
+            multiply_strip(sums + row * sums_stride + column, sums_stride, accumulate, live,
+                           MIN(STRIP, columns - column), values, stride, panel.words + column * panel.depth, words);
     }
 }

@@ -11,4 +11,5 @@
 #include "attention.h"
 #include "matmul.h"
 
+#include "attention_backward.h"
 #include "layers.h"

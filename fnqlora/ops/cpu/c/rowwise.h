@@ -29,7 +29,8 @@ void norm_backward(int64_t threads, int64_t rows, const Real *grad, const Real *
         const float scale = 1 / sqrtf(squares / width + (float)eps), shrink = along * scale * scale / width;
         PRAGMA(omp simd)
         for (int64_t i = 0; i < width; i++)
-            out[row * width + i] = narrow(scale * (widen(g[i]) * (widen(weight[i]) + (float)offset) - widen(in[i]) * shrink));
+            out[row * width + i] =
+                narrow(scale * (widen(g[i]) * (widen(weight[i]) + (float)offset) - widen(in[i]) * shrink));
     }
 }
 
@@ -41,7 +42,8 @@ void gate(int64_t threads, int64_t rows, const Real *x, Real *out, int64_t width
         PRAGMA(omp simd)
         for (int64_t i = 0; i < width; i++) {
             const float z = widen(in[i]);
-            out[row * width + i] = narrow(z * sigmoid(z * ((float)linear + (float)cubic * z * z)) * widen(in[width + i]));
+            out[row * width + i] =
+                narrow(z * sigmoid(z * ((float)linear + (float)cubic * z * z)) * widen(in[width + i]));
         }
     }
 }
@@ -127,15 +129,16 @@ static ALWAYS_INLINE void softmax_row(Real *tile, int32_t width, int32_t column,
     if (0 <= column && column < width) *picked = finish_logit(tile[column], scale, cap);
     PRAGMA(omp simd reduction(+ : sum))
     for (int32_t i = 0; i < width; i++) {
-        const float logit = finish_logit(tile[i], scale, cap), any = odds(logit - highest), value = i == column ? 0 : any;
+        const float logit = finish_logit(tile[i], scale, cap), any = odds(logit - highest);
+        const float value = i == column ? 0 : any;
         sum += value, tile[i] = narrow(cap ? value * (1 - logit * logit * (1 / (cap * cap))) : value);
     }
     *decay = expf(*peak - highest), *mass = *mass * *decay + sum, *peak = highest;
 }
 
 /* `advance` in logprobs.py. The odds take the logits' place. */
-void softmax(int64_t threads, int64_t rows, Real *logits, const int64_t *targets, float *picked, float *peak, float *mass,
-             float *decay, int64_t width, int64_t start, double scale, double cap) {
+void softmax(int64_t threads, int64_t rows, Real *logits, const int64_t *targets, float *picked, float *peak,
+             float *mass, float *decay, int64_t width, int64_t start, double scale, double cap) {
     EACH_ROW(width) {
         Real *tile = logits + row * width;
         const int32_t column = targets[row] - start;

@@ -1,31 +1,5 @@
-/* The heart of every product, in vectors: a tile of sums that fills most of the registers.
+/* The heart of every product, in vectors: a tile of sums that fills most of the registers. */
 
-   It multiplies words. A word holds one float32, two bfloat16 or four int8, which are neighbours along the depth. */
-
-#if defined INTEGERS /* The instructions want one side unsigned: that is the panel. */
-typedef Words Sums;
-
-static ALWAYS_INLINE Sums add_dots(Sums sums, Words w, Words x) {
-#if defined __AVX512VNNI__
-    ACCUMULATE(vpdpbusd, sums, w, x);
-#elif defined __AVXVNNI__
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(x));
-#else /* This adds pairs in 16 bits first, which int8_quantize leaves room for. */
-#define SPARE_REGISTERS
-    const Register dots = WIDE(madd_epi16)(WIDE(maddubs_epi16)((Register)w, (Register)x), WIDE(set1_epi16)(1));
-    ACCUMULATE(vpaddd, sums, dots, sums);
-#endif
-    return sums;
-}
-#else
-typedef Floats Sums;
-#define add_dots add_real_dots
-#if defined BFLOAT16 && !defined NATIVE_BFLOAT16
-#define SPARE_REGISTERS
-#endif
-#endif
-
-#ifndef AMX
 #ifdef SPARE_REGISTERS
 enum { TILE_ROWS = 5 };
 #else
@@ -33,6 +7,8 @@ enum { TILE_ROWS = 6 };
 #endif
 enum { VECTORS = LANES / 4, STRIP = VECTORS * LANES }; /* the columns of a tile */
 enum { ROW_UNIT = 1, WORD_UNIT = 1, ROWS_AT_ONCE = 4 * TILE_ROWS };
+/* A task's most columns, words of depth in one pass, and rows. Its panel and sums fit the second level of cache. */
+enum { WIDEST = 64, DEPTH_WORDS = 768, BAND = 32 * ROWS_AT_ONCE };
 
 static inline void claim_units(void) {}
 
@@ -63,8 +39,9 @@ static ALWAYS_INLINE void tile(int rows, int vectors, int live, Sum *sums, int64
 }
 
 /* sums (+)= x @ strip, for up to a strip's columns. Those are rounded up to whole vectors. */
-static __attribute__((noinline)) void multiply_strip(Sum *sums, int64_t sums_stride, int accumulate, int rows, int columns,
-                                                     const Operand *x, int64_t stride, const Word *strip, int words) {
+static __attribute__((noinline)) void multiply_strip(Sum *sums, int64_t sums_stride, int accumulate, int rows,
+                                                     int columns, const Operand *x, int64_t stride, const Word *strip,
+                                                     int words) {
     for (int live; rows; rows -= live, sums += live * sums_stride, x += live * stride) {
         live = rows > TILE_ROWS && rows <= 8 ? 4 : MIN(TILE_ROWS, rows); /* A tile of one or two would be wasteful. */
         UNROLL for (int vectors = 1; vectors <= VECTORS; vectors++) {
@@ -74,6 +51,3 @@ static __attribute__((noinline)) void multiply_strip(Sum *sums, int64_t sums_str
         }
     }
 }
-#else
-#include "amx.h"
-#endif

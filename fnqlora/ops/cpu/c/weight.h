@@ -14,7 +14,8 @@ static inline float block_scale(const Weight *w, int64_t block) {
     const int64_t group = block >> __builtin_ctzll(w->group);
     if (!w->scalers) return w->factors[block];
     if (!w->table) return (int8_t)w->scalers[block] / w->factors[group] + *w->offsets;
-    const volatile float product = w->table[w->scalers[block]] * w->factors[group]; /* rounded, not fused with the sum */
+    /* It is rounded, and not fused with the sum. */
+    const volatile float product = w->table[w->scalers[block]] * w->factors[group];
     return product + w->offsets[group];
 }
 
