@@ -37,8 +37,9 @@ def prepare_logits(model: Model, head: Tensors) -> Callable[[Tensor], Tensor]:
     product = linear.prepare(model.for_products, [layer], weight.shape[1], model.dtype)
 
     def prepared(hidden: Tensor) -> Tensor:
-        as_expected = hidden.dtype == model.dtype and not custom.traced(hidden)
-        return _finished(model, head, product(hidden)) if as_expected else logits(model, head, hidden)
+        if custom.traced(hidden):
+            return logits(model, head, hidden)
+        return _finished(model, head, product(hidden.to(model.dtype)))
 
     return prepared
 

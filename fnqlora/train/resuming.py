@@ -133,7 +133,12 @@ def _compare(run: Run, old: dict[str, Any], new: dict[str, Any], changed_setting
             return "the weights of `base` differ" if argument == "base" else f"the code of `{argument}` differs"
         return contents(name) if name in _CHECKSUMS else was(argument, found[name])
 
-    if found := settings.differences(old, new):
+    found = settings.differences(old, new)
+    if "dtype" in found and "arguments" in old:  # The base then differs too, and the user may have chosen neither.
+        began, now = found["dtype"]
+        cure = f"Nothing was changed. To resume it, pass `dtype={began!r}` to fq.load."
+        raise UserError(f"{run.path} was trained in {began}, and this model is in {now}. {cure}")
+    if found:
         raise UserError(
             f"{run.path} cannot be resumed like this: {'; '.join(map(cause, found))}. Nothing was changed. Resume with "
             f"the original settings. To go on with {'other data' if 'data' in found else 'these'}, start a new run "

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import fnqlora as fq
 from fnqlora import devices
@@ -89,6 +90,21 @@ def test_an_example_and_a_reply_have_the_same_bits_with_any_neighbours(family, t
     assert all(map(torch.equal, seen[:4], seen[4:8]))
 
 
+@pytest.mark.parametrize("matmul", ["float", "int8"])
+def test_an_adapted_head_takes_hidden_states_that_stay_in_float32(matmul, tmp_path):
+    config = transformers.MambaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1, tie_word_embeddings=False)
+    families.save_config(config, tmp_path)
+    exact, halves = (
+        fq.load(tmp_path, fq.LoraConfig(targets=("in_proj", "lm_head")), device="cpu", **options)
+        for options in ({}, {"dtype": "bfloat16", "matmul": matmul})
+    )
+    lora = trained_lora(*exact)
+    assert_close(fq.apply(*halves, lora, BATCH), fq.apply(*exact, lora, BATCH), 0.05)
+    assert fq.generate(*halves, lora, SEQUENCES[:1], max_new_tokens=1) == [
+        [int(fq.apply(*halves, lora, fq.pack(SEQUENCES[:1]))[-1].argmax())]
+    ]
+
+
 @pytest.mark.parametrize(("first", "later"), [(["avx512_bf16"], []), ([], ["avx512_bf16"])])
 def test_a_run_resumes_in_its_own_dtype_on_another_cpu(first, later, move_to, flags, cli, tmp_path):
     dtype, run = "bfloat16" if first else "float32", tmp_path / "run"
@@ -103,6 +119,18 @@ def test_a_run_resumes_in_its_own_dtype_on_another_cpu(first, later, move_to, fl
     assert f"--dtype was {dtype}, now {other}" in cli("train", "--resume", "--out", run, "--dtype", other, fails=True)
     assert f"{dtype} on cpu" in cli("train", "--resume", "--out", run)
     assert fq.tree.equal(helpers.adapter_file(run), whole)
+
+
+def test_fit_names_the_dtype_to_resume_in(move_to, tiny, sums, tmp_path):
+    def fit(steps, **options):
+        dataset = fq.data.load(sums, fq.load_tokenizer(tiny))
+        return fq.fit(*fq.load(tiny, device="cpu", **options), dataset, tmp_path, max_steps=steps, resume=True)
+
+    fit(1)
+    move_to("avx512_bf16")
+    with pytest.raises(fq.UserError, match=r"pass `dtype='float32'` to fq\.load"):
+        fit(2)
+    assert fit(2, dtype="float32").step == 2
 
 
 def test_a_float32_run_is_scored_and_repeated_in_float32(move_to, flags, sums, cli, tmp_path):

@@ -61,3 +61,14 @@ def test_a_weight_in_slabs_equals_the_whole_and_is_never_saved(shape, monkeypatc
     assert_close(*(torch.autograd.grad(y.square().sum(), (x, a, b)) for y in (ours, x @ merged.T)))
     assert_close(linear.row_norms(FAST, formats.frozen(w), a, b), merged.norm(dim=1))
     assert all(t.numel() < w.numel() // 2 for t in saved)
+
+
+@pytest.mark.parametrize("odd", ["x", "a", "b"])
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str)
+def test_operands_of_two_dtypes_never_reach_c(odd, dtypes):
+    shapes = {"x": (5, 64), "a": (8, 64), "b": (64, 8)}
+    x, a, b = (torch.ones(shape, dtype=dtypes[name == odd]) for name, shape in shapes.items())
+    layers = [linear.Layer(formats.frozen(nf4.encode(torch.ones(64, 64))), 64, a, b)]
+    for product in lambda x: linear.project(FAST, x, layers), linear.prepare(FAST, layers, 64, x.dtype):
+        with pytest.raises(RuntimeError, match="dtype"):
+            product(x)

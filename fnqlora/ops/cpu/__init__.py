@@ -47,9 +47,9 @@ class CpuBackend(Backend):
             suited.add("integer-matmul")
         return cls(tuple(cls.KERNELS)).only(suited)
 
-    def _products(self, x: Tensor, kernel: str = "matmul") -> Library | None:
-        """The build of `c/products.c` that serves `x`, if any does. A plan's tensors have only shapes."""
-        return self._builds.get((kernel, x.dtype)) if x.is_cpu and x.numel() else None
+    def _products(self, kernel: str, x: Tensor, *others: Tensor | None) -> Library | None:
+        """The build of `c/products.c` that serves these operands, if any does. A plan's tensors have only shapes."""
+        return self._builds.get((kernel, x.dtype)) if x.is_cpu and x.numel() and _are_of(x.dtype, others) else None
 
     @functools.cached_property
     def _builds(self) -> dict[tuple[str, torch.dtype], Library]:
@@ -72,7 +72,7 @@ class CpuBackend(Backend):
     def float_matmul(
         self, x: Tensor, weights: Weights, u: Tensor | None, bs: Sequence[Tensor | None], out: Tensor
     ) -> None:
-        if (built := self._products(x)) and out.numel() and fit(weights, x.shape[1], x.dtype):
+        if (built := self._products("matmul", x, u, out, *bs)) and out.numel() and fit(weights, x.shape[1], x.dtype):
             matmul.forward(built, x, weights, u, bs, out)
         else:
             super().float_matmul(x, weights, u, bs, out)
@@ -80,18 +80,19 @@ class CpuBackend(Backend):
     def float_matmul_backward(
         self, grad: Tensor, weights: Weights, out: Tensor, accumulate: bool, low_rank: LowRank
     ) -> None:
-        if (built := self._products(grad)) and out.is_contiguous() and fit(weights, out.shape[1], grad.dtype):
+        built = self._products("matmul", grad, out, *low_rank or ())
+        if built and out.is_contiguous() and fit(weights, out.shape[1], grad.dtype):
             matmul.backward(built, grad, weights, out, accumulate, low_rank)
         else:
             super().float_matmul_backward(grad, weights, out, accumulate, low_rank)
 
     def thin_matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        return matmul.thin(built, a, b) if (built := self._products(a)) else super().thin_matmul(a, b)
+        return matmul.thin(built, a, b) if (built := self._products("matmul", a, b)) else super().thin_matmul(a, b)
 
     def lora_backward(
         self, grad: Tensor, starts: Sequence[int], u: Tensor, bs: Sequence[Tensor], du: Tensor
     ) -> list[Tensor]:
-        if built := self._products(grad):
+        if built := self._products("matmul", grad, u, *bs):
             return matmul.lora_backward(built, grad, starts, u, bs, du)
         return super().lora_backward(grad, starts, u, bs, du)
 
@@ -99,7 +100,7 @@ class CpuBackend(Backend):
         self, x: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None, bounds: Tensor, stack: Frozen,
         out: Tensor,
     ) -> None:  # fmt: skip
-        built = self._for_experts(x, bounds, stack, x.shape[1])
+        built = self._for_experts(bounds, stack, x.shape[1], x, lora_input, a, b)
         multiply = functools.partial(matmul.grouped, built) if built else super().grouped_matmul
         multiply(x, lora_input, a, b, bounds, stack, out)
 
@@ -107,19 +108,20 @@ class CpuBackend(Backend):
         self, grad: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None, bounds: Tensor,
         stack: Frozen, dx: Tensor, *others: Any,
     ) -> None:  # fmt: skip
-        built = self._for_experts(grad, bounds, stack, dx.shape[1])
+        built = self._for_experts(bounds, stack, dx.shape[1], grad, lora_input, a, b)
         multiply = functools.partial(matmul.grouped_backward, built) if built else super().grouped_matmul_backward
         multiply(grad, lora_input, a, b, bounds, stack, dx, *others)
 
-    def _for_experts(self, x: Tensor, bounds: Tensor, stack: Frozen, columns: int) -> Library | None:
+    def _for_experts(self, bounds: Tensor, stack: Frozen, columns: int, x: Tensor, *others: Any) -> Library | None:
         suits = len(bounds) <= matmul.MOST_EXPERTS + 1 and not self.in_integers and fit([(stack, 0)], columns, x.dtype)
-        return self._products(x, "grouped-matmul") if suits else None
+        return self._products("grouped-matmul", x, *others) if suits else None
 
     def prepare_matmul(
         self, weights: Weights, columns: int, dtype: torch.dtype, a: Tensor | None, bs: Sequence[Tensor | None],
         general: Callable[[Tensor], Tensor],
     ) -> Callable[[Tensor], Tensor]:  # fmt: skip
-        if self.in_integers or not ("few-rows" in self.kernels and few_rows.supports(weights, columns, dtype)):
+        suits = "few-rows" in self.kernels and not self.in_integers and _are_of(dtype, [a, *bs])
+        if not (suits and few_rows.supports(weights, columns, dtype)):
             return general
         in_one_call = few_rows.Product(weights, columns, dtype, a, bs)
         return lambda x: in_one_call(x) if x.shape[0] <= few_rows.MAX_ROWS else general(x)
@@ -154,7 +156,7 @@ class CpuBackend(Backend):
         out.copy_(wide)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        if (built := self._products(q, "c-attention")) and attention.supports(q, v, problem):
+        if (built := self._products("c-attention", q, k, v)) and attention.supports(q, v, problem):
             return attention.forward(built, q, k, v, problem)
         if "fused-tiles" in self.kernels and attention.torch_supports(q, v, problem):
             return attention.by_torch(q, k, v, problem)
@@ -163,7 +165,7 @@ class CpuBackend(Backend):
     def attention_backward(
         self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, problem: Problem
     ) -> Gradients:
-        if (built := self._products(q, "c-attention")) and attention.supports(q, v, problem):
+        if (built := self._products("c-attention", q, k, v)) and attention.supports(q, v, problem):
             return attention.backward(built, grad, out, lse, q, k, v, problem)
         if "fused-tiles" in self.kernels and attention.torch_supports(q, v, problem):
             return attention.by_torch_backward(grad, out, lse, q, k, v, problem)
@@ -180,6 +182,14 @@ class CpuBackend(Backend):
     def launch_rowwise(self, function: str, rows: int, x: Tensor, *args: Tensor | int | float) -> None:
         if not x.is_meta:
             Library("kernels", x.dtype).launch(function, rows, x, *args)
+
+
+def _are_of(dtype: torch.dtype, tensors: Sequence[Tensor | None]) -> bool:
+    """C reads all as one dtype. Others are left to torch, which converts or refuses them."""
+    for x in tensors:  # noqa: SIM110 (a generator would cost as much as the checks)
+        if x is not None and x.dtype != dtype:
+            return False
+    return True
 
 
 BACKEND = CpuBackend

@@ -19,7 +19,7 @@ _SPARE_KEYS = 16  # after each example's, which the matrix units may add zeros t
 
 def supports(q: Tensor, v: Tensor, problem: Problem) -> bool:
     dim = q.shape[2]
-    return q.dtype == v.dtype and not problem.softcap and dim % 16 == 0 and dim == v.shape[2] <= 256
+    return not problem.softcap and dim % 16 == 0 and dim == v.shape[2] <= 256
 
 
 def forward(built: Library, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
