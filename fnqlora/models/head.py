@@ -23,9 +23,9 @@ Tensors = dict[str, Tensor]  # the head's tensors, as `seam.bind` gives them, or
 
 
 def logits(model: Model, head: Tensors, hidden: Tensor) -> Tensor:
-    return _finished(
-        model, head, _product(model, hidden, head.get("lora_A"), head.get("seeds"), head, model.vocab_size)
-    )
+    """Some families leave the hidden states in float32."""
+    raw = _product(model, hidden.to(model.dtype), head.get("lora_A"), head.get("seeds"), head, model.vocab_size)
+    return _finished(model, head, raw)
 
 
 def prepare_logits(model: Model, head: Tensors) -> Callable[[Tensor], Tensor]:
