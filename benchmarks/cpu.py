@@ -57,8 +57,7 @@ def main(
         for (name, python, dtype), size in winners.items():
             trainers[f"{name}, {dtype}, batch {size}"] = peer(name, python, dtype, size)
         if torchtune and not variants:  # A micro-batch of 1 is as fast as 2, in less memory.
-            flags = model, examples, "--micro-batch", 1
-            trainers["torchtune, float32, batch 1"] = harness.Trainer("with_torchtune", *flags, python=torchtune)
+            trainers[f"torchtune, {dtypes[0]}, batch 1"] = peer("torchtune", torchtune, dtypes[0], 1)
 
         before = harness.matmul_rate("cpu", 2048)
         results = harness.race(trainers, tokens)

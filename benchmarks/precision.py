@@ -27,9 +27,8 @@ def load(flags):
 
 
 def race(flags, tokens, scratch):
-    trainers = {
-        own or "default": harness.ours(*flags, *own.split(), steps=len(tokens), scratch=scratch) for own in RACED
-    }
+    options = {"steps": len(tokens), "scratch": scratch}
+    trainers = {own or "default": harness.ours(*flags, *own.split(), **options) for own in RACED}
     return harness.race(trainers, tokens)
 
 

@@ -17,7 +17,9 @@ parser = argparse.ArgumentParser()
 parser.add_argument("model", type=Path)
 parser.add_argument("examples", type=Path)
 parser.add_argument("--micro-batch", type=int, default=1)
+parser.add_argument("--dtype", default="float32")
 args = parser.parse_args()
+torch.set_default_dtype(dtype := getattr(torch, args.dtype))
 config = json.loads((args.model / "config.json").read_text())
 heads = {"num_heads": config["num_attention_heads"], "num_kv_heads": config["num_key_value_heads"]}
 
@@ -40,7 +42,7 @@ model.output = TiedLinear(model.tok_embeddings)
 rope = RotaryPositionalEmbeddings(config["hidden_size"] // heads["num_heads"], 2048, config["rope_theta"])
 for layer in model.layers:
     layer.attn.pos_embeddings = rope
-stored = {name: x.float() for name, x in safetensors.torch.load_file(args.model / "model.safetensors").items()}
+stored = {name: x.to(dtype) for name, x in safetensors.torch.load_file(args.model / "model.safetensors").items()}
 assert not model.load_state_dict(convert_weights.hf_to_tune(stored, dim=config["hidden_size"], **heads), False)[1]
 del stored
 

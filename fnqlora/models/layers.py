@@ -145,9 +145,8 @@ def _prepare(modules: Sequence[Linear], dtype: torch.dtype, few_rows: bool) -> C
     """`project`, with all that does not depend on the input done now."""
     buffers, layers = _operands(modules)
     backend, magnitudes = modules[0].settings.backend, [each["lora_magnitude"] for each in buffers]
-    product = linear.prepare(
-        backend if few_rows else backend.without(["few-rows"]), layers, modules[0].in_features, dtype
-    )
+    backend = backend if few_rows else backend.without(["few-rows"])
+    product = linear.prepare(backend, layers, modules[0].in_features, dtype)
     bias = None if buffers[0]["bias"] is None else _joined([each["bias"] for each in buffers])
     scaled = any(magnitude is not None for magnitude in magnitudes)
     gain = _joined(_gains(backend, layers, magnitudes, buffers[0]["weight"].device, dtype)) if scaled else None

@@ -135,7 +135,7 @@ def _matmul(backend: Backend, shape: Shape, draw: Draw) -> Trial:
 
 def _few_rows(backend: Backend, shape: Shape, draw: Draw) -> Trial:
     x, products = draw(max(_FEW_ROWS), shape.width), []
-    for format in shape.formats or ("none",):
+    for format in (*shape.formats, "none"):
         bare = linear.Layer(draw.weight(format, shape.out_features, shape.width), shape.out_features)
         a, b = _adapter(shape, draw)
         products += [

@@ -9,9 +9,10 @@ import torch
 import fnqlora as fq
 from fnqlora.cli import check
 from fnqlora.models import kernels
-from fnqlora.ops import backend, decoding, formats, verify
-from fnqlora.ops.cpu import library
+from fnqlora.ops import decoding, formats, verify
+from fnqlora.ops.cpu import CpuBackend, library
 from fnqlora.ops.cpu.library import Library
+from fnqlora.ops.cuda import CudaBackend
 from tests import families, helpers
 from tests.ops.backends import FAST, needs
 from tests.ops.instruction_sets import is_native
@@ -139,12 +140,11 @@ def test_a_kernel_that_is_wrong_only_at_a_model_s_own_shapes_is_left_by_that_mod
 
 
 @needs("matmul")
-@pytest.mark.parametrize(("kernel", "rank"), [("matmul", 256), ("lora_backward", 4)])
-def test_a_kernel_is_tried_even_if_the_adapter_s_rank_is_not_for_it(kernel, rank, spoil, tiny):
-    """The head uses it all the same, and so may another adapter."""
+@pytest.mark.parametrize("kernel", ["project", "project_backward", "lora_backward", "thin"])
+def test_the_trial_of_matmul_runs_each_of_its_functions(kernel, spoil, tiny):
     spoil(kernel, raises=True)
     with pytest.warns(UserWarning, match="for matmul failed"):
-        assert "matmul" not in fq.load(tiny, fq.LoraConfig(rank=rank), device="cpu")[0].backend.kernels
+        assert "matmul" not in fq.load(tiny, device="cpu")[0].backend.kernels
 
 
 @pytest.mark.parametrize("raises", [False, True])
@@ -156,9 +156,9 @@ def test_decoding_without_a_model_leaves_a_decoder_that_is_wrong(raises, spoil):
 
 def test_every_kernel_of_every_device_has_a_trial_that_some_model_asks_for(tmp_path):
     loaded = [fq.load(families.save(name, tmp_path / name), device="cpu")[0] for name in ("qwen3.5-moe", "llama2")]
-    loaded.append(fq.load(tmp_path / "qwen3.5-moe", quantize="int8", device="cpu")[0])
+    loaded.append(fq.load(tmp_path / "qwen3.5-moe", matmul="int8", device="cpu")[0])
     asked = {trial for model in loaded for trial, shapes in kernels.trial_shapes(model).items() if shapes}
-    needed = {trial for kind in ("cpu", "cuda") for trial in backend.from_key(kind).KERNELS.values()}
+    needed = {trial for kind in (CpuBackend, CudaBackend) for trial in kind.KERNELS.values()}
     assert needed - asked == {"bitsandbytes", "fp8", "mxfp4"}  # which come with a checkpoint
 
 

@@ -115,6 +115,16 @@ class Builder(interpreter.InterpreterBuilder):
         self.overwritten.append((array, indices, array.take(_checked(indices, array))))
         array[indices] = values
 
+    def create_atomic_rmw(self, operation, pointers, values, mask, *ordering):
+        """Only a maximum whose result is not used, so that the order of the programs cannot matter."""
+        if operation.name != "MAX":
+            self._not_simulated()
+        array = pointers.attr["array"]
+        indices, values, live = np.broadcast_arrays(pointers.data, values.data, mask.data)
+        self.overwritten.append((array, indices[live], array.take(_checked(indices[live], array))))
+        np.maximum.at(array, indices[live], values[live])
+        return TensorHandle(np.full_like(values, -1), pointers.get_element_ty())
+
     # Shapes
 
     def create_make_range(self, result_type, start, stop):
@@ -147,7 +157,7 @@ class Builder(interpreter.InterpreterBuilder):
     def _not_simulated(self, *args):
         raise NotImplementedError("The simulator lacks this operation of Triton's. Add it to its Builder.")
 
-    create_cat = create_gather = create_histogram = create_atomic_cas = create_atomic_rmw = _not_simulated
+    create_cat = create_gather = create_histogram = create_atomic_cas = _not_simulated
 
     # Arithmetic
 
