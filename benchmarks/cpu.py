@@ -5,7 +5,8 @@ python -m venv unsloth && unsloth/bin/pip install unsloth
 python -m venv tune && tune/bin/pip install torch torchtune==0.6.1 torchao==0.10.0
 python benchmarks/cpu.py GSM8K_TEST.jsonl --unsloth unsloth/bin/python --torchtune tune/bin/python
 
-Heats choose each peer's micro-batch for each dtype that the CPU has instructions for. Then all the winners race.
+Heats choose each peer's micro-batch, and its dtype among those that the CPU has instructions for. The winners then
+race, and must all fit in memory together.
 To hold every side to AVX2, set ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2.
 """
 
@@ -20,19 +21,20 @@ from fnqlora.io.load import hub
 
 OURS = "", "--dtype float32", "--matmul int8", "--quantize int8"
 VARIANTS = "", "--share-prefixes off", "--quantize none", "--lora.dora", "--compile on"
-MICRO_BATCHES = {"Unsloth": (2, 4, 8), "TRL": (1, 2, 4)}
+MICRO_BATCHES = {"Unsloth": (2, 4, 8), "TRL": (1, 2, 4), "torchtune": (1,)}  # torchtune's 2 is no faster.
 HEAT = 3  # steps, of which the first is a warm-up
 
 
 def main(
-    data: Path, /, unsloth: str | None = None, torchtune: str | None = None, variants: bool = False, steps: int = 13,
-    json: Path | None = None,
+    data: Path, /, unsloth: str | None = None, torchtune: str | None = None, winners: tuple[str, ...] = (),
+    variants: bool = False, steps: int = 13, json: Path | None = None,
 ):  # fmt: skip
     """
     Args:
         data: question/answer JSON Lines. Its first rows are used.
         unsloth: the Python of an environment with Unsloth.
         torchtune: the Python of an environment with torchtune.
+        winners: of earlier heats, as in Unsloth,bfloat16,4. Only these peers then race.
         variants: race fnqlora's own flags instead of the peers.
         steps: the first is a warm-up.
         json: also write the results here.
@@ -41,23 +43,25 @@ def main(
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         rows, examples, tokens = harness.first_steps(data, model, steps, scratch)
+        pythons = {"Unsloth": unsloth, "TRL": sys.executable, "torchtune": torchtune}
 
-        def peer(name, python, dtype, size):
+        def peer(name, dtype, size):
             flags = model, examples, "--dtype", dtype, "--micro-batch", size
-            return harness.Trainer(f"with_{name.lower()}", *flags, python=python, folder=scratch)
+            return harness.Trainer(f"with_{name.lower()}", *flags, python=pythons[name], folder=scratch)
 
-        winners, peers = {}, {} if variants else {"Unsloth": unsloth, "TRL": sys.executable}
-        for entry in ((name, python, dtype) for name, python in peers.items() if python for dtype in dtypes):
-            heat = harness.race({size: peer(*entry, size) for size in MICRO_BATCHES[entry[0]]}, tokens[:HEAT])
-            winners[entry] = max(heat, key=lambda size: heat[size]["tokens/s"])
+        def winner(name):
+            results = {}
+            for dtype in dtypes:
+                entries = {(name, dtype, size): peer(name, dtype, size) for size in MICRO_BATCHES[name]}
+                results |= harness.race(entries, tokens[:HEAT])
+            return max(results, key=lambda entry: results[entry]["tokens/s"])
 
+        entries = [entry.split(",") for entry in winners]
+        entries = [] if variants else entries or [winner(name) for name, python in pythons.items() if python]
         trainers, common = {}, ("--model", model, "--data.path", rows, "--device", "cpu")
         for flags in VARIANTS if variants else (each for each in OURS if each != f"--dtype {dtypes[0]}"):
             trainers[f"fnqlora {flags}".strip()] = harness.ours(*common, *flags.split(), steps=steps, scratch=scratch)
-        for (name, python, dtype), size in winners.items():
-            trainers[f"{name}, {dtype}, batch {size}"] = peer(name, python, dtype, size)
-        if torchtune and not variants:  # A micro-batch of 1 is as fast as 2, in less memory.
-            trainers[f"torchtune, {dtypes[0]}, batch 1"] = peer("torchtune", torchtune, dtypes[0], 1)
+        trainers |= {"{}, {}, batch {}".format(*entry): peer(*entry) for entry in entries}
 
         before = harness.matmul_rate("cpu", 2048)
         results = harness.race(trainers, tokens)

@@ -104,7 +104,7 @@ def loss(data, scratch):
     """On the 5% of the rows that are held out, after 40 default steps."""
     flags = "--model", MODEL, "--data.path", data, "--data.eval-fraction", 0.05, "--max-steps", 40, "--device", "cpu"
     flags += "--eval-every", 40
-    ways = IN_FLOAT32, IN_BFLOAT16, OVER_NF4[-1], f"{IN_BFLOAT16} --quantize none", OVER_THE_ORIGINAL[-1]
+    ways = IN_FLOAT32, IN_BFLOAT16, OVER_NF4[-1]
     losses = {own: harness.held_out_loss(*flags, *own.split()) for own in ways}
     sharded = *flags, *OVER_NF4[-1].split(), "--placement.shard", 2
     losses[f"{OVER_NF4[-1]}, over two ranks"] = harness.held_out_loss(*sharded, ranks=2)
