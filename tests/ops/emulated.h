@@ -61,6 +61,7 @@ APART Zmm vpdpbusd(Zmm sums, Zmm w, Zmm x) {
 }
 APART Zmm vpaddd(Zmm sums, Zmm w, Zmm x) { return EACH(u32, 16, w.u32[n_] + x.u32[n_]); }
 APART Zmm vfmadd(Zmm a, Zmm b, Zmm c) { return EACH(f32, 16, fmaf(a.f32[n_], b.f32[n_], c.f32[n_])); }
+APART Zmm vfmadd231ps(Zmm sums, Zmm w, Zmm x) { return vfmadd(w, x, sums); }
 APART Zmm vpermd(Zmm index, Zmm table) { return EACH(u32, 16, table.u32[index.u32[n_] % 16]); }
 APART Zmm vpermw(Zmm index, Zmm table) { return EACH(u16, 32, table.u16[index.u16[n_] % 32]); }
 APART Zmm vpermilps(Zmm x, int order) { return EACH(u32, 16, x.u32[n_ / 4 * 4 + (order >> n_ % 4 * 2 & 3)]); }

@@ -62,7 +62,8 @@ static ALWAYS_INLINE Floats add_real_dots(Floats sums, Words w, Words x) {
     sums = WIDE(fmadd_ps)((Floats)(w & ~0xFFFF), (Floats)(x & ~0xFFFF), sums);
     return WIDE(fmadd_ps)((Floats)(w << 16), (Floats)(x << 16), sums);
 #else
-    return WIDE(fmadd_ps)((Floats)w, (Floats)x, sums);
+    ACCUMULATE(vfmadd231ps, sums, w, x);
+    return sums;
 #endif
 }
 
