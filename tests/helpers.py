@@ -17,6 +17,10 @@ from tests import simulator
 ROOT = Path(__file__).parents[1]
 
 
+def joined(tree):
+    return torch.cat([x.flatten() for x in fq.tree.leaves(tree)])
+
+
 def relative(a, b):
     a, b = a.detach().cpu().double(), b.detach().cpu().double()
     return float((a - b).norm() / b.norm().clamp(min=1e-30))

@@ -9,6 +9,13 @@ from fnqlora.ops.formats import int8
 from tests import families, helpers
 
 
+def launches_of_two_blocks(preset, monkeypatch, **options):
+    config = hub.load_config(hub.canonical(preset), shapes_suffice=True)
+    config.num_hidden_layers = 2
+    monkeypatch.setattr(int8, "rotate", None)  # Only kernels may rotate.
+    return launches.count(config, fq.LoraConfig(), fq.pack([[5] * 200]), **options)
+
+
 def test_the_gpu_benchmark_runs_at_toy_size(tmp_path):
     pytest.importorskip("bitsandbytes")
     output = helpers.finish(helpers.start("benchmarks/gpu.py", "--toy", "--cases", "short", "--json", tmp_path / "out"))
@@ -29,19 +36,13 @@ def test_launches_of_a_step_of_llama2_7b(dropout, most):
 
 @pytest.mark.parametrize("preset", ["llama2-7b", "qwen3-30b-a3b"])
 def test_on_a_gpu_int8_is_never_decoded(preset, monkeypatch):
-    config = hub.load_config(hub.canonical(preset), shapes_suffice=True)
-    config.num_hidden_layers = 2
-    monkeypatch.setattr(int8, "rotate", None)
-    counts = launches.count(config, fq.LoraConfig(), fq.pack([[5] * 200]), quantize="int8")
+    counts = launches_of_two_blocks(preset, monkeypatch, quantize="int8")
     assert counts["_int_mm"] == 2 * 2 * (7 if preset == "llama2-7b" else 4) - 3
 
 
 @pytest.mark.parametrize("preset", ["llama2-7b", "qwen3-30b-a3b"])
 def test_on_a_gpu_nf4_goes_straight_to_integers(preset, monkeypatch):
-    config = hub.load_config(hub.canonical(preset), shapes_suffice=True)
-    config.num_hidden_layers = 2
-    monkeypatch.setattr(int8, "rotate", None)
-    counts = launches.count(config, fq.LoraConfig(), fq.pack([[5] * 200]), matmul="int8")
+    counts = launches_of_two_blocks(preset, monkeypatch, matmul="int8")
     assert counts["int8.encode"] and not counts["decode.nf4"] and counts["_int_mm"] >= 2 * 2 * 4 - 3 + 2
 
 

@@ -28,7 +28,6 @@ def arguments():
     parser.add_argument("examples", type=Path)
     parser.add_argument("--micro-batch", type=int, default=1)
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--checkpointing", action="store_true")
     return parser.parse_args()
 
 
@@ -54,7 +53,7 @@ def fine_tune(model, args, **options):
         tempfile.mkdtemp(dir=args.examples.parent),
         per_device_train_batch_size=args.micro_batch,
         gradient_accumulation_steps=len(steps[0]) // args.micro_batch,
-        gradient_checkpointing=args.checkpointing,
+        gradient_checkpointing=False,
         train_sampling_strategy="sequential",
         logging_steps=1,
         **SETTINGS | {"bf16": args.dtype == "bfloat16"},

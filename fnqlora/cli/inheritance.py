@@ -18,7 +18,8 @@ def of_the_run(start: Path) -> dict[str, Any]:
         found = {"model": config.get("base_model_name_or_path"), "revision": config.get("revision")}
     else:
         return {}
-    found |= {name: record.notes_of(start).get(name) for name in ("quantize", "matmul")}
+    notes = record.notes_of(start)
+    found |= {name: notes.get(name) for name in ("quantize", "matmul")}
     return {name: value for name, value in found.items() if isinstance(value, str | int) and value}
 
 

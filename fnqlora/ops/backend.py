@@ -88,11 +88,11 @@ class Backend:
             self.float_matmul_backward(grad, weights, out, accumulate, low_rank)
         return out
 
-    def as_multiplied(self, weight: Frozen, rows: int, columns: int, dtype: torch.dtype) -> Weights:
+    def as_multiplied(self, weight: Frozen, rows: int, columns: int, dtype: torch.dtype) -> Frozen:
         """The weight, encoded now if each product would do that."""
         if self.in_integers and weight.format != formats.int8.NAME:
-            weight = Frozen(formats.int8.NAME, self.int8_encode(weight, rows, columns, dtype))
-        return [(weight, rows)]
+            return Frozen(formats.int8.NAME, self.int8_encode(weight, rows, columns, dtype))
+        return weight
 
     def prepare_matmul(
         self, weights: Weights, columns: int, dtype: torch.dtype, a: Tensor | None, bs: Sequence[Tensor | None],

@@ -22,7 +22,7 @@ def project(
     `a` is (experts, rank, in) and holds the scale, and `b` is (experts, width, rank). `dropped` defaults to `x`.
     """
     arguments = x, dropped, a, b, bounds, backend.key, weight.format, list(weight.parts), width
-    return _Traced.apply(*arguments) if custom.traced(x) else custom.apply_then_fill(_Direct, *arguments)
+    return _Opaque.apply(*arguments) if custom.traced(x) else custom.apply_then_fill(_Direct, *arguments)
 
 
 def _forward(
@@ -99,7 +99,7 @@ class _Direct(torch.autograd.Function):
         return None, *_gradients(ctx, grad)
 
 
-class _Traced(torch.autograd.Function):
+class _Opaque(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod

@@ -51,7 +51,7 @@ def _logprobs(
         running = Softmax.before(target)
         for start in range(0, len(weight), columns):
             w = weight[start : start + columns]
-            tile = backend.as_multiplied(formats.frozen(w), len(w), w.shape[1], w.dtype)
+            tile = [(backend.as_multiplied(formats.frozen(w), len(w), w.shape[1], w.dtype), len(w))]
             logits = backend.matmul(h, tile)
             logits = logits if bias is None else logits.float() + bias[start : start + columns]
             odds, decay = advance(backend, running, logits, target, start, scale, softcap)

@@ -21,6 +21,9 @@ OUTPUTS = {"decode": -1, "norm": 3, "gate_backward": 3, "rope": 4, "dropout": 3}
 PATHS = {"decode": "nf4", "norm": "norm", "gate_backward": "gate", "rope": "rope", "dropout": "dropout"}
 OUTPUTS |= {"softmax": 5}
 PATHS |= {"softmax": "softmax"}
+if "matmul" in FAST.kernels:
+    OUTPUTS |= {"lora_backward": -3}
+    PATHS |= {"lora_backward": "matmul"}
 if "c-attention" in FAST.kernels:
     OUTPUTS |= {"attend_backward": -2}
     PATHS |= {"attend_backward": "c-attention"}
@@ -141,10 +144,19 @@ def test_a_kernel_that_is_wrong_only_at_a_model_s_own_shapes_is_left_by_that_mod
 
 @needs("matmul")
 @pytest.mark.parametrize("kernel", ["project", "project_backward", "lora_backward", "thin"])
-def test_the_trial_of_matmul_runs_each_of_its_functions(kernel, spoil, tiny):
+@pytest.mark.parametrize("rank", [4, 256])
+def test_the_trial_of_matmul_runs_each_of_its_functions(kernel, rank, spoil, tiny):
     spoil(kernel, raises=True)
     with pytest.warns(UserWarning, match="for matmul failed"):
-        assert "matmul" not in fq.load(tiny, device="cpu")[0].backend.kernels
+        assert "matmul" not in fq.load(tiny, fq.LoraConfig(rank=rank), device="cpu")[0].backend.kernels
+
+
+@needs("int8")
+@pytest.mark.parametrize("kernel", ["int8_quantize", "int8_matmul"])
+def test_the_trial_of_int8_runs_each_of_its_functions(kernel, spoil, tiny):
+    spoil(kernel, raises=True)
+    with pytest.warns(UserWarning, match="int8 failed"):
+        assert "int8" not in fq.load(tiny, quantize="int8", device="cpu")[0].backend.kernels
 
 
 @pytest.mark.parametrize("raises", [False, True])
@@ -156,7 +168,7 @@ def test_decoding_without_a_model_leaves_a_decoder_that_is_wrong(raises, spoil):
 
 def test_every_kernel_of_every_device_has_a_trial_that_some_model_asks_for(tmp_path):
     loaded = [fq.load(families.save(name, tmp_path / name), device="cpu")[0] for name in ("qwen3.5-moe", "llama2")]
-    loaded.append(fq.load(tmp_path / "qwen3.5-moe", matmul="int8", device="cpu")[0])
+    loaded += [fq.load(tmp_path / "qwen3.5-moe", device="cpu", **{name: "int8"})[0] for name in ("quantize", "matmul")]
     asked = {trial for model in loaded for trial, shapes in kernels.trial_shapes(model).items() if shapes}
     needed = {trial for kind in (CpuBackend, CudaBackend) for trial in kind.KERNELS.values()}
     assert needed - asked == {"bitsandbytes", "fp8", "mxfp4"}  # which come with a checkpoint

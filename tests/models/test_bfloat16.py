@@ -12,7 +12,7 @@ import fnqlora as fq
 from fnqlora import devices
 from fnqlora.core.generation.limits import SLOTS
 from tests import families, helpers
-from tests.helpers import assert_close, gradients, relative, trained_lora
+from tests.helpers import assert_close, gradients, joined, relative, trained_lora
 from tests.ops.backends import needs, using
 from tests.ops.instruction_sets import built_for
 
@@ -24,10 +24,6 @@ BATCH = fq.pack(SEQUENCES, MASKS)
 def move_to(monkeypatch):
     """Makes the CPU one with these instructions, as far as the choice of a dtype goes."""
     return lambda *instructions: monkeypatch.setattr(devices, "cpu_has", lambda name: name in instructions)
-
-
-def joined(tree):
-    return torch.cat([x.flatten() for x in fq.tree.leaves(tree)])
 
 
 @pytest.mark.parametrize(

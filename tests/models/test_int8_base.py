@@ -10,15 +10,11 @@ from fnqlora import devices
 from fnqlora.ops import formats
 from fnqlora.ops.cpu import library
 from tests import families, helpers, quantized
-from tests.helpers import assert_close, gradients, relative, trained_lora
+from tests.helpers import assert_close, gradients, joined, relative, trained_lora
 
 SEQUENCES, MASKS = helpers.examples()
 BATCH = fq.pack(SEQUENCES, MASKS)
 NOISE = 0.05  # of rounding to 8 bits, in the gradient of a tiny random model
-
-
-def joined(tree):
-    return torch.cat([x.flatten() for x in fq.tree.leaves(tree)])
 
 
 @pytest.mark.parametrize("width", [64, 80])
@@ -62,8 +58,9 @@ def test_an_example_does_not_depend_on_its_neighbours():
 
 
 @pytest.mark.parametrize("family", ["llama2", "mixtral"])
-def test_generation_follows_the_logits_of_training(family, tmp_path):
-    model, base = fq.load(families.save(family, tmp_path, hidden_size=64), quantize="int8", device="cpu")
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"matmul": "int8"}], ids=str)
+def test_generation_follows_the_logits_of_training(family, options, tmp_path):
+    model, base = fq.load(families.save(family, tmp_path, hidden_size=64), device="cpu", **options)
     lora = trained_lora(model, base)
     for prompt, reply in zip(SEQUENCES, fq.generate(model, base, lora, SEQUENCES, max_new_tokens=6), strict=True):
         logits = fq.apply(model, base, lora, fq.pack([prompt + reply]))

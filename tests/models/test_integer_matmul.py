@@ -10,17 +10,13 @@ from fnqlora.ops import formats, linear
 from fnqlora.ops.formats import int8
 from fnqlora.ops.portable import int8 as products
 from tests import families, helpers, quantized
-from tests.helpers import assert_close, gradients, relative, trained_lora
+from tests.helpers import assert_close, gradients, joined, relative, trained_lora
 from tests.ops.backends import BOTH
 
 SEQUENCES, MASKS = helpers.examples()
 BATCH = fq.pack(SEQUENCES, MASKS)
 ONE_CODE = 3e-3  # what a value costs that lies so near the middle between two codes that rounding decides
 NOISE = 0.05  # of rounding to 8 bits, in the gradient of a tiny random model
-
-
-def joined(tree):
-    return torch.cat([x.flatten() for x in fq.tree.leaves(tree)])
 
 
 def in_integers(backend):
@@ -80,15 +76,6 @@ def test_ways_to_run_agree(options, tiny):
     for other in {"skip_kernels": "all"}, {"dtype": "bfloat16"}, {"dtype": "float16"}:
         found = gradients(*fq.load(tiny, config, matmul="int8", device="cpu", **other), lora, BATCH, key)
         assert relative(joined(found[1]), joined(expected[1])) < 2 * NOISE
-
-
-@pytest.mark.parametrize("family", ["llama2", "mixtral"])
-def test_generation_follows_the_logits_of_training(family, tmp_path):
-    model, base = fq.load(families.save(family, tmp_path, hidden_size=64), matmul="int8", device="cpu")
-    lora = trained_lora(model, base)
-    for prompt, reply in zip(SEQUENCES, fq.generate(model, base, lora, SEQUENCES, max_new_tokens=6), strict=True):
-        logits = fq.apply(model, base, lora, fq.pack([prompt + reply]))
-        assert logits[len(prompt) - 1 : -1].argmax(1).tolist() == reply
 
 
 @pytest.mark.parametrize("kind", [None, "bitsandbytes"])

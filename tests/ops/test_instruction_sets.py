@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from fnqlora.ops import formats, grouped, linear, trials, verify
 from fnqlora.ops.attention import attention
 from fnqlora.ops.cpu import compiler, library
-from fnqlora.ops.formats import int8
 from fnqlora.ops.packing import Layout
 from fnqlora.ops.trials import Shape
 from tests.helpers import assert_close
+from tests.ops.backends import integer_products_at_the_extremes
 from tests.ops.instruction_sets import KINDS, built_for, is_native
 
 CPU = torch.device("cpu")
@@ -150,20 +150,10 @@ def test_a_token_has_the_same_bits_for_any_threads_and_neighbours(kind, dtype):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_integer_products_have_the_same_bits_on_each_at_the_extremes(kind):
-    draw = drawing(torch.bfloat16)
-    codes = (127 * draw(192, 3200).detach().sign()).to(torch.int8)
-    codes[:64], codes[:, :64] = 127, 127
-    weights = [(formats.Frozen("int8", (codes, torch.ones(192))), 192)]
-    x, grad = (int8.rotate(draw(37, width).detach().float().sign()).bfloat16() for width in (3200, 192))
-
-    def both(backend):
-        assert backend.int8_quantize(x, None).codes.view(-1, 2).sum(1).abs().max() >= 126  # as large as a pair may be
-        return backend.matmul(x, weights), backend.matmul_backward(grad, weights, torch.empty_like(x), False)
-
     with built_for("AVX2") as backend:
-        expected = both(backend)
+        expected = integer_products_at_the_extremes(backend, torch.bfloat16)
     with built_for(kind) as backend:
-        assert all(map(torch.equal, both(backend), expected))
+        assert all(map(torch.equal, integer_products_at_the_extremes(backend, torch.bfloat16), expected))
 
 
 @pytest.mark.parametrize("kind", ["AVX-512 with dots", "AMX"])

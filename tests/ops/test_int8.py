@@ -16,7 +16,7 @@ from fnqlora.ops.cpu import int8 as in_c
 from fnqlora.ops.formats import int8, packed
 from fnqlora.ops.portable import int8 as products
 from tests.helpers import assert_close, relative
-from tests.ops.backends import FAST, needs
+from tests.ops.backends import FAST, integer_products_at_the_extremes, needs
 
 SIZES = st.sampled_from([1, 7, 64, 100, 192, 200])
 ONE_CODE = 2e-3  # what a value costs that lies so near the middle between two codes that rounding decides
@@ -161,6 +161,13 @@ def test_an_outlier_costs_the_other_features_little():
     w, x = draw(128, 256), draw(20, 256)
     w[:, 9], x[:, 9] = 0, 100
     assert relative(FAST.matmul(x, [(formats.frozen(int8.encode(w)), 128)]), x @ w.T) < 0.1
+
+
+@IN_C
+def test_the_fused_kernel_has_the_bits_of_torch_s_matmul_at_the_extremes():
+    fused = integer_products_at_the_extremes(FAST, torch.float32)
+    with apart():
+        assert all(map(torch.equal, integer_products_at_the_extremes(FAST, torch.float32), fused))
 
 
 @IN_C

@@ -153,11 +153,11 @@ def test_the_kernels_of_generation_compile_and_fit(architecture, dtype, launches
     ],
 )
 def test_the_int8_kernels_compile_and_fit(architecture, dtype, preset, launches):
+    step(one_block(preset, dtype, "int8"))
+    assert {"int8.quantize", "int8.restore", "int8.transpose"} <= {launch.function for launch in launches}
     step(one_block(preset, dtype, matmul="int8"))
     in_integers = [each for each in launches if each.function.startswith("int8") or each.args[0].dtype == torch.int8]
-    assert {f"int8.{name}" for name in ("encode", "quantize", "restore", "transpose")} <= {
-        x.function for x in in_integers
-    }
+    assert "int8.encode" in {launch.function for launch in in_integers}
     for launch in in_integers:
         compiled = build(launch, architecture)
         assert compiled.metadata.shared <= 1024 * SHARED_KIB[architecture]

@@ -93,7 +93,7 @@ def _frozen_product(backend: Backend, x: Tensor, bounds: Tensor, stack: Frozen, 
     rows, columns = (out.shape[1], x.shape[1]) if transpose else (x.shape[1], out.shape[1])
     shape = len(bounds) - 1, rows, columns
     if _in_integers(backend, stack):
-        ((encoded, _),) = backend.as_multiplied(stack, shape[0] * rows, columns, x.dtype)
+        encoded = backend.as_multiplied(stack, shape[0] * rows, columns, x.dtype)
         _integer_product(x, bounds, encoded, shape, out, transpose)
         return
     for first, weights in _dense_runs(backend, stack, shape, x):

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from fnqlora.ops.backend import Backend
 
 TOKENS_AT_ONCE = 8192  # whose 32-bit sums exist together
-_FEWEST = 32  # tokens for torch's integer matmul, which on a GPU refuses 16 or fewer
 ENCODED = 2**26  # weights at once in forward, which a head would far exceed
+_FEWEST = 32  # tokens for torch's integer matmul, which on a GPU refuses 16 or fewer
 _SLAB = 2**22  # weights that are in floats at once, without that
 
 
@@ -78,17 +78,19 @@ def backward(
 
 def _runs(weight: Frozen, rows: int, columns: int) -> Iterator[tuple[int, int]]:
     """The first row and the size of each run that is encoded at once. Rows after the last whole block are apart."""
-    whole = rows if weight.format == int8.NAME else rows - rows % int8.BLOCK
-    step = whole if weight.format == int8.NAME else int8.BLOCK * max(1, ENCODED // (int8.BLOCK * columns))
+    if weight.format == int8.NAME:
+        yield 0, rows
+        return
+    whole = rows - rows % int8.BLOCK
+    step = int8.BLOCK * max(1, ENCODED // (int8.BLOCK * columns))
     yield from ((first, min(step, whole - first)) for first in range(0, whole, step))
     if whole < rows:
         yield whole, rows - whole
 
 
 def _blocks(backend: "Backend", weight: Frozen, rows: int, inputs: Tensor) -> int8.Blocks:
-    if weight.format == int8.NAME:
-        return int8.blocks(weight.parts, weight.first, rows)
-    return int8.Blocks(*backend.int8_encode(weight, rows, inputs.shape[1], inputs.dtype), (0, 0))
+    encoded = backend.as_multiplied(weight, rows, inputs.shape[1], inputs.dtype)
+    return int8.blocks(encoded.parts, encoded.first, rows)
 
 
 def encode(backend: "Backend", weight: Frozen, rows: int, columns: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
