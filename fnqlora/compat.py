@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import SubclassTensorArgs
 
 # One operation on a list of tensors, in a few launches.
@@ -40,6 +41,10 @@ in_autocast = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 
+# The stack of this thread's `DispatchMode`s. One is not on it while it handles an operation.
+count_modes, mode_at = torch._C._len_torch_dispatch_stack, torch._C._get_dispatch_stack_at
+without_modes = torch._C._DisableTorchDispatch
+
 # For a tensor subclass without storage of its own.
 wrapper_tensor: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -48,6 +53,14 @@ COPIES = tuple(getattr(torch.ops.aten, name).default for name in ("detach", "ali
 pytree_leaves, pytree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 NF4Metadata = SubclassTensorArgs
 tensordict_items = operator.attrgetter("_tensordict")
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each of torch's operations, in `__torch_dispatch__`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under it, and importing the compiler takes seconds.
 
 
 def transforms() -> list[str]:
@@ -84,6 +97,22 @@ def process_groups() -> list[Any]:
 def writes(op: Any) -> bool:
     """Whether an aten operation changes one of its arguments."""
     return op._schema.is_mutable
+
+
+def depends_on_values(op: Any) -> bool:
+    """Whether an aten operation gives Python a tensor's values, or has a result whose size depends on them."""
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+def version(x: Tensor) -> int:
+    """It rises when the tensor is changed in place. One that was made in inference mode has none."""
+    return 0 if x.is_inference() else x._version
+
+
+def stop_allocating_to(index: int, pool: Any) -> None:
+    """After a GPU's capture that failed. torch 2.11 does not, and then cannot free its cache."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        getattr(torch._C, f"_{torch.accelerator.current_accelerator()}_endAllocateToPool")(index, pool)
 
 
 def is_view(x: Tensor) -> bool:

@@ -12,7 +12,9 @@ import torch
 
 import fnqlora as fq
 from fnqlora.cli import check
-from fnqlora.ops import formats
+from fnqlora.core import generation
+from fnqlora.models import fused
+from fnqlora.ops import formats, recording
 from fnqlora.ops.cpu import CpuBackend
 from fnqlora.ops.formats import nf4
 from fnqlora.ops.trials import Shape
@@ -331,6 +333,54 @@ def test_samples_equal_the_cpus(name, tmp_path):
     on_gpu, on_cpu = on_both(families.save(name, tmp_path, **{"hidden_size": 64} if "rope" not in name else {}))
     options = {"max_new_tokens": 8, "key": fq.key(0), "repetition_penalty": 1.2}
     assert fq.generate(*on_gpu, SEQUENCES, **options) == fq.generate(*on_cpu, SEQUENCES, **options)
+
+
+@pytest.mark.simulated
+@pytest.mark.filterwarnings("error:Recording a step")
+@pytest.mark.parametrize("name", ["llama2", "qwen3-moe", "qwen3.5-moe", "mxfp4", "int8", "phi3-long-rope"])
+def test_a_token_is_one_graph_with_a_wait_in_eight_and_new_adapters_need_no_capture(name, tmp_path):
+    if name == "int8":
+        folder, format = families.save("mixtral", tmp_path, hidden_size=64, intermediate_size=64), {"quantize": "int8"}
+        if simulator.current().sm < 80:
+            pytest.skip("needs Ampere: for grouped-int8")
+    else:
+        folder, format = (quantized if name == "mxfp4" else families).save(name, tmp_path), {}
+    (model, base, lora), on_cpu = on_both(folder, fq.LoraConfig(), **format)
+    prompts, options = (
+        [[5, 6, 7], [9] * 4, [8]],
+        {"key": fq.key(0), "repetition_penalty": 1.2, "top_p": 0.9, "stop": []},
+    )
+    fq.generate(model, base, fq.tree.map(torch.zeros_like, lora), prompts, max_new_tokens=17, **options)
+    with simulator.recording() as first_token:
+        fq.generate(model, base, lora, prompts, max_new_tokens=1, **options)
+    with simulator.recording() as activity:
+        replies = fq.generate(model, base, lora, prompts, max_new_tokens=17, **options)
+    assert name == "int8" or replies == fq.generate(*on_cpu, prompts, max_new_tokens=17, **options)
+    if name != "phi3-long-rope":  # which computes its prompts again on the way
+        assert activity.launches - first_token.launches == {"graph": 16, "copy_to_device": 4, "copy_to_host": 2}
+        assert (activity.waits - first_token.waits).total() == 2
+
+
+def test_sequences_that_stop_within_a_burst_leave_the_others_as_they_were(tiny):
+    on_gpu, on_cpu = on_both(tiny)
+    options = {"max_new_tokens": 12, "key": fq.key(0), "stop": range(0, 259, 7)}
+    replies = fq.generate(*on_gpu, [[5, 6]] * 7, **options)
+    assert replies == fq.generate(*on_cpu, [[5, 6]] * 7, **options) and len(set(map(len, replies))) > 3
+
+
+@pytest.mark.parametrize("fault", ["a wait", "a copy", "a wait that the driver finds"])
+def test_after_a_failed_capture_generation_goes_on_unrecorded(fault, tiny, monkeypatch, recwarn):
+    (model, base, lora), on_cpu = on_both(tiny)
+    expected, forward = fq.generate(*on_cpu, [[5, 6]], max_new_tokens=4), fused.Norm.forward
+    one = (lambda x: torch.ones(1).cuda()) if fault == "a copy" else (lambda x: x.isfinite().all().item())
+    monkeypatch.setattr(fused.Norm, "forward", lambda self, x: forward(self, x) * one(x))
+    if by_the_driver := "driver" in fault:
+        monkeypatch.setattr(recording, "refuse_waits", lambda *_: None)
+    assert fq.generate(model, base, lora, [[5, 6]], max_new_tokens=4) == expected
+    assert generation.path(model, base, lora).startswith("not recorded")
+    assert sum("Recording a step" in str(warning.message) for warning in recwarn) == by_the_driver
+    monkeypatch.undo()
+    assert generation.path(*on_both(tiny)[0]) == "replayed in one call"
 
 
 @pytest.mark.parametrize("page", test_manual.PAGES, ids=lambda page: page.name)

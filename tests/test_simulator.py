@@ -17,6 +17,7 @@ def cuda(name, *cases):
     return [f"{node}[{case}]" for case in cases] or [node]
 
 
+REPLAYING = "a_token_is_one_graph_with_a_wait_in_eight_and_new_adapters_need_no_capture"
 LONG_PAGES = "README.md", "cli.md"
 OTHER_PAGES = [page.name for page in test_manual.PAGES if page.name not in LONG_PAGES]
 # Each has a process to itself, for two minutes at most.
@@ -46,6 +47,12 @@ PARTS = {
         *cuda("a_quantised_checkpoint_equals_the_cpus"),
         *cuda("an_int8_base_equals_the_cpus", "mixtral-float16-128"),
         *cuda("nf4_in_integers_equals_the_cpus", "mixtral-float32-64"),
+    ),
+    "sm80-generation": (
+        Gpu(sm=80),
+        *cuda(REPLAYING, "llama2", "qwen3.5-moe", "mxfp4"),
+        *cuda("sequences_that_stop_within_a_burst_leave_the_others_as_they_were"),
+        *cuda("after_a_failed_capture_generation_goes_on_unrecorded"),
     ),
     "sm80-kernels": (Gpu(sm=80), "tests/ops"),
     "sm75": (

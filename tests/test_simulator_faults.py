@@ -332,3 +332,83 @@ def test_fnqlora_with_amperes_attention_on_a_t4(tiny):
     assert fq.apply(model, base, None, BATCH).isfinite().all()
     with simulator.using(sm=75), pytest.raises(RuntimeError, match=r"Ampere|no kernel found"):
         fq.apply(model, base, None, BATCH)
+
+
+# Graphs
+
+
+def captured(f, warm=True, pool=None):
+    """The graph and f's result."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        if warm:
+            f()
+        graph.capture_begin(pool=pool)
+        try:
+            result = f()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return graph, result
+
+
+def test_a_capture_does_nothing_and_a_replay_reads_tensors_anew_but_not_numbers():
+    x, factor = ones(2), torch.tensor(2.0)
+    graph, result = captured(lambda: x.add_(1) * factor)
+    assert x.tolist() == [2, 2] and result.isnan().all()
+    x.fill_(5), factor.fill_(3)
+    with simulator.recording() as activity:
+        graph.replay()
+    assert result.tolist() == [12, 12] and activity.launches == {"graph": 1}
+
+
+def test_a_graph_whose_input_was_replaced_has_a_stale_address():
+    inputs = [ones(2)]
+    graph, _ = captured(lambda: inputs[0] + 1)
+    inputs[0] = inputs[0] * 2
+    with pytest.raises(RuntimeError, match="Stale address"):
+        graph.replay()
+
+
+def test_graphs_that_share_a_pool_overwrite_each_others_results():
+    x, pool = ones(2), torch.cuda.graph_pool_handle()
+    (first, result), (second, _) = (captured(lambda: x + 1, pool=pool) for _ in range(2))
+    first.replay(), second.replay()
+    assert result.isnan().all()
+
+
+@triton.jit
+def never_launched(X):
+    tl.store(X, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("f", "cause"),
+    [
+        (lambda x: x.sum().item(), "a wait"),
+        (lambda x: torch.cuda.synchronize(), "a wait"),
+        (lambda x: x.copy_(torch.ones(2, 2), non_blocking=True), "pageable"),
+        (lambda x: x @ x, "cuBLAS"),
+        (lambda x: never_launched[(1,)](x), "not been compiled"),
+    ],
+)
+def test_a_capture_refuses(f, cause):
+    x = ones(2, 2)
+    with pytest.raises(RuntimeError, match="previous error during capture") as raised:
+        captured(lambda: f(x), warm=False)
+    assert cause in str(raised.value.__context__)
+
+
+def test_a_failed_capture_spoils_its_stream_until_it_is_ended():
+    graph = torch.cuda.CUDAGraph()
+    with pytest.raises(RuntimeError, match="non-default stream"):
+        graph.capture_begin()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for cause in "not permitted", "previous error":
+            with pytest.raises(RuntimeError, match=cause):
+                ones(1).item()
+        with pytest.raises(RuntimeError, match="previous error"):
+            graph.capture_end()
+        assert ones(1).item() == 1

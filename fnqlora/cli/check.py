@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import platform
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,13 +20,15 @@ from fnqlora.cli.flags.check import CheckFlags
 from fnqlora.cli.flags.training import TrainFlags
 from fnqlora.cli.startup import start
 from fnqlora.console import format_bytes
-from fnqlora.core import keys, losses, tree
+from fnqlora.core import generation, keys, losses, tree
 from fnqlora.core.batch import pack
 from fnqlora.core.gradients import value_and_grad
 from fnqlora.core.lora import init_lora
 from fnqlora.core.step import init_state, train_step
-from fnqlora.io.load import loader, tokenizer
+from fnqlora.errors import Notice
+from fnqlora.io.load import hub, loader, tokenizer
 from fnqlora.io.load.weights import random_leaf
+from fnqlora.models import miniature
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.ops import backend, formats, trials, verify
 from fnqlora.ops.backend import Backend
@@ -46,6 +49,16 @@ _ATTENTION_SHAPES = (
 _MODEL_TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _SMALL = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 _SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+_GENERATING: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "gemma2": {},
+    "mixtral": {},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+}
 _GSM8K_LIKE = (140, 260, 190, 330, 170, 220, 150, 300)
 
 
@@ -79,7 +92,7 @@ def main(flags: CheckFlags) -> None:
     # One JSON document, but written a result at a time, so that a crash leaves those before it.
     heading = [f"{name}: {value}" for name, value in facts.items()]
     print(f'{{"machine": {json.dumps(facts)},\n"results": [' if flags.json else "\n".join([*heading, ""]), flush=True)
-    for result in _results(device):
+    for result in [_of_a_model(flags.model, device)] if flags.model else _results(device):
         row = {"name": result.name, "status": result.status, **result.figures}
         print(("," if results else " ") + json.dumps(row) if flags.json else _line(result), flush=True)
         results.append(result)
@@ -113,9 +126,22 @@ def _results(device: torch.device) -> Iterator[Result]:
     for dtype in dtypes:
         for family in "llama", "gemma2":
             yield _guarded(f"small {family}, {_name(dtype)}", _small_model, family, sound[dtype], device, dtype)
+    for family, special in _GENERATING.items():
+        config = transformers.AutoConfig.for_model(family, **_SMALL, **special)
+        yield _guarded(f"generation, small {family}", _generation, config, sound[usual], device, usual)
     for preset, lengths in _workload(device).steps:
         name = f"{preset}, {len(lengths)} x {round(np.mean(lengths))} tokens"
         yield _guarded(name, _speed, preset, lengths, sound[usual], device)
+
+
+def _of_a_model(name: str, device: torch.device) -> Result:
+    """On a few of its layers, with random weights."""
+    config = hub.load_config(hub.canonical(name), shapes_suffice=True)
+    dtype = loader.choose_dtype("auto", device, config)
+    small = miniature.of(config, narrow=False)
+    return _guarded(
+        f"generation, {config.model_type}", _generation, small, backend.for_device(device, dtype), device, dtype
+    )
 
 
 def _workload(device: torch.device) -> Workload:
@@ -168,6 +194,15 @@ def _small_model(family: str, kernels: Backend, device: torch.device, dtype: tor
         return "FAILED", {"reason": "the loss or a gradient is not finite"}
     status = "ok" if errors.max() <= _MODEL_TOLERANCES[dtype] else "FAILED"
     return status, {"loss_error": float(errors[0]), "gradient_error": float(errors[1:].max())}
+
+
+def _generation(config: Any, kernels: Backend, device: torch.device, dtype: torch.dtype) -> Outcome:
+    """A step that cannot be recorded is no fault. A recording that fails its comparison with the step is one."""
+    model = dataclasses.replace(loader.describe("it", config, LoraConfig(), "nf4", device, dtype), backend=kernels)
+    base = tree.nest({name: random_leaf(model, name, device) for name in model.base_shapes})
+    lora = tree.map(lambda x: x + 0.01, init_lora(keys.key(0), model, base))
+    with warnings.catch_warnings(action="error", category=Notice):
+        return "ok", {"step": generation.path(model, base, lora)}
 
 
 def _speed(preset: str, lengths: tuple[int, ...], kernels: Backend, device: torch.device) -> Outcome:

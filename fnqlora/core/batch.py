@@ -13,7 +13,7 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.errors import UserError
 
-_LEAST_SHARED = 4  # a shorter prefix does not repay gathering keys and values
+LEAST_SHARED = 4  # a shorter prefix does not repay gathering keys and values
 
 
 class Batch(NamedTuple):
@@ -135,7 +135,7 @@ def shared_length(example: np.ndarray, earlier: np.ndarray) -> int:
     limit = min(len(example) - 1, len(earlier))
     different = np.flatnonzero(example[:limit] != earlier[:limit])
     length = int(different[0]) if len(different) else limit
-    return length if length >= _LEAST_SHARED else 0
+    return length if length >= LEAST_SHARED else 0
 
 
 def _rows(examples: list[np.ndarray], share: bool) -> tuple[list[np.ndarray], list[int]]:

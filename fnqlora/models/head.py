@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from fnqlora import compat
 from fnqlora.models import layers
 from fnqlora.models.model import Model
+from fnqlora.models.prepared import Prepared
 from fnqlora.ops import custom, formats, linear, logprobs, rowwise
 
 Tensors = dict[str, Tensor]  # the head's tensors, as `seam.bind` gives them, or those of a run of its entries
@@ -28,20 +29,28 @@ def logits(model: Model, head: Tensors, hidden: Tensor) -> Tensor:
     return _finished(model, head, raw)
 
 
-def prepare_logits(model: Model, head: Tensors) -> Callable[[Tensor], Tensor]:
-    """`logits` for many calls with a few rows, as in generation."""
-    if head.keys() - {"weight", "bias", "lora_A", "lora_B"}:
+def prepare_logits(model: Model, head: Tensors, prepared: Prepared) -> Callable[[Tensor], Tensor]:
+    """`logits` for many calls with a few rows, as in generation. The head's tensors may be changed in place."""
+    trained, backend = len(head.get("rows", ())), model.for_products
+    if trained == model.vocab_size:
         return functools.partial(logits, model, head)
-    weight = head["weight"]
-    layer = linear.Layer(formats.frozen(weight), len(weight), head.get("lora_A"), head.get("lora_B"))
-    product = linear.prepare(model.for_products, [layer], weight.shape[1], model.dtype)
+    weight = backend.for_many_reads(head["weight"])
+    layer, scaling = linear.Layer(formats.frozen(weight), len(weight)), {}
+    if not trained:
+        layer = layer._replace(a=head.get("lora_A"), b=head.get("lora_B"))
+        scaling = {"lora_magnitude": head.get("lora_magnitude")}
+    product = prepared.projection("head", backend, lambda: ([scaling], [layer]), weight.shape[1], model.dtype)
 
-    def prepared(hidden: Tensor) -> Tensor:
+    def finished(hidden: Tensor) -> Tensor:
         if custom.traced(hidden):
             return logits(model, head, hidden)
-        return _finished(model, head, product(hidden.to(model.dtype)))
+        x = hidden.to(model.dtype)
+        raw = product(x)
+        if trained:
+            raw = _with_trained_rows(model, x, head.get("lora_A"), None, head, model.vocab_size, raw)
+        return _finished(model, head, raw)
 
-    return prepared
+    return finished
 
 
 def _finished(model: Model, head: Tensors, raw: Tensor) -> Tensor:
@@ -102,11 +111,19 @@ def _product(model: Model, x: Tensor, a: Tensor | None, seeds: Tensor | None, ti
             return layers.dora(backend, x, [layer], [tile["lora_magnitude"]], rate)
         return linear.project(backend, x, [layer], rate)
 
+    stored = linear.project(backend, x, [frozen]) if len(tile["rows"]) < size else None
+    return _with_trained_rows(model, x, a, seeds, tile, size, stored)
+
+
+def _with_trained_rows(
+    model: Model, x: Tensor, a: Tensor | None, seeds: Tensor | None, tile: Tensors, size: int, stored: Tensor | None
+) -> Tensor:
+    """`stored` has the logits of the base's own rows, unless all of those are replaced."""
     raw = x @ tile["rows"].to(x.dtype).T
-    if len(tile["rows"]) < size:
-        stored = torch.nn.functional.pad(linear.project(backend, x, [frozen]), (0, size - frozen.out_features))
+    if stored is not None:
+        stored = torch.nn.functional.pad(stored, (0, size - stored.shape[1]))
         raw = stored.index_copy(1, tile["row_tokens"], raw.to(stored.dtype))
     if a is None:
         return raw
-    dropped = x if seeds is None else rowwise.dropout(backend, x, seeds[None], rate)[0]
+    dropped = x if seeds is None else rowwise.dropout(model.for_products, x, seeds[None], model.lora.dropout)[0]
     return raw + dropped @ a.T @ tile["lora_B"].T

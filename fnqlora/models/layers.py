@@ -1,7 +1,6 @@
 """The modules that stand in for transformers' own in the skeleton. They hold tensors only during a call."""
 
 import copy
-import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from fnqlora import compat
 from fnqlora.errors import UserError
 from fnqlora.models.lora_config import LoraConfig
+from fnqlora.models.prepared import Prepared
 from fnqlora.ops import custom, formats, linear, rowwise
 from fnqlora.ops.backend import Backend
 
@@ -39,18 +39,6 @@ class Lock:
 class Settings(NamedTuple):
     backend: Backend
     lora: LoraConfig
-
-
-@dataclasses.dataclass
-class Prepared:
-    """Projections that are ready for many calls.
-
-    The kernel for few rows sums in an order of its own. So the kind of pass chooses it, and not the number of rows,
-    or a sequence's tokens would depend on its neighbours.
-    """
-
-    one_token_each: bool = True
-    products: dict[Any, Callable[[Tensor], Tensor]] = dataclasses.field(default_factory=dict)
 
 
 class StandIn(nn.Module):
@@ -120,7 +108,7 @@ def project(x: Tensor, modules: Sequence[Linear]) -> Tensor:
     """The outputs, side by side, of linear layers that share the input `x` of shape (tokens, in)."""
     if (prepared := modules[0].prepared) is not None and not custom.traced(x):
         if (key := (x.dtype, prepared.one_token_each, *modules)) not in prepared.products:
-            prepared.products[key] = _prepare(modules, x.dtype, prepared.one_token_each)
+            prepared.products[key] = _prepare(prepared, modules, x.dtype)
         return prepared.products[key](x)
     buffers, layers = _operands(modules)
     backend, config = modules[0].settings
@@ -141,41 +129,17 @@ def _operands(modules: Sequence[Linear]) -> tuple[list[dict[str, Any]], list[lin
     ]
 
 
-def _prepare(modules: Sequence[Linear], dtype: torch.dtype, few_rows: bool) -> Callable[[Tensor], Tensor]:
+def _prepare(prepared: Prepared, modules: Sequence[Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """`project`, with all that does not depend on the input done now."""
-    buffers, layers = _operands(modules)
-    backend, magnitudes = modules[0].settings.backend, [each["lora_magnitude"] for each in buffers]
-    backend = backend if few_rows else backend.without(["few-rows"])
-    product = linear.prepare(backend, layers, modules[0].in_features, dtype)
-    bias = None if buffers[0]["bias"] is None else _joined([each["bias"] for each in buffers])
-    scaled = any(magnitude is not None for magnitude in magnitudes)
-    gain = _joined(_gains(backend, layers, magnitudes, buffers[0]["weight"].device, dtype)) if scaled else None
-
-    def finished(x: Tensor) -> Tensor:
-        y = product(x)
-        y = y if gain is None else torch.addcmul(y, y, gain)
-        return y if bias is None else y + bias
-
-    return product if gain is None and bias is None else finished
-
-
-def _gains(
-    backend: Backend, layers: Sequence[linear.Layer], magnitudes: Sequence[Tensor | None], device: torch.device,
-    dtype: torch.dtype,
-) -> list[Tensor]:  # fmt: skip
-    """DoRA's g - 1, which keeps its digits in bfloat16."""
-    return [
-        torch.zeros(layer.out_features, dtype=dtype, device=device)
-        if layer.a is None or layer.b is None or magnitude is None
-        else (magnitude / linear.row_norms(backend, layer.weight, layer.a, layer.b) - 1).to(dtype)
-        for layer, magnitude in zip(layers, magnitudes, strict=True)
-    ]
+    backend = modules[0].settings.backend
+    backend = backend if prepared.one_token_each else backend.without(["few-rows"])
+    return prepared.projection((dtype, *modules), backend, lambda: _operands(modules), modules[0].in_features, dtype)
 
 
 def dora(
     backend: Backend, x: Tensor, layers: Sequence[linear.Layer], magnitudes: Sequence[Tensor | None], rate: float
 ) -> Tensor:
-    gains = _gains(backend, layers, magnitudes, x.device, x.dtype)
+    gains = linear.dora_gains(backend, layers, magnitudes, x.dtype)
     if all(layer.seeds is None for layer in layers):
         y = linear.project(backend, x, layers)
         return torch.addcmul(y, y, _joined(gains))
@@ -261,14 +225,32 @@ class RopeByExample(Wrapper):
 
     one_token_each = False  # as in a step of generation
 
+    def __init__(self, inner: nn.Module, switch: int | None) -> None:
+        """With a `switch`, it has one set of frequencies below that length, and one from there on."""
+        super().__init__(inner)
+        self.switch = switch
+        self.settled: list[nn.Module] = []  # a copy for each set
+
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        if self.one_token_each and self.switch:  # with no wait, so that it can be recorded
+            self.settled = self.settled or [self._settled_at(x, length) for length in (1, self.switch)]
+            short, long = (rope(x, position_ids) for rope in self.settled)
+            is_long = (position_ids > self.switch - 2)[:, :, None]
+            return tuple(torch.where(is_long, *tables) for tables in zip(long, short, strict=True))
         starts = (((position_ids[0, 1:] == 0) | self.one_token_each).nonzero()[:, 0] + 1).tolist()
-        parts = []
-        for positions in position_ids.tensor_split(starts, 1):
-            fresh = copy.copy(self.inner)
-            compat.set_buffers(fresh, {name: x.clone() for name, x in compat.buffers(self.inner).items()})
-            parts.append(fresh(x, positions, *args, **kwargs))
+        parts = [self._fresh()(x, positions, *args, **kwargs) for positions in position_ids.tensor_split(starts, 1)]
         return tuple(torch.cat(tables, 1) for tables in zip(*parts, strict=True))
+
+    def _fresh(self) -> Any:
+        fresh = copy.copy(self.inner)
+        compat.set_buffers(fresh, {name: x.clone() for name, x in compat.buffers(self.inner).items()})
+        return fresh
+
+    def _settled_at(self, x: Tensor, length: int) -> nn.Module:
+        rope = self._fresh()
+        rope(x, torch.tensor([[length - 1]], device=x.device))
+        rope.rope_type = "default"  # which keeps its frequencies
+        return rope
 
 
 class SlicedMLP(Wrapper):

@@ -15,8 +15,8 @@ _LIMITS = {
     VOCABULARY - 6: ("unpadded_vocab_size",),
     4: ("sliding_window", "attention_chunk_size", "window_size", "index_topk", "indexer_budget"),
     8: ("chunk_size", "mamba_chunk_size", "mamba_d_state", "ssm_state_size", "state_size", *families.EXPERT_COUNTS),
-    64: ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "q_lora_rank", "kv_lora_rank", "hc_lowrank"),
-    32: (
+    64: (
+        *("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "q_lora_rank", "kv_lora_rank", "hc_lowrank"),
         *("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"),
         *("expert_ffn_hidden_size", "moe_shared_expert_intermediate_size", "dense_intermediate_size"),
     ),

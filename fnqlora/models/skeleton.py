@@ -12,6 +12,7 @@ from fnqlora import compat
 from fnqlora.models import attend, delta_net, experts, families, fused, stock
 from fnqlora.models.experts import ExpertLinear
 from fnqlora.models.layers import Adaptable, Embedding, Linear, Lock, RopeByExample, Seam, SlicedMLP, StandIn
+from fnqlora.models.spare import Spare
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Skeleton:
     logit_scale: float
     logit_softcap: float
     lock: Lock
+    spare: Spare = dataclasses.field(default_factory=Spare)  # what the last generation left for the next
 
     @property
     def packed(self) -> bool:
@@ -193,7 +195,7 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device,
     shapes |= {leaf: shapes[leaf].float() for leaf in _in_float32(model, sites, shapes)}
     varying = [m for m in backbone.children() if families.rope_follows_length(m)]
     for rope in varying:
-        model.set_submodule(names[rope], RopeByExample(rope))
+        model.set_submodule(names[rope], RopeByExample(rope, families.rope_switch(config) if family else None))
     if varying and attention != attend.NAME:
         raise stock.refusal(config, "its RoPE depends on the length, and its examples cannot be packed")
 

@@ -15,6 +15,7 @@ from fnqlora.errors import UserError
 from fnqlora.ops import buffers, formats, portable
 from fnqlora.ops.formats import Frozen, Weights
 from fnqlora.ops.portable.matmul import LowRank
+from fnqlora.ops.recording import Recorder
 
 
 class KernelError(RuntimeError):
@@ -101,6 +102,17 @@ class Backend:
         """`general`, which is `x @ W.T + x @ a.T @ b.T`, or a faster way to do that many times to a few rows."""
         return general
 
+    def prepare_experts(
+        self, stack: Frozen, width: int, columns: int, dtype: torch.dtype, a: Tensor | None, b: Tensor | None,
+        general: Callable[[Tensor, Tensor], Tensor],
+    ) -> Callable[[Tensor, Tensor], Tensor]:  # fmt: skip
+        """The same for `grouped.prepare`'s function."""
+        return general
+
+    def for_many_reads(self, weight: Tensor) -> Tensor:
+        """A dense weight with the same values, as `prepare_matmul`'s result reads them the fastest."""
+        return weight
+
     def thin_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """`a @ b`, where one side of the result is an adapter's rank."""
         return torch.mm(a, b)
@@ -128,6 +140,13 @@ class Backend:
     attention_backward = portable.attention.backward
     cached_attention = portable.attention.cached
     delta_rule = portable.delta_rule.scan
+
+    # Generation
+
+    choose = portable.choice.choose
+
+    def recorder(self, device: torch.device) -> Recorder | None:
+        return None
 
     # One pass over each row. The portable forms are the formulas in `rowwise.py`.
 

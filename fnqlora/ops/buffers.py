@@ -18,8 +18,11 @@ def empty(like: Tensor, *shape: int) -> Tensor:
     """`like.new_empty(*shape)`, where nothing traces it."""
     if (count := math.prod(shape)) < _LARGE or not like.is_cpu:
         return like.new_empty(*shape)
-    size = count * like.itemsize
+    storage = torch.from_numpy(aligned_bytes(count * like.itemsize)).untyped_storage()
+    return like.new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]
+
+
+def aligned_bytes(size: int) -> np.ndarray:
     unaligned = np.empty(size + _ALIGNMENT, np.uint8)
     start = -unaligned.ctypes.data % _ALIGNMENT
-    storage = torch.from_numpy(unaligned[start : start + size]).untyped_storage()
-    return like.new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]
+    return unaligned[start : start + size]

@@ -3,12 +3,13 @@
 The stack is one matrix of any format, with expert after expert. No adapted weight is formed.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fnqlora.ops import buffers, custom
+from fnqlora.ops import buffers, custom, routing
 from fnqlora.ops.backend import Backend, from_key
 from fnqlora.ops.formats import Frozen
 
@@ -23,6 +24,26 @@ def project(
     """
     arguments = x, dropped, a, b, bounds, backend.key, weight.format, list(weight.parts), width
     return _Opaque.apply(*arguments) if custom.traced(x) else custom.apply_then_fill(_Direct, *arguments)
+
+
+def prepare(
+    backend: Backend, stack: Frozen, shape: tuple[int, int, int], dtype: torch.dtype, a: Tensor | None, b: Tensor | None
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """`project` for a few unsorted rows, many times and without gradients. `shape` is (experts, out, in).
+
+    The function takes `x` and `chosen`, each result's expert. If that is k times as long, each row of `x` serves k.
+    The adapter's rank is a multiple of 8.
+    """
+    experts, width, columns = shape
+
+    def general(x: Tensor, chosen: Tensor) -> Tensor:
+        routes = routing.route(chosen.view(x.shape[0], -1), experts)
+        # A CPU's recording replays the custom op as a whole, so that it may read the bounds.
+        multiply = _forward_op if x.is_cpu else _forward
+        y = multiply(x[routes.tokens], None, a, b, routes.bounds, backend.key, stack.format, list(stack.parts), width)
+        return y[routes.rows]
+
+    return backend.prepare_experts(stack, width, columns, dtype, a, b, general)
 
 
 def _forward(

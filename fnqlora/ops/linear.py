@@ -13,7 +13,7 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.ops import buffers, custom, rowwise
 from fnqlora.ops.backend import Backend, from_key
-from fnqlora.ops.formats import Frozen
+from fnqlora.ops.formats import Frozen, Weights
 from fnqlora.ops.portable import matmul
 
 
@@ -39,20 +39,23 @@ def project(backend: Backend, x: Tensor, layers: Sequence[Layer], dropout: float
     return custom.apply_then_fill(_Project, x, backend, layers, stacked, dropout, *ab)
 
 
-def prepare(backend: Backend, layers: Sequence[Layer], columns: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """`project` for many calls without gradients or dropout, as in generation. The adapters may differ in rank."""
-    weights = [(layer.weight, layer.out_features) for layer in layers]
+def join_adapters(layers: Sequence[Layer]) -> list[Tensor | None]:
+    """For `prepare`: the As as one matrix, and then each B. All get one rank, which is a multiple of 8."""
     rank = 8 * max(0 if layer.a is None else -(-len(layer.a) // 8) for layer in layers)
     pad = torch.nn.functional.pad
     each_a = [pad(layer.a, (0, 0, 0, rank - len(layer.a))) for layer in layers if layer.a is not None]
     bs = [None if layer.b is None else pad(layer.b, (0, rank - layer.b.shape[1])).contiguous() for layer in layers]
-    a, count = torch.cat(each_a) if each_a else None, len(each_a)
+    return [torch.cat(each_a) if each_a else None, *bs]
 
-    if a is None:
-        return backend.prepare_matmul(weights, columns, dtype, a, bs, lambda x: backend.matmul(x, weights))
+
+def prepare(
+    backend: Backend, weights: Weights, columns: int, dtype: torch.dtype, a: Tensor | None, *bs: Tensor | None
+) -> Callable[[Tensor], Tensor]:
+    """`project` for many calls without gradients or dropout. Each reads `a` and `bs` as they are then."""
+    count = sum(b is not None for b in bs)
 
     def general(x: Tensor) -> Tensor:
-        return backend.matmul(x, weights, _by_layer(backend.thin_matmul(x, a.T), count), bs)
+        return backend.matmul(x, weights, None if a is None else _by_layer(backend.thin_matmul(x, a.T), count), bs)
 
     return backend.prepare_matmul(weights, columns, dtype, a, bs, general)
 
@@ -63,6 +66,18 @@ def row_norms(backend: Backend, weight: Frozen, a: Tensor, b: Tensor) -> Tensor:
     |w + b A|^2 = |w|^2 + 2 b . (A w) + b (A A^T) b
     """
     return _row_norms(a.detach().float(), b.detach().float(), backend.key, weight.format, list(weight.parts))
+
+
+def dora_gains(
+    backend: Backend, layers: Sequence[Layer], magnitudes: Sequence[Tensor | None], dtype: torch.dtype
+) -> list[Tensor]:
+    """DoRA's g - 1, which keeps its digits in bfloat16."""
+    return [
+        layer.weight.parts[0].new_zeros(layer.out_features, dtype=dtype)
+        if layer.a is None or layer.b is None or magnitude is None
+        else (magnitude / row_norms(backend, layer.weight, layer.a, layer.b) - 1).to(dtype)
+        for layer, magnitude in zip(layers, magnitudes, strict=True)
+    ]
 
 
 def _formula(backend: Backend, x: Tensor, layer: Layer, dropout: float) -> Tensor:

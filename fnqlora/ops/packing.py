@@ -26,7 +26,7 @@ class Pages(NamedTuple):
     table: Tensor  # int32
     slots: Tensor
     lengths: Tensor
-    longest: int
+    longest: int | None  # None while it is recorded
 
 
 class Problem(NamedTuple):

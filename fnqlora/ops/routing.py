@@ -17,6 +17,33 @@ class Routing(NamedTuple):
     rows: Tensor  # the inverse: the row of each of those places
     bounds: Tensor  # (experts + 1,) int32: where each expert's rows begin, and where the last one's end
 
+    def dispatch(self, x: Tensor) -> Tensor:
+        """From (tokens, width) to (rows, width)."""
+        return _Sums.apply(x, self.tokens[:, None], self.rows.view(x.shape[0], -1))
+
+    def shares(self, weights: Tensor) -> Tensor:
+        """From each token's (tokens, k) weights, each row's, as a column."""
+        return _Sums.apply(weights.reshape(-1, 1), self.choices[:, None], self.rows[:, None])
+
+    def combine(self, y: Tensor, tokens: int) -> Tensor:
+        """From (rows, width), each token's sum."""
+        return _Sums.apply(y, self.rows.view(tokens, -1), self.tokens[:, None])
+
+
+class Unsorted(NamedTuple):
+    """The same for `grouped.prepare`, which takes the rows token by token, and a token's input once for all of them."""
+
+    experts: Tensor  # each row's
+
+    def dispatch(self, x: Tensor) -> Tensor:
+        return x
+
+    def shares(self, weights: Tensor) -> Tensor:
+        return weights.reshape(-1, 1)
+
+    def combine(self, y: Tensor, tokens: int) -> Tensor:
+        return y.unflatten(0, (tokens, -1)).sum(1)
+
 
 def route(chosen: Tensor, count: int) -> Routing:
     """From each token's experts, (tokens, k), out of `count`."""
@@ -24,21 +51,6 @@ def route(chosen: Tensor, count: int) -> Routing:
     bounds = torch.searchsorted(experts, torch.arange(count + 1, device=chosen.device), out_int32=True)
     rows = torch.zeros_like(choices).scatter(0, choices, torch.arange(len(choices), device=chosen.device))
     return Routing(experts, choices // chosen.shape[1], choices, rows, bounds)
-
-
-def dispatch(x: Tensor, routing: Routing) -> Tensor:
-    """From (tokens, width) to (rows, width)."""
-    return _Sums.apply(x, routing.tokens[:, None], routing.rows.view(x.shape[0], -1))
-
-
-def shares(weights: Tensor, routing: Routing) -> Tensor:
-    """From each token's (tokens, k) weights, each row's, as a column."""
-    return _Sums.apply(weights.reshape(-1, 1), routing.choices[:, None], routing.rows[:, None])
-
-
-def combine(y: Tensor, routing: Routing, tokens: int) -> Tensor:
-    """From (rows, width), each token's sum."""
-    return _Sums.apply(y, routing.rows.view(tokens, -1), routing.tokens[:, None])
 
 
 def _sums(x: Tensor, index: Tensor) -> Tensor:

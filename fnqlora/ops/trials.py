@@ -13,9 +13,10 @@ from fnqlora.ops import attention, formats, grouped, linear, logprobs, rowwise
 from fnqlora.ops.backend import Backend
 from fnqlora.ops.packing import Layout, Pages
 from fnqlora.ops.portable import delta_rule
+from fnqlora.ops.portable.choice import Choice
 
 DECODED = "nf4", "bitsandbytes", "fp8", "mxfp4"  # the formats that some device has a decoder for
-_FEW_ROWS = 1, 16, 17, 32  # the ends of each tile size
+_FEW_ROWS = 1, 16, 17, 64  # the ends of each tile size
 
 
 class Shape(NamedTuple):
@@ -138,10 +139,47 @@ def _few_rows(backend: Backend, shape: Shape, draw: Draw) -> Trial:
     for format in (*shape.formats, "none"):
         bare = linear.Layer(draw.weight(format, shape.out_features, shape.width), shape.out_features)
         a, b = _adapter(shape, draw)
-        products += [
-            linear.prepare(backend, [layer], shape.width, x.dtype) for layer in (bare, bare._replace(a=a, b=b))
-        ]
+        for layer in bare, bare._replace(a=a, b=b):
+            products.append(linear.prepare(backend, [layer[:2]], shape.width, x.dtype, *linear.join_adapters([layer])))
     return lambda: torch.cat([product(x[:rows]) for product in products for rows in _FEW_ROWS]), []
+
+
+def _few_experts(backend: Backend, shape: Shape, draw: Draw) -> Trial:
+    """Twenty tokens have the last expert, and one of the others."""
+    size, x = (shape.experts, shape.out_features, shape.width), draw(20, shape.width)
+    chosen = torch.tensor([[shape.experts - 1, token % (shape.experts - 1)] for token in range(20)]).view(-1)
+    chosen, adapter = chosen.to(draw.device), _adapter(shape._replace(rank=8), draw, shape.experts)
+    stacks = [draw.weight(format, size[0] * size[1], size[2]) for format in (*shape.formats, "none")]
+    products = [grouped.prepare(backend, stack, size, x.dtype, *adapter) for stack in stacks]
+    return lambda: torch.cat([product(x, chosen) for product in products]), []
+
+
+def _choose(backend: Backend, shape: Shape, draw: Draw) -> Trial:
+    """A row for each kind of setting."""
+    logits, rows = 4 * draw(6, shape.width), torch.arange(6, device=draw.device)
+    settings = [[1, 2, 1, 1, 1, 2], [0, 0, 1, 0.5, 2, 1], [1e9, 1e9, 1e9, 5, 1e9, 20], [1, 1, 1, 1, 0.6, 0.8]]
+    penalty, temperature, top_k, top_p = torch.tensor(settings, dtype=torch.float32, device=draw.device)
+    choice = Choice(logits > 2, rows, penalty, temperature, rows * 2654435761 % 2**32, rows + 7, rows, top_k, top_p)
+    return lambda: torch.eye(shape.width, device=draw.device)[backend.choose(logits, choice)], []
+
+
+def _replay(backend: Backend, shape: Shape, draw: Draw) -> Trial:
+    """Its input changes after it has been recorded."""
+    x, later, weight = draw(3, shape.width), draw(3, shape.width), draw(4, shape.width) / 16
+
+    def f() -> Tensor:
+        return ((x + 1) @ weight.T).float().softmax(1).cumsum(1) * 2
+
+    def replayed() -> Tensor:
+        recorder = backend.recorder(draw.device)
+        recording = recorder.record(f) if recorder else None
+        x.copy_(later)
+        if recording is None:
+            return f()
+        recording.replay()
+        return recording.result.clone()
+
+    return replayed, []
 
 
 def _int8(backend: Backend, shape: Shape, draw: Draw) -> Trial:
@@ -236,6 +274,9 @@ TRIALS: dict[str, Callable[[Backend, Shape, Draw], Trial]] = {
     "softmax": _softmax,
     "matmul": _matmul,
     "few-rows": _few_rows,
+    "few-experts": _few_experts,
+    "choose": _choose,
+    "replay": _replay,
     "int8": _int8,
     "to-int8": _to_int8,
     "grouped-matmul": functools.partial(_experts, False),

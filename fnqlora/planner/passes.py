@@ -39,8 +39,13 @@ class Passes:
         return max(self._largest_block(rows) + self._frozen_products(rows), self._loss(rows))
 
     def sampling(self, footprint: limits.Footprint) -> float:
-        logits = _BYTES_OF_A_SAMPLED_LOGIT * footprint.sequences * self.model.vocab_size
-        return max(self._largest_block(footprint.rows) + self._frozen_products(footprint.rows), logits)
+        """A recording's memory stays while prompts are computed."""
+        return (
+            self._largest_block(footprint.rows) + self._frozen_products(footprint.rows) + self.sampled_logits(footprint)
+        )
+
+    def sampled_logits(self, footprint: limits.Footprint) -> int:
+        return _BYTES_OF_A_SAMPLED_LOGIT * footprint.sequences * self.model.vocab_size
 
     def block_input(self, rows: int) -> int:
         return rows * self.model.skeleton.head_shape[1] * self.model.dtype.itemsize

@@ -56,6 +56,7 @@ class Plan:
     automatic: frozenset[str]  # which of micro_tokens and remat are left to `choose`
     keeps_start: bool  # whether there is an adapter to start from, which is kept as the reference
     may_donate: bool  # whether the optimizer can update in place
+    may_reserve: bool = True  # whether generation may keep its memory between steps
 
     def replace(self, **changes: Any) -> "Plan":
         """With other values of its own fields, or of its model's."""
@@ -95,18 +96,18 @@ class Plan:
         return possible and self._update(donated=False) > sum(self._backward().values())
 
     @functools.cached_property
+    def reserved_for_sampling(self) -> limits.Room | None:
+        """The cache that stays from step to step, and the recordings with it, if the plan fits even so."""
+        skeleton, placed = self.model.skeleton, self.grid.shard > 1 or self.grid.spec.cpu_offload
+        if not (self.may_reserve and self._sampling and skeleton.packed) or skeleton.selects_keys or placed:
+            return None
+        peak = max(sum(sizes.values()) for sizes in self._phases(self._sampling.room).values())
+        return self._sampling.room if sum(self._always().values()) + peak <= self.limit else None
+
+    @functools.cached_property
     def phases(self) -> dict[str, Sizes]:
         """What each part of a run needs on the device beside what is always there."""
-        phases = {"backward": self._backward(), "update": {"gradients": self._update(self.donates)}}
-        if rows := self.workload.evaluated_rows(self.grid.world_size, self.micro_tokens):
-            phases["evaluation"] = self._forward(self._passes.evaluation(rows))
-        if replies := self.workload.replies:
-            unbounded = self.on_gpu and not self.machine.total
-            cells = sys.maxsize if unbounded else limits.cell_budget(self.model, self.machine.total)
-            batches = self.workload.longest_prompts(self.grid.world_size)
-            most = max(limits.footprint(self.model, prompts, *replies, cells) for prompts in batches)
-            phases["sampling"] = self._forward(self._passes.sampling(most)) | {"cache": most.cache_bytes}
-        return phases
+        return self._phases(self.reserved_for_sampling)
 
     @property
     def peak_phase(self) -> str:
@@ -114,17 +115,11 @@ class Plan:
 
     def phase_peaks(self) -> Sizes:
         """With what is always there."""
-        always = self.peak_bytes - sum(self.phases[self.peak_phase].values())
-        return {name: always + sum(sizes.values()) for name, sizes in self.phases.items()}
+        return {name: sum(self._always().values()) + sum(sizes.values()) for name, sizes in self.phases.items()}
 
     def memory(self) -> Sizes:
         """On the device, at the peak."""
-        adapter = self._adapter // (self.grid.world_size if self.grid.shards_adapters else 1)
-        memory = {"base": self._base[0], "adapters": adapter, "optimizer": 2 * adapter}
-        memory["starting_adapter"] = self._adapter if self.keeps_start else 0
-        memory["checkpoint"] = 0 if self.on_gpu else self._checkpoint
-        memory |= dict.fromkeys(("gradients", "activations", "cache", "gathered"), 0)
-        return memory | self.phases[self.peak_phase] | {"runtime": self.profile.runtime}
+        return self._always() | self.phases[self.peak_phase]
 
     def host_memory(self) -> Sizes:
         """Beside a GPU's. torch rounds each pinned activation up to a power of two."""
@@ -180,6 +175,39 @@ class Plan:
             "adapters_gathered": self._adapter if self.grid.shards_adapters else 0,
             "gradients_reduced": self._adapter if self.grid.world_size > 1 else 0,
         }
+
+    def _always(self) -> Sizes:
+        adapter = self._adapter // (self.grid.world_size if self.grid.shards_adapters else 1)
+        memory = {"base": self._base[0], "adapters": adapter, "optimizer": 2 * adapter}
+        memory["starting_adapter"] = self._adapter if self.keeps_start else 0
+        memory["checkpoint"] = 0 if self.on_gpu else self._checkpoint
+        memory |= dict.fromkeys(("gradients", "activations", "cache", "gathered"), 0)
+        return memory | {"runtime": self.profile.runtime}
+
+    def _phases(self, reserved: limits.Room | None) -> dict[str, Sizes]:
+        phases = {"backward": self._backward(), "update": {"gradients": self._update(self.donates)}}
+        if rows := self.workload.evaluated_rows(self.grid.world_size, self.micro_tokens):
+            phases["evaluation"] = self._forward(self._passes.evaluation(rows))
+        if not (most := self._sampling):
+            return phases
+        if reserved:
+            kept = limits.held_bytes(self.model, reserved) + self._passes.sampled_logits(most)
+            phases = {name: sizes | {"cache": kept} for name, sizes in phases.items()}
+        room = reserved or limits.grown(self.model, limits.Room(0, 0, 0), most.room, self._cell_budget)
+        sampling = self._forward(self._passes.sampling(most)) | {"cache": limits.held_bytes(self.model, room)}
+        return phases | {"sampling": sampling}
+
+    @functools.cached_property
+    def _sampling(self) -> limits.Footprint | None:
+        if not (replies := self.workload.replies):
+            return None
+        batches = self.workload.longest_prompts(self.grid.world_size)
+        return max(limits.footprint(self.model, prompts, *replies, self._cell_budget) for prompts in batches)
+
+    @property
+    def _cell_budget(self) -> int:
+        unbounded = self.on_gpu and not self.machine.total
+        return sys.maxsize if unbounded else limits.cell_budget(self.model, self.machine.total)
 
     @property
     def _passes(self) -> Passes:

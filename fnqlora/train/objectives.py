@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 from fnqlora.core import gradients, losses, provenance
 from fnqlora.core.batch import Batch
+from fnqlora.core.generation.limits import Room
 from fnqlora.data import Dataset, steps
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
@@ -32,6 +33,7 @@ class Policy(NamedTuple):
     seed: int = 0
     step: int = 0  # how many have been taken
     steps: int = 0
+    reserve: Room | None = None  # the cache that generation may keep from step to step
 
 
 class Work(NamedTuple):

@@ -78,6 +78,7 @@ def check_fits(plan: Plan) -> None:
 
 def _unavoidable_bytes(plan: Plan) -> float:
     """A host that runs out has the process killed. A GPU says so, and then the step is tried in less."""
+    plan = plan.replace(may_reserve=False)
     if plan.on_gpu:
         work = plan.workload
         if work.replies:  # which may all be short

@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from fnqlora import compat, devices
+from fnqlora.core.generation import running
 from fnqlora.errors import UserError
 from fnqlora.ops.backend import KernelError
 from fnqlora.planner import advice, savings
@@ -64,6 +65,7 @@ class Recovery:
                 cause = Cause(ranks.abort(found))
                 detail = _detail(error) if found == cause else ()
 
+            running.release(self.plan.model)
             gc.collect()  # The failed pass's tensors, and its hooks, are held by cycles through its traceback.
             devices.empty_cache(self.plan.model.device)
             if cause == Cause.COMPILER:
@@ -97,6 +99,9 @@ class Recovery:
 
     def _use_less_memory(self, lengths: np.ndarray, training: bool) -> None:
         """What the user left to the planner gives way first. The change lasts, and is recorded for resuming."""
+        if self.plan.workload.replies and self.plan.may_reserve:
+            self.plan = self.plan.replace(may_reserve=False)
+            return
         options = [(name, plan) for name, plan in savings.retreats(self.plan, lengths) if training or name != "remat"]
         if not options:
             recomputing = "with `remat='all'` and" if training else "scoring"

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fnqlora import devices
 from fnqlora.core import keys, optim, tree
+from fnqlora.core.generation import running
 from fnqlora.core.lora import init_lora
 from fnqlora.core.step import TrainState, init_state
 from fnqlora.io.load.loader import UnreadBase
@@ -42,7 +43,7 @@ def run_job(job: Job) -> TrainState:
     run = job.run
     inputs.check_data(job)
     metrics.check_installed(job.config.log_to)
-    with run.claim(job.resume):
+    with run.claim(job.resume), running.released(job.model):
         record, plan, resumed = _decide(job)
         if not resumed:
             planning.check_fits(plan)

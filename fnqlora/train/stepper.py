@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fnqlora import devices
 from fnqlora.core import tree
+from fnqlora.core.generation import running
 from fnqlora.core.optim import GradientTransformation
 from fnqlora.core.step import TrainState, train_step
 from fnqlora.data import Dataset
@@ -36,6 +37,8 @@ class Stepper:
 
         def attempt(plan: Plan) -> tuple[TrainState, dict[str, Tensor], Work]:
             work = self._work(self._policy(plan, state), done, plan.division(job.run.ranks.rank))
+            if not plan.reserved_for_sampling:
+                running.release(plan.model)
             options: dict[str, Any] = {"loss_fn": work.loss_fn, "donate": plan.donates}
             return *train_step(plan.model, self._optimizer, job.base, state, work.batches, **options), work
 
@@ -62,7 +65,8 @@ class Stepper:
 
     def _policy(self, plan: Plan, state: TrainState) -> Policy:
         job = self._job
-        return Policy(plan.model, job.base, state.lora, job.start, job.config.seed, int(state.step), job.steps)
+        progress = job.config.seed, int(state.step), job.steps
+        return Policy(plan.model, job.base, state.lora, job.start, *progress, plan.reserved_for_sampling)
 
     def _items(self, done: int) -> Items:
         return step_items(len(self._job.dataset), self._job.config.batch_size, self._job.config.seed, done)

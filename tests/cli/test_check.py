@@ -120,13 +120,13 @@ def test_a_run_skips_the_kernels_that_it_is_told_to(flags, cli, tmp_path, monkey
 
 
 @needs("cached-attention")
-@pytest.mark.parametrize("case", ["head size", "sinks", "32 rows"])
+@pytest.mark.parametrize("case", ["head size", "sinks", "64 rows"])
 def test_a_kernel_that_is_wrong_only_at_a_model_s_own_shapes_is_left_by_that_model(case, tmp_path, monkeypatch, spoil):
     launch = Library.launch
     kernel, is_wrong, output = {
         "head size": ("cached_attention", lambda args: args[-2] == 48, 7),
         "sinks": ("cached_attention", lambda args: args[6] is not None, 7),
-        "32 rows": ("few_rows", lambda args: args[0] == 32 and args[1].shape[1] == 192, 4),
+        "64 rows": ("few_rows", lambda args: args[0] == 64 and args[1].shape[1] == 192, 5),
     }[case]
 
     def spoiled(built, name, *args):
@@ -205,6 +205,17 @@ def test_check_passes_offline(quick, cli):
     assert 0 < results["small gemma2, float16"]["gradient_error"] < 1e-2 and results["norm, float32"]["ms"] > 0
     assert not library.has_vectors(torch.float32) or results["int8, float32"]["portable_ms"] > 0
     assert report["results"][-1]["tokens_per_second"] > 0
+    assert "replay" not in FAST.kernels or results["generation, small mixtral"]["step"] == "replayed in one call"
+
+
+@needs("replay")
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("qwen3-30b-a3b", "replayed in one call"), ("bloom", "not recorded: it needs transformers' own cache")],
+)
+def test_check_says_how_a_model_generates(name, said, cli, tmp_path):
+    model = families.save(name, tmp_path) if name == "bloom" else name
+    assert said in cli("check", "--device", "cpu", "--model", model)
 
 
 def test_check_names_what_fails_and_goes_on(quick, spoil, cli, tiny, monkeypatch):

@@ -196,15 +196,15 @@ def test_a_bad_row_is_found_before_any_work_or_keeps_its_place(learned, cli, tmp
 
 
 def test_an_interrupted_file_is_absent_and_the_same_command_goes_on(learned, cli, tmp_path, monkeypatch):
-    passes, choose, answered = iter(range(8)), generation._Sampler.choose, set()
+    passes, advance, answered = iter(range(8)), generation.RunningBatch.advance, set()
 
-    def interrupted(sampler, logits, sequences):
+    def interrupted(batch, emit):
         if passes and next(passes, None) is None:
             raise KeyboardInterrupt
-        answered.update(sequence.index for sequence in sequences)
-        return choose(sampler, logits, sequences)
+        answered.update(sequence.index for sequence in batch.waiting)
+        return advance(batch, emit)
 
-    monkeypatch.setattr(generation._Sampler, "choose", interrupted)
+    monkeypatch.setattr(generation.RunningBatch, "advance", interrupted)
     source, to = helpers.write_jsonl(tmp_path / "a.jsonl", [{"x": "b", "n": n} for n in range(300)]), tmp_path / "b.csv"
     command = "generate", learned / "run", "--data.path", source, "--to", to
     done = int(re.search(r"(\d+) rows answered", cli(*command, fails=True))[1])

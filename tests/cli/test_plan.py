@@ -11,7 +11,7 @@ import torch
 
 import fnqlora as fq
 from fnqlora.console import format_bytes
-from fnqlora.models.cache import Cache
+from fnqlora.models import cache
 from fnqlora.planner import activations, gpus, machine
 from fnqlora.train import notices
 from tests import families, helpers
@@ -236,9 +236,9 @@ def test_a_run_has_the_plan_that_plan_shows(plan, cli, tiny, sums, tmp_path, mon
     cli("train", *flags, "--out", tmp_path / "first")
     flags += "--lora.init-from", tmp_path / "first", "--loss", "grpo", "--grpo.reward", "valid-json"
     flags += "--grpo.max-new-tokens", 20, "--data.eval-fraction", 0.3
-    plans, cells, write = [], [], Cache._write
+    plans, cells, write = [], [], cache._write
     monkeypatch.setattr(notices, "announce", lambda job, plan: plans.append(plan))
-    monkeypatch.setattr(Cache, "_write", lambda *args: cells.append(args[3]) or write(*args))
+    monkeypatch.setattr(cache, "_write", lambda *args: cells.append(args[3]) or write(*args))
     cli("train", *flags, "--out", tmp_path / "second")
     shown = plan(*flags)
     assert shown["memory_bytes"] == plans[0].memory() and shown["phase_bytes"] == plans[0].phase_peaks()

@@ -7,8 +7,10 @@ import transformers
 import fnqlora as fq
 from fnqlora.core import generation
 from fnqlora.core.generation import engines
-from fnqlora.models.cache import Cache
+from fnqlora.models import cache
+from fnqlora.ops.portable.choice import Choice
 from tests import families, helpers
+from tests.ops.backends import BOTH
 
 PROMPTS = [[1, 5, 6, 7, 8], [1, 9]]
 WIDE_HEADS = {"gpt-oss": {"head_dim": 16}, "phi3-long-rope": {"num_attention_heads": 8}}
@@ -66,19 +68,20 @@ def test_prompts_that_take_turns_get_what_each_would_alone(family, tmp_path, mon
 
 def test_the_cache_is_bounded_holds_a_shared_prompt_once_and_is_not_copied(monkeypatch):
     model, base = fq.testing.tiny_model()
-    sizes, addresses, write = set(), set(), Cache._write
+    sizes, addresses, write = set(), set(), cache._write
 
     def watched(*args):
         keys, _ = result = write(*args)
         sizes.add(len(keys)), addresses.add(keys.data_ptr())
         return result
 
-    monkeypatch.setattr(Cache, "_write", watched)
+    monkeypatch.setattr(cache, "_write", watched)
     prompts = [[*range(3, 203), n % 250] for n in range(400)]
     fq.generate(model, base, None, prompts, max_new_tokens=9, stop=range(40), key=fq.key(0))
-    assert max(sizes) <= 2 * (200 + engines.SLOTS * 10) and len(addresses) <= 2 * len(sizes) <= 6
+    assert max(sizes) <= 2 * (201 + engines.SLOTS * 10) and len(addresses) <= 2 * len(sizes) <= 6
 
     sizes.clear()
+    generation.running.release(model)
     monkeypatch.setattr(engines, "cell_budget", lambda *_: 50)
     replies = fq.generate(model, base, None, [[n] * 10 for n in range(40)], max_new_tokens=9, stop=[])
     assert max(sizes) <= 50 and [len(reply) for reply in replies] == [9] * 40
@@ -102,16 +105,20 @@ def test_greedy_tokens_equal_pefts_through_the_kernels(config, penalty, tmp_path
     assert fq.generate(model, base, None, PROMPTS, **options) != expected  # Nothing of the adapter stays behind.
 
 
+@BOTH
 @pytest.mark.parametrize(
     "settings",
     [{}, {"temperature": 0.5}, {"top_k": 7}, {"top_p": 0.6}, {"top_k": 20, "top_p": 0.8, "temperature": 2.0}],
 )
-def test_draws_have_the_distribution_of_transformers_warpers(settings):
+def test_draws_have_the_distribution_of_transformers_warpers(backend, settings):
     logits, count = 2 * torch.randn(1, 130, generator=torch.Generator().manual_seed(0)), 40_000
     expected = logits
     for name, warper in WARPERS.items():
         expected = warper(settings[name])(None, expected) if name in settings else expected
     expected = count * expected.softmax(1)[0]
-    counters = torch.cat([fq.split(fq.key(0), 200).repeat(200, 1), torch.arange(count)[:, None] // 200], 1)
-    found = generation.Sampling(fq.key(0), **settings).draw(logits.expand(count, -1), counters).bincount(minlength=130)
+    words, steps = fq.split(fq.key(0), 200).repeat(200, 1).T.contiguous(), torch.arange(count) // 200
+    values = {"temperature": 1, "top_k": 130, "top_p": 1} | settings
+    temperature, top_k, top_p = (torch.full((count,), float(x)) for x in values.values())
+    choice = Choice(None, steps, temperature, temperature, *words, steps, top_k, top_p)
+    found = backend.choose(logits.expand(count, -1), choice).bincount(minlength=130)
     assert not found[expected == 0].any() and ((found - expected).abs() <= 4.5 * expected.sqrt() + 1).all()

@@ -11,7 +11,7 @@ import torch
 
 from fnqlora.ops.cpu import CpuBackend, library
 
-_AVX2 = "-mavx2", "-mfma"
+_AVX2 = "-mavx2", "-mfma", "-mf16c"
 _AVX512 = *_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"
 _EMULATED = *_AVX2, "-Wno-psabi", "-include", str(Path(__file__).with_name("emulated.h"))
 

@@ -8,9 +8,9 @@ import torch
 
 import fnqlora as fq
 from fnqlora.ops import backend, formats, verify
-from fnqlora.ops.cuda import decode, generation, gpu, grouped, int8
+from fnqlora.ops.cuda import decode, few_rows, gpu, grouped, int8
 from fnqlora.ops.formats import bitsandbytes
-from fnqlora.ops.trials import Shape
+from fnqlora.ops.trials import DECODED, Shape
 from tests import families, helpers
 from tests.ops.backends import AMPERE
 
@@ -19,6 +19,7 @@ CUDA = torch.device("cuda", 0)
 ROWS = [Shape((3,), width, heads=70, key_heads=35, head_dim=dim) for width, dim in ((50, 24), (1100, 64))]
 SETTINGS = (0, 0.0, False, 0), (20, 1.5, False, 0), (0, 1.5, True, 67), (20, 0.0, False, 67)
 HEADS = [Shape((70, 1, 19), head_dim=24, window=w, softcap=cap, sinks=s, prefix=n) for w, cap, s, n in SETTINGS]
+OF_FEW_ROWS = [Shape(width=320, out_features=45, rank=20), Shape(width=96, out_features=32, formats=DECODED)]
 CASES = {  # for each kernel: its shapes, and the functions that they have to launch
     "norm": (ROWS, "norm norm_backward"),
     "gate": (ROWS, "gate gate_backward"),
@@ -26,8 +27,9 @@ CASES = {  # for each kernel: its shapes, and the functions that they have to la
     "dropout": (ROWS, "dropout dropout_backward"),
     "softmax": ([Shape((3,), 50), Shape((5,), 1100, softcap=1.5)], "softmax"),
     "triton-attention": (HEADS, "attend query_gradients key_gradients"),
-    "cached-attention": ([shape._replace(lengths=(150, 1, 19)) for shape in HEADS], "cached_attention"),
-    "few-rows": ([Shape(out_features=45)], "few_rows"),
+    "cached-attention": ([shape._replace(lengths=(2200, 130, 1)) for shape in HEADS], "attend merge"),
+    "few-rows": (OF_FEW_ROWS, "product add_up"),
+    "few-experts": (OF_FEW_ROWS, "product add_up"),
     "grouped-matmul": ([Shape((70, 1, 19), width, width) for width in (50, 136)], "product outer"),
     "int8": ([Shape((3,), 1088)], "quantize restore transpose"),
     "to-int8": ([Shape(width=128, formats=("nf4", "bitsandbytes", "mxfp4"))], "encode"),
@@ -87,7 +89,7 @@ def test_few_rows_begin_at_any_row_of_a_singly_quantised_weight():
     )
     nested, out = bitsandbytes.Payload(*formats.parts(weight)), torch.empty(20, 40, device=CUDA)
     single = bitsandbytes.singly_quantized(nested.codes.to(CUDA), nested.scales()[:, 0].to(CUDA))
-    generation.few_rows(x.to(CUDA), [(formats.Frozen("bitsandbytes", single, 5), 40)], out, False)
+    few_rows.matmul(x.to(CUDA), [(formats.Frozen("bitsandbytes", single, 5), 40)], None, [None], out)
     helpers.assert_close(out, x @ formats.dequantize(weight)[5:].T)
 
 

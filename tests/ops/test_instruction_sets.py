@@ -128,7 +128,8 @@ def test_attention_equals_torch_s(kind, dtype, lengths, dim, window, prefix):
 @IN_FLOATS
 def test_the_other_kernels_pass_their_trials(kind, dtype):
     shape = Shape((9, 2), width=1088, out_features=128, head_dim=48, softcap=2.0)
-    others = "nf4", "norm", "gate", "rope", "dropout", "softmax", "few-rows", "cached-attention", "int8", "to-int8"
+    others = "nf4", "norm", "gate", "rope", "dropout", "softmax", "int8", "to-int8"
+    others += "few-rows", "few-experts", "cached-attention", "choose", "replay"
     with built_for(kind) as backend:
         for trial in others:
             assert not verify.compare.__wrapped__(trial, verify.for_trial(backend, trial), shape, CPU, dtype).failure

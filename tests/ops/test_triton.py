@@ -10,7 +10,7 @@ import fnqlora as fq
 from fnqlora.io.load import hub
 from fnqlora.io.load.loader import describe
 from fnqlora.models import kernels
-from fnqlora.ops import formats, trials
+from fnqlora.ops import formats, grouped, linear, trials
 from fnqlora.ops.attention import cached_attention
 from fnqlora.ops.cuda import decode, gpu
 from fnqlora.ops.packing import Pages
@@ -32,7 +32,7 @@ def launches(monkeypatch):
     calls = {}
 
     def launch(kernel, function, grid, *args, **options):
-        kinds = (x.dtype if torch.is_tensor(x) else x if x is None or x is True or 1 <= x <= 256 else 0 for x in args)
+        kinds = (x.dtype if torch.is_tensor(x) else x if type(x) is not int or 1 <= x <= 256 else 0 for x in args)
         calls[function, *kinds, *options.values()] = Launch(function, args, options)
 
     monkeypatch.setattr(gpu, "launch", launch)
@@ -112,9 +112,9 @@ def test_the_kernels_compile_and_fit(architecture, dtype, head_dim, launches, mo
 )
 def test_the_grouped_kernels_compile_and_fit(architecture, dtype, launches):
     step(one_block("qwen3-30b-a3b", dtype))
-    grouped = [launch for launch in launches if launch.function.startswith("grouped")]
-    assert {launch.function for launch in grouped} == {"grouped.product", "grouped.outer"}
-    for launch in grouped:
+    of_experts = [launch for launch in launches if launch.function.startswith("grouped")]
+    assert {launch.function for launch in of_experts} == {"grouped.product", "grouped.outer"}
+    for launch in of_experts:
         assert build(launch, architecture).metadata.shared <= 1024 * SHARED_KIB[architecture], launch.function
 
 
@@ -133,12 +133,18 @@ def test_the_decoders_compile_without_fused_arithmetic(architecture, dtype, laun
 @pytest.mark.parametrize(("architecture", "dtype"), [(75, torch.float16), (90, torch.bfloat16)])
 def test_the_kernels_of_generation_compile_and_fit(architecture, dtype, launches):
     empty = functools.partial(torch.empty, dtype=dtype, device="meta")
-    for name, tokens in ("nf4", 1), ("bitsandbytes", 32):
-        AMPERE.matmul(empty(tokens, 4096), [(formats.frozen(formats.FORMATS[name].abstract(empty(4096, 4096))), 4096)])
+    for name, tokens, width in ("nf4", 1, 4096), ("bitsandbytes", 64, 4096), ("none", 32, 4096), ("nf4", 1, 4000):
+        weights = [(formats.frozen(formats.FORMATS[name].abstract(empty(4096, width))), 4096)]
+        linear.prepare(AMPERE, weights, width, dtype, empty(8, width), empty(4096, 8))(empty(tokens, width))
+    for name in "nf4", "mxfp4", "fp8":
+        stack = formats.frozen(formats.FORMATS[name].abstract(empty(32 * 512, 1024)))
+        product = grouped.prepare(AMPERE, stack, (32, 512, 1024), dtype, empty(32, 8, 1024), empty(32, 512, 8))
+        product(empty(64, 1024), empty(512, dtype=torch.int64))
     pages = Pages(empty(64, 900, dtype=torch.int32), *[empty(8, dtype=torch.int64)] * 2, 900)
     for dim, *settings in (128,), (256, 100, 50.0, empty(32)):
         cached_attention(AMPERE, empty(8, 32, dim), empty(5000, 8, dim), empty(5000, 8, dim), pages, 0.1, *settings)
-    assert [launch.function for launch in launches] == ["generation.few_rows"] * 2 + ["generation.cached_attention"] * 2
+    functions = {"few_rows.product", "few_rows.add_up", "cached.attend", "cached.merge"}
+    assert {launch.function for launch in launches} == functions
     for launch in launches:
         assert build(launch, architecture).metadata.shared <= 1024 * SHARED_KIB[architecture]
 

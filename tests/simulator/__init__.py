@@ -10,6 +10,7 @@ branches that it would take on a GPU. What a GPU would refuse, or get wrong in s
     activity.py      counts of launches, waits and float64 operations
     memory.py        which storages are device memory, and which are pinned
     streams.py       the order of queued work, and the races that it allows
+    graphs.py        capture and replay
     rules.py         which of torch's operations CUDA refuses, and which of them wait
     dispatch.py      the modes that apply all this to each operation
     tensors.py       `Tensor.device`, `Tensor.to` and their kin
@@ -19,7 +20,7 @@ branches that it would take on a GPU. What a GPU would refuse, or get wrong in s
     threads.py       new threads, and autograd's thread for the device
     triton_launch.py, triton_builder.py    Triton's interpreter, on many programs at once
 
-Not simulated: speed, a second GPU, NCCL, CUDA graphs, autocast, `torch.compile` (the function runs uncompiled),
+Not simulated: speed, a second GPU, NCCL, autocast, `torch.compile` (the function runs uncompiled),
 the caching allocator's reuse of memory across streams, and the limits of Triton's compiler.
 """
 

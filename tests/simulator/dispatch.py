@@ -205,18 +205,34 @@ def _result_is_on_device(kwargs, inputs, device_inputs):
 def _launch(op, name, args, kwargs, inputs, written):
     for x in inputs:
         memory.require_allocated(x)
-    result = _CUDA_KERNELS[name](op, *args, **kwargs) if name in _CUDA_KERNELS else op(*args, **kwargs)
+    if name in matmul.KERNELS and not streams.current_stream().has_cublas_workspace:
+        streams.refuse_in_a_capture("cuBLAS has no workspace for this stream yet")
+        streams.current_stream().has_cublas_workspace = True
+    if graph := streams.capture():
+        graph.before_writing(written)
+    kernel = functools.partial(_CUDA_KERNELS[name], op) if name in _CUDA_KERNELS else op
+    result = kernel(*args, **kwargs)
+    fresh = [x for x in tensors_in([result]) if not memory.on_device(x)]
     outputs = [memory.put_on_device(x) for x in tensors_in([result])]
+    if graph:
+        graph.allocated(fresh)
     if name in _UNINITIALIZED:
         memory.poison(result.untyped_storage())
         return result
 
+    if graph:
+        graph.add(_again, kernel, args, kwargs, result)
     streams.enqueue(name, inputs, [*outputs, *written])
     if name not in _NO_KERNEL:
         activity.count_launch(name)
     if any(x.dtype == torch.float64 for x in (*inputs, *outputs)):
         activity.count_float64(name)
     return result
+
+
+def _again(kernel, args, kwargs, result):
+    for target, source in zip(tensors_in([result]), tensors_in([kernel(*args, **kwargs)]), strict=True):
+        target.copy_(source)
 
 
 def _copy_across(destination, source, non_blocking=False):
@@ -233,6 +249,8 @@ def _move(op, x, options, to_device):
         return result
     if to_device:
         memory.put_on_device(result)
+        if graph := streams.capture():
+            graph.allocated([result])
     elif non_blocking:
         memory.pin(result)
     if x.numel():

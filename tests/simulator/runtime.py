@@ -5,7 +5,7 @@ import types
 
 import torch
 
-from tests.simulator import activity, dispatch, gpu, streams
+from tests.simulator import activity, dispatch, gpu, graphs, streams
 from tests.simulator.memory import DEVICE, HOST, Usage
 
 _DEVICE_SEED = 0x5EED  # A GPU draws other numbers than the CPU does from the same seed.
@@ -84,7 +84,9 @@ _CUDA = {
     "Event": streams.Event,
     "stream": lambda stream: stream or contextlib.nullcontext(),
     "default_stream": lambda device=None: streams.DEFAULT,
-    "is_current_stream_capturing": lambda: False,
+    "is_current_stream_capturing": lambda: streams.current_stream().capture is not None,
+    "CUDAGraph": graphs.CUDAGraph,
+    "graph_pool_handle": graphs.Pool,
     "set_sync_debug_mode": activity.set_sync_debug_mode,
     "get_sync_debug_mode": activity.get_sync_debug_mode,
     # Operations that are given no generator draw from the CPU's.

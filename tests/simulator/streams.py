@@ -7,6 +7,8 @@ and using memory that unfinished work may still change is an error.
 import threading
 from typing import NamedTuple
 
+from torch import Tensor
+
 from tests.simulator import activity, memory
 from tests.simulator.gpu import require
 
@@ -40,6 +42,8 @@ class Stream:
 
     def __init__(self, device=None, priority=0):
         self.clock = Clock({self: 0})  # what will have finished when its next operation starts
+        self.capture = None  # the graph that its work goes into
+        self.has_cublas_workspace = False
 
     def enqueue(self):
         self.clock[self] += 1
@@ -57,8 +61,7 @@ class Stream:
         return event
 
     def synchronize(self):
-        activity.count_wait("synchronize", explicit=True)
-        _host.merge(self.clock)
+        _block("synchronize", self.clock, explicit=True)
 
     def __enter__(self):
         _thread.entered.append(current_stream())
@@ -80,8 +83,7 @@ class Event:
         (stream or current_stream()).wait_event(self)
 
     def synchronize(self):
-        activity.count_wait("synchronize", explicit=True)
-        _host.merge(self.clock)
+        _block("synchronize", self.clock, explicit=True)
 
     def query(self):
         _host.merge(self.clock)
@@ -111,14 +113,31 @@ def set_stream(stream):
 
 
 def synchronize(device=None):
-    activity.count_wait("synchronize", explicit=True)
-    _host.merge(_queued)
+    _block("synchronize", _queued, explicit=True)
 
 
 def wait(cause):
     """An operation blocks the host until the current stream has caught up."""
-    activity.count_wait(cause)
-    _host.merge(current_stream().clock)
+    _block(cause, current_stream().clock)
+
+
+def _block(cause, clock, explicit=False):
+    refuse_in_a_capture(f"a wait, for {cause}")
+    activity.count_wait(cause, explicit)
+    _host.merge(clock)
+
+
+def capture():
+    """The graph that the current stream's work goes into, if any. After a fault it takes no more."""
+    graph = current_stream().capture
+    require(not (graph and graph.invalid), "CUDA error: operation failed due to a previous error during capture")
+    return graph
+
+
+def refuse_in_a_capture(what):
+    if graph := capture():
+        graph.invalid = True
+        require(False, f"CUDA error: operation not permitted when stream is capturing: {what}")
 
 
 def enqueue(name, used, written):
@@ -139,7 +158,11 @@ def transfer(source, destination, non_blocking):
     host, device = (destination, source) if to_host else (source, destination)
     name = "copy_to_host" if to_host else "copy_to_device"
     activity.count_launch(name)
-    pinned = memory.is_pinned(host)
+    if not (pinned := memory.is_pinned(host)):
+        refuse_in_a_capture("a copy from or to pageable memory")
+    elif graph := capture():
+        graph.before_writing([destination])
+        graph.add(Tensor.copy_, destination, source)
     for copy in _conflicts(host, writes=to_host) if pinned else ():
         _require_written(name, copy.work, current_stream().clock)
     work = enqueue(name, [device], [] if to_host else [device])

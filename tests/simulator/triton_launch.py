@@ -22,6 +22,7 @@ _VALUES_AT_ONCE = 2**18  # With more, they fall out of the CPU's cache.
 _GRID_LIMITS = 2**31 - 1, 65535, 65535
 _builder = triton_builder.Builder()
 _lock = threading.Lock()
+_compiled = set()
 
 
 def launch(kernel, *args, grid, warmup, **kwargs):
@@ -33,14 +34,31 @@ def launch(kernel, *args, grid, warmup, **kwargs):
     grid = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
     require(all(np.less_equal(grid, _GRID_LIMITS)), f"Triton Error [CUDA]: invalid argument: the grid {grid}")
 
+    tensors = {name: x for name, x in bound.arguments.items() if isinstance(x, Tensor)}
+    label = f"triton.{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
+    constants = (x for name, x in bound.arguments.items() if _is_constant(signature.parameters[name]))
+    if (variant := (label, *constants, *(x.dtype for x in tensors.values()))) not in _compiled:
+        streams.refuse_in_a_capture(f"{label} has not been compiled yet")
+        _compiled.add(variant)
+    if graph := streams.capture():
+        graph.before_writing(tensors.values())
+        graph.add(_execute, kernel, grid, dict(bound.arguments))
+    streams.enqueue(label, tensors.values(), _execute(kernel, grid, bound.arguments))
+    activity.count_launch(label)
+
+
+def _execute(kernel, grid, values):
+    """Returns the tensors that were written."""
+    parameters = inspect.signature(kernel.fn).parameters
     with _lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
-        arguments = {name: _argument(signature.parameters[name], x) for name, x in bound.arguments.items()}
+        arguments = {name: _argument(parameters[name], x) for name, x in values.items()}
         written = _run_grid(kernel.rewrite(), arguments, grid)
-        tensors = {name: x for name, x in bound.arguments.items() if isinstance(x, Tensor)}
-        outputs = [x for name, x in tensors.items() if id(arguments[name].handle.attr["array"]) in written]
-        label = f"triton.{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
-        streams.enqueue(label, tensors.values(), outputs)
-        activity.count_launch(label)
+    tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+    return [x for name, x in tensors.items() if id(arguments[name].handle.attr["array"]) in written]
+
+
+def _is_constant(parameter):
+    return "constexpr" in str(parameter.annotation)
 
 
 def _run_grid(function, arguments, grid):
@@ -65,7 +83,7 @@ def _run(function, arguments, grid, programs):
 
 
 def _argument(parameter, value):
-    if value is None or "constexpr" in str(parameter.annotation):
+    if value is None or _is_constant(parameter):
         return value
     dtype = tl.str_to_ty(mangle_type(value), None)
     if not isinstance(value, Tensor):

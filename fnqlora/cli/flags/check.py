@@ -9,5 +9,7 @@ class CheckFlags:
 
     device: str = "auto"
     """cpu, cuda or cuda:N."""
+    model: str | None = None
+    """Check only whether this model's step of generation is recorded and replayed. It needs just the config."""
     json: bool = False
     """Print the results as JSON."""

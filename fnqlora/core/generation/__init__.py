@@ -1,9 +1,6 @@
 """Generation. Sequences are decoded together, and one that finishes makes room for one that waits."""
 
-import dataclasses
-import functools
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -12,21 +9,18 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from fnqlora.core import keys, operands
 from fnqlora.core.batch import integers
-from fnqlora.core.checks import check_length, check_tokens, checked_base
-from fnqlora.core.generation.engines import Batched, Sequence, Single, Waiting
-from fnqlora.core.generation.limits import SLOTS
+from fnqlora.core.checks import check_length, check_tokens
+from fnqlora.core.generation import running
+from fnqlora.core.generation.engines import Batched
+from fnqlora.core.generation.limits import SLOTS, Room
+from fnqlora.core.generation.rows import Needs
+from fnqlora.core.generation.running import Emit, RunningBatch
 from fnqlora.core.generation.sampling import Sampling
-from fnqlora.errors import UserError, warn
-from fnqlora.models import bound, seam
+from fnqlora.core.generation.sequence import Sequence
+from fnqlora.errors import UserError
 from fnqlora.models.base import Base
 from fnqlora.models.model import Model
-from fnqlora.models.skeleton import Skeleton, build
-
-Emit = Callable[
-    [int, list[int], bool], None
-]  # takes a prompt's index, its new tokens so far, and whether those are all
 
 
 def generate(
@@ -63,6 +57,7 @@ def generate(
 def complete(
     model: Model, base: TensorDict | Base, lora: TensorDict | None, requests: Iterable[tuple[int, Any, int]],
     sampling: Sampling, stop: Collection[int] | None, advance: Callable[[], None] = lambda: None,
+    reserve: Room | None = None,
 ) -> dict[int, list[int]]:  # fmt: skip
     """What `decode` ends with, by index."""
     replies = {}
@@ -72,85 +67,45 @@ def complete(
             replies[index] = tokens
             advance()
 
-    decode(model, base, lora, requests, sampling, stop, keep)
+    decode(model, base, lora, requests, sampling, stop, keep, reserve)
     return replies
 
 
-@torch.no_grad()
 def decode(
     model: Model, base: TensorDict | Base, lora: TensorDict | None, requests: Iterable[tuple[int, Any, int]],
-    sampling: Sampling, stop: Collection[int] | None, emit: Emit,
+    sampling: Sampling, stop: Collection[int] | None, emit: Emit, reserve: Room | None = None,
 ) -> None:  # fmt: skip
     """A request is an index, a prompt and the most new tokens. They are read as there is room for them.
 
-    `emit` is called for each new token, and must not use the model.
+    `emit` is called for each new token, and must not use the model. `reserve` is as for `running.run`.
     """
-    stops = {int(token) for token in (model.stop_tokens if stop is None else stop)}
-    if model.skeleton.selects_keys:
-        model = dataclasses.replace(model, skeleton=_unpacked(model.skeleton, model.dtype, model.device))
-    base, limit = checked_base(model, base), model.skeleton.position_limit or math.inf
-    values = seam.Values(model, base, operands.prepare(model, lora).operands, {})
-    coming = (Sequence(index, _checked(model, index, prompt), count) for index, prompt, count in requests)
+    coming = (Sequence(index, _checked(model, index, prompt), count, sampling) for index, prompt, count in requests)
 
-    def run(bound: bound.Bound) -> None:
-        engine = Batched(bound) if model.skeleton.packed else Single(bound)
-        waiting, sampler = Waiting(), _Sampler(model, sampling)
+    def until_all_are_done(batch: RunningBatch) -> None:
         while True:
-            waiting.extend(itertools.islice(coming, max(0, SLOTS - len(waiting))))
-            busy = bool(waiting or engine.live)
-            if not (base.ranks.all_reduce_max(busy) if base.sharded else busy):
+            for sequence in itertools.islice(coming, max(0, SLOTS - len(batch.waiting))):
+                batch.add(sequence)
+            if not batch.advance(emit):
                 return
-            if not busy:  # Another rank is, and needs this one's shards.
-                waiting.append(Sequence(-1, np.zeros(1, np.int64), 1))
-            admitted = engine.admit(waiting)
-            sampler.admit(admitted)
-            hidden = engine.start(admitted) if admitted else engine.step()
-            sequences = admitted or list(engine.live)
-            for sequence, token in zip(sequences, sampler.choose(bound.logits(hidden), sequences), strict=True):
-                sequence.new.append(token)
-                finished = token in stops or len(sequence.new) >= sequence.max_new_tokens
-                if not finished and sequence.length > limit:
-                    warn(f"A text was cut short, as {model.name} has only {limit:,} positions.")
-                    finished = True
-                if finished:
-                    engine.release(sequence)
-                if busy:
-                    emit(sequence.index, sequence.new, finished)
 
-    bound.run(values, run)
+    running.run(model, base, lora, stop, until_all_are_done, reserve)
 
 
-class _Sampler:
-    """What sampling has to know of each slot's sequence."""
+def path(model: Model, base: TensorDict | Base, lora: TensorDict | None) -> str:
+    """How the model's steps run, found by generating a few tokens."""
 
-    def __init__(self, model: Model, sampling: Sampling) -> None:
-        self._sampling, self._device = sampling, model.device
-        self._words: dict[int, list[int]] = {}
-        penalises = sampling.repetition_penalty != 1
-        self._seen = torch.zeros(SLOTS, model.vocab_size, dtype=torch.bool, device=model.device) if penalises else None
+    def describe(batch: RunningBatch) -> str:
+        batch.add(Sequence(0, np.array([1, 2, 3]), 3))
+        while batch.advance(lambda *_: None):
+            pass
+        if not isinstance(batch.engine, Batched):
+            return "not recorded: it needs transformers' own cache"
+        if obstacle := batch.engine.recordings.obstacle:
+            return f"not recorded: {obstacle}"
+        calls = batch.engine.recordings.made[1, Needs.of([])].calls
+        return f"replayed in {'one call' if calls == 1 else f'{calls} calls'}"
 
-    def admit(self, sequences: list[Sequence]) -> None:
-        if sequences and self._sampling.key is not None:
-            words = keys.fold_in(self._sampling.key, torch.tensor([s.index for s in sequences]))
-            self._words |= zip((s.slot for s in sequences), words.tolist(), strict=True)
-        if self._seen is not None:
-            for sequence in sequences:
-                self._seen[sequence.slot].zero_()[torch.tensor(sequence.tokens, device=self._device)] = True
-
-    def choose(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
-        """A pass's one wait for the device."""
-        logits = logits.float()
-        if self._seen is not None:
-            slots = torch.tensor([s.slot for s in sequences]).to(self._device, non_blocking=True)
-            logits = self._sampling.penalised(logits, self._seen[slots])
-        if self._sampling.key is None:
-            tokens = logits.argmax(1)
-        else:
-            counters = torch.tensor([[*self._words[s.slot], len(s.new)] for s in sequences])
-            tokens = self._sampling.draw(logits, counters.to(self._device, non_blocking=True))
-        if self._seen is not None:
-            self._seen[slots, tokens] = True
-        return tokens.tolist()
+    return running.run(model, base, lora, [], describe)
 
 
 def _checked(model: Model, index: int, prompt: Any) -> np.ndarray:
@@ -158,8 +113,3 @@ def _checked(model: Model, index: int, prompt: Any) -> np.ndarray:
     check_tokens(model, torch.from_numpy(tokens))
     check_length(model, len(tokens), "Shorten the prompt.")
     return tokens
-
-
-@functools.lru_cache(maxsize=1)
-def _unpacked(skeleton: Skeleton, dtype: torch.dtype, device: torch.device) -> Skeleton:
-    return build(skeleton.config, "sdpa", dtype, device)

@@ -1,7 +1,11 @@
-"""Two ways to take sequences through the model: many at once over our cache, or one over transformers' own."""
+"""Two ways to take sequences through the model: many at once over our cache, or one over transformers' own.
+
+`start` makes one pass over prompts, and gives each one's first token. `step` gives, for one or more steps, a token for
+each live sequence. Those that follow a sequence's last mean nothing.
+"""
 
 import collections
-import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -11,51 +15,47 @@ from torch import Tensor
 
 from fnqlora import devices
 from fnqlora.core.batch import shared_length
-from fnqlora.core.generation.limits import PROMPT_TOKENS, SLOTS, cell_budget, cells_to_allocate
+from fnqlora.core.generation import limits
+from fnqlora.core.generation.cells import Cells
+from fnqlora.core.generation.limits import PROMPT_TOKENS, SLOTS, cell_budget
+from fnqlora.core.generation.recordings import Recordings, Step
+from fnqlora.core.generation.rows import Needs, Rows
+from fnqlora.core.generation.sequence import Sequence
 from fnqlora.models import families
 from fnqlora.models.bound import Bound
 from fnqlora.models.cache import Cache
 from fnqlora.ops.packing import Layout, Pages
 
-
-@dataclasses.dataclass(eq=False)
-class Sequence:
-    index: int
-    prompt: np.ndarray
-    max_new_tokens: int
-    new: list[int] = dataclasses.field(default_factory=list)
-    slot: int = 0
-    cells: list[int] = dataclasses.field(default_factory=list)  # of its tokens in the cache
-    borrowed: int = 0  # how many of those were another sequence's first
-
-    @property
-    def tokens(self) -> np.ndarray:
-        return np.array([*self.prompt, *self.new]) if self.new else self.prompt
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.new)
-
-
 Waiting = collections.deque[Sequence]
+_AHEAD = 256  # cells that a sequence takes at once for its tokens to come
+_CHECKED = 2  # sequences on which a recording is checked
 
 
 class Batched:
-    """Each method that runs the model makes one pass, and gives the last hidden state of each sequence."""
-
     def __init__(self, bound: Bound) -> None:
         self.live: list[Sequence] = []
-        self._bound, self._device = bound, bound.model.device
+        self.bound, self.rows, self.recordings = bound, Rows(bound.model), Recordings(bound)
+        self._device, self._cells = bound.model.device, Cells()
         self._budget = cell_budget(bound.model, devices.total_memory(self._device))
         self._cache = Cache(torch.empty(0), torch.empty(0))
-        self._table = torch.zeros(SLOTS, 0, dtype=torch.int32, device=self._device)
-        self._users: list[int] = []  # by cell
-        self._free: list[int] = []
+        self._table = torch.zeros(1 + SLOTS, 0, dtype=torch.int32, device=self._device)  # each slot's cells
         self._switch = families.rope_switch(bound.model.config)
+
+    @property
+    def room(self) -> limits.Room:
+        return limits.Room(self._cache.cell_count, self._cache.slot_count, self._table.shape[1])
+
+    def make_room(self, room: limits.Room) -> None:
+        """At least so much. What grows is moved, so the steps have to be recorded again."""
+        room = limits.Room(*map(max, room, self.room))
+        if room != self.room:
+            self.recordings.drop()
+            self._cache.cell_count, self._cache.slot_count = room.cells, room.slots
+            self._table = torch.nn.functional.pad(self._table, (0, room.length - self._table.shape[1]))
 
     def admit(self, waiting: Waiting) -> list[Sequence]:
         """Give slots to the first of those that there is room for. A sequence on its own always fits."""
-        model = self._bound.model
+        model = self.bound.model
         admitted: list[Sequence] = []
         for sequence in [s for s in self.live if s.length == self._switch]:
             self.release(sequence)  # Long RoPE changes its frequencies here, so all its keys are computed again.
@@ -69,28 +69,27 @@ class Batched:
             sequence.borrowed = len(prefix)
             fresh = sequence.length - sequence.borrowed
             computed, in_full = computed + fresh, in_full + sequence.length
-            if (self.live and self._promised() + fresh + sequence.max_new_tokens > self._budget) or (
+            if (self.live and self._promised() + fresh + sequence.remaining > self._budget) or (
                 admitted and max(computed, in_full // 8) > PROMPT_TOKENS
             ):
                 break
-            sequence.slot = min(set(range(SLOTS)) - {other.slot for other in self.live})
-            for cell in prefix:
-                self._users[cell] += 1
-            sequence.cells = prefix + self._take(fresh)
+            sequence.slot = min(set(range(1, 1 + SLOTS)) - {other.slot for other in self.live})
+            self._cells.share(prefix)
+            sequence.cells = prefix + self._cells.take(fresh + min(sequence.remaining - 1, _AHEAD))
             self.live.append(waiting.popleft())
             admitted.append(sequence)
         return admitted
 
     def release(self, sequence: Sequence) -> None:
         self.live.remove(sequence)
-        for cell in reversed(sequence.cells):
-            self._users[cell] -= 1
-            if not self._users[cell]:
-                self._free.append(cell)
+        self._cells.release(sequence.cells)
+        if not self.live:
+            self._cells = Cells()  # so that the next prompts' cells lie in order again
 
-    def start(self, sequences: list[Sequence]) -> Tensor:
-        fresh = [cell for s in sequences for cell in s.cells[s.borrowed :]]
-        every = [cell for s in sequences for cell in s.cells]
+    def start(self, sequences: list[Sequence]) -> list[int]:
+        self._enter_cells(sequences)
+        fresh = [cell for s in sequences for cell in s.cells[s.borrowed : s.length]]
+        every = [cell for s in sequences for cell in s.cells[: s.length]]
         row_of = {cell: row for row, cell in enumerate(fresh)}
         borrows = not row_of.keys() >= set(every)
         sizes = [[s.length - s.borrowed for s in sequences], [s.length for s in sequences]]
@@ -99,46 +98,75 @@ class Batched:
         tokens = self._tensor(np.concatenate([s.tokens[s.borrowed :] for s in sequences]))
         positions = self._tensor(np.concatenate([np.arange(s.borrowed, s.length) for s in sequences]))
 
-        self._prepare(self._tensor(fresh), self._tensor([s.slot for s in sequences]))
+        cache, layout = self._cache, Layout(bounds, bounds.to(self._device, non_blocking=True), rows)
+        cache.cells, cache.slots = self._tensor(fresh), self._tensor([s.slot for s in sequences])
+        cache.pages, cache.borrows = None, borrows
+        hidden = self.bound.packed(tokens, positions, layout, cache)[layout.bounds[0, 1:] - 1]
+        return _next_tokens(self, hidden, sequences)
+
+    def step(self) -> list[list[int]]:
+        live, recordings = self.live, self.recordings
+        self._take_cells_ahead(recordings.burst)
+        key = size, needs = limits.bucket(len(live)), Needs.of(live)
+        if key not in recordings.made and not recordings.obstacle:
+            self.rows.load([])
+            recordings.record(key, self._step(size, needs, None), self._dry_run)
+
+        self.rows.load(live)
+        if recordings.obstacle:
+            self._step(len(live), needs, max(s.length for s in live))()
+            return self.rows.read(1)
+        until_the_switch = (self._switch - s.length for s in live if self._switch and s.length < self._switch)
+        turns = min(recordings.burst, max(s.remaining for s in live), *until_the_switch)
+        for _ in range(turns):
+            recordings.made[key].replay()
+        return self.rows.read(turns)
+
+    def _step(self, count: int, needs: Needs, longest: int | None) -> Step:
+        def logits(tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+            cache = self._cache
+            cache.cells, cache.slots = self._table[slots, positions].long(), slots
+            cache.pages = Pages(self._table, slots, positions + 1, longest)
+            return self.bound.logits(self.bound.packed(tokens, positions, None, cache))
+
+        return functools.partial(self.rows.step, count, needs, logits)
+
+    def _dry_run(self, step: Step) -> list[Tensor]:
+        """Some sequences' logits and recurrent states after a step that is then undone. The next rewrites its keys."""
+        sequences, states = self.live[:_CHECKED], [x for each in self._cache.recurrent.values() for x in each]
+        slots = self._tensor([0, *(s.slot for s in sequences)])
+        before = [x[slots] for x in states]
+        self.rows.load(sequences)
+        try:
+            return [step()[: len(sequences)].clone(), *(x[slots[1:]] for x in states)]
+        finally:
+            self.rows.mark_seen(sequences)
+            for x, old in zip(states, before, strict=True):
+                x.index_copy_(0, slots, old)
+
+    def _take_cells_ahead(self, turns: int) -> None:
+        short = [s for s in self.live if len(s.cells) < s.length - 1 + min(turns, s.remaining)]
+        for sequence in short:
+            sequence.cells += self._cells.take(
+                sequence.length - 1 + min(sequence.remaining, _AHEAD) - len(sequence.cells)
+            )
+        if short:
+            self._enter_cells(short)
+
+    def _enter_cells(self, sequences: list[Sequence]) -> None:
+        needed = limits.Room(
+            self._cells.extent, 1 + max(s.slot for s in self.live), max(len(s.cells) for s in sequences)
+        )
+        self.make_room(limits.grown(self.bound.model, self.room, needed, self._budget))
         for sequence in sequences:
-            self._table[sequence.slot, : sequence.length] = self._tensor(sequence.cells)
-        self._cache.pages, self._cache.borrows = None, borrows
-        layout = Layout(bounds, bounds.to(self._device), rows)
-        return self._bound.packed(tokens, positions, layout, self._cache)[layout.bounds[0, 1:] - 1]
-
-    def step(self) -> Tensor:
-        for sequence, cell in zip(self.live, self._take(len(self.live)), strict=True):
-            sequence.cells.append(cell)
-        columns = [(s.new[-1], s.length - 1, s.length, s.cells[-1], s.slot) for s in self.live]
-        tokens, positions, lengths, cells, slots = self._tensor(list(zip(*columns, strict=True)))
-        self._prepare(cells, slots)
-        self._table[slots, positions] = cells.int()
-        self._cache.pages = Pages(self._table, slots, lengths, max(s.length for s in self.live))
-        return self._bound.packed(tokens, positions, None, self._cache)
-
-    def _prepare(self, cells: Tensor, slots: Tensor) -> None:
-        cache, longest = self._cache, max(s.length for s in self.live)
-        cache.cells, cache.slots = cells, slots
-        cache.slot_count = max(cache.slot_count, len(self.live))
-        if len(self._users) > cache.cell_count:
-            cache.cell_count = cells_to_allocate(len(self._users), self._budget)
-        if longest > self._table.shape[1]:
-            self._table = torch.nn.functional.pad(self._table, (0, longest))
+            self._table[sequence.slot, : len(sequence.cells)] = self._tensor(sequence.cells)
 
     def _promised(self) -> int:
         """The cells that are in use, or may yet be."""
-        return len(self._users) - len(self._free) + sum(s.max_new_tokens - len(s.new) for s in self.live)
-
-    def _take(self, count: int) -> list[int]:
-        cells = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        for cell in cells:
-            self._users[cell] = 1
-        fresh = range(len(self._users), len(self._users) + count - len(cells))
-        self._users += [1] * len(fresh)
-        return [*cells, *fresh]
+        return self._cells.in_use + sum(s.length + s.remaining - len(s.cells) for s in self.live)
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._device)
+        return torch.tensor(values, dtype=torch.int64, device="cpu").to(self._device, non_blocking=True)
 
 
 class Single:
@@ -146,26 +174,33 @@ class Single:
 
     def __init__(self, bound: Bound) -> None:
         self.live: list[Sequence] = []
-        self._bound = bound
+        self.bound, self.rows = bound, Rows(bound.model)
         self._state: dict[str, Any] = {}
 
     def admit(self, waiting: Waiting) -> list[Sequence]:
         if self.live or not waiting:
             return []
-        self.live, self._state = [waiting.popleft()], {}
+        self.live = [waiting.popleft()]
         return list(self.live)
 
     def release(self, sequence: Sequence) -> None:
-        self.live = []
+        self.live, self._state = [], {}
 
-    def start(self, sequences: list[Sequence]) -> Tensor:
-        return self._run(sequences[0].prompt.tolist())
+    def start(self, sequences: list[Sequence]) -> list[int]:
+        return _next_tokens(self, self._run(sequences[0].prompt.tolist()), sequences)
 
-    def step(self) -> Tensor:
-        return self._run(self.live[0].new[-1:])
+    def step(self) -> list[list[int]]:
+        return [_next_tokens(self, self._run(self.live[0].new[-1:]), self.live)]
 
     def _run(self, tokens: list[int]) -> Tensor:
-        ids = torch.tensor([tokens], device=self._bound.model.device)
-        output = self._bound.stock(input_ids=ids, use_cache=True, **self._state)
+        output = self.bound.stock(torch.tensor(tokens, device=self.bound.model.device), **self._state)
         self._state = {k: v for k, v in output.items() if k in ("cache", "past_key_values", "cache_params")}
         return output[0][:, -1]
+
+
+Engine = Batched | Single
+
+
+def _next_tokens(engine: Engine, hidden: Tensor, sequences: list[Sequence]) -> list[int]:
+    engine.rows.load(sequences)
+    return engine.rows.choose(engine.bound.logits(hidden), Needs.of(sequences)).tolist()

@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from fnqlora import devices
+from fnqlora.core.batch import LEAST_SHARED
 from fnqlora.models import families
 from fnqlora.models.delta_net import GatedDeltaNet
 from fnqlora.models.model import Model
@@ -11,16 +14,33 @@ from fnqlora.models.skeleton import Site
 
 SLOTS = 64  # sequences at once
 PROMPT_TOKENS = 2048  # computed in one pass. With shared prefixes counted in full, eight times as many.
+LONGEST_BURST = 8  # steps that a recorder may start before the host looks
+_BUCKETS = 1, 2, 4, 8, 16, 24, 32, 48, SLOTS
+_LEAST_LENGTH = 1024
+_KEPT_BYTES = 2**29  # from one call to the next
 _CPU_CACHE_BYTES = 2**31
 _SHARE_OF_A_GPU = 0.25
+
+
+class Room(NamedTuple):
+    """The sizes of the cache, with the idle rows' cell and slot."""
+
+    cells: int
+    slots: int  # for recurrent states
+    length: int  # of a sequence
 
 
 class Footprint(NamedTuple):
     """The most that a generation holds at one time."""
 
-    cache_bytes: int
+    room: Room
     sequences: int
     rows: int  # of a pass
+
+
+def bucket(sequences: int) -> int:
+    """The rows of a recorded step."""
+    return next(size for size in _BUCKETS if size >= sequences)
 
 
 def cell_budget(model: Model, gpu_bytes: float | None) -> int:
@@ -29,9 +49,11 @@ def cell_budget(model: Model, gpu_bytes: float | None) -> int:
     return int(budget // _cell_bytes(model))
 
 
-def cells_to_allocate(used: int, budget: int) -> int:
-    """Room doubles when it runs out. Only a sequence on its own exceeds the budget."""
-    return max(used, min(2 * used, budget))
+def grown(model: Model, room: Room, needed: Room, budget: int) -> Room:
+    """What runs out is doubled, so that it seldom does. Only a sequence on its own exceeds the budget."""
+    cells = max(needed.cells, min(2 * needed.cells, budget)) if needed.cells > room.cells else room.cells
+    length = max(2 * needed.length, _LEAST_LENGTH) if needed.length > room.length else room.length
+    return Room(cells, max(room.slots, _slots(model, needed.slots - 1)), length)
 
 
 def footprint(model: Model, prompts: np.ndarray, samples: int, max_new_tokens: int, budget: int) -> Footprint:
@@ -39,18 +61,34 @@ def footprint(model: Model, prompts: np.ndarray, samples: int, max_new_tokens: i
     skeleton, longest = model.skeleton, int(prompts[0])
     alone = longest + max_new_tokens
     if not skeleton.packed or skeleton.selects_keys:
-        return Footprint(alone * _cell_bytes(model) + _slot_bytes(model), 1, longest)
+        return Footprint(Room(alone, 1, alone), 1, longest)
     sequences = min(SLOTS, samples * len(prompts))
     shared = model.can_share_prefixes and not skeleton.recurrent
-    prompt_cells = int((prompts if shared else np.repeat(prompts[:SLOTS], min(samples, SLOTS)))[:SLOTS].sum())
-    used = max(alone, min(prompt_cells + sequences * max_new_tokens, budget))
-    cache_bytes = cells_to_allocate(used, budget) * _cell_bytes(model) + sequences * _slot_bytes(model)
-    return Footprint(cache_bytes, sequences, max(longest, sequences, min(prompt_cells, PROMPT_TOKENS)))
+    each = np.where(prompts > LEAST_SHARED, prompts, prompts * min(samples, SLOTS))  # A short one is not shared.
+    prompt_cells = int((each if shared else np.repeat(prompts[:SLOTS], min(samples, SLOTS)))[:SLOTS].sum())
+    room = Room(1 + max(alone, min(prompt_cells + sequences * max_new_tokens, budget)), _slots(model, sequences), alone)
+    return Footprint(room, bucket(sequences), max(longest, sequences, min(prompt_cells, PROMPT_TOKENS)))
+
+
+def held_bytes(model: Model, room: Room) -> int:
+    """An engine's cache, its copy of the adapter, and on a CPU perhaps one of the head in 16 bits."""
+    adapter = sum(x.numel() for x in model.lora_shapes.values()) * model.dtype.itemsize
+    narrows = model.dtype == torch.float32 and not devices.is_gpu(model.device)
+    head = 2 * model.skeleton.head_shape.numel() * narrows
+    return room.cells * _cell_bytes(model) + room.slots * _slot_bytes(model) + adapter + head
+
+
+def is_small(model: Model, room: Room) -> bool:
+    return held_bytes(model, room) <= _KEPT_BYTES
 
 
 def key_width(model: Model, block: Site) -> int:
     widths = (module.out_features for name, module in block.adaptable.items() if families.makes_keys(name))
     return next(widths, 1 if block.recurrent else model.skeleton.head_shape[1])
+
+
+def _slots(model: Model, sequences: int) -> int:
+    return 1 + (bucket(sequences) if model.skeleton.recurrent else SLOTS)
 
 
 def _cell_bytes(model: Model) -> int:

@@ -8,17 +8,21 @@ import torch
 from torch import Tensor
 
 from fnqlora import devices
+from fnqlora.ops import custom
 from fnqlora.ops.backend import Backend
-from fnqlora.ops.cpu import attention, few_rows, int8, library, matmul
+from fnqlora.ops.cpu import attention, choice, few_rows, int8, library, matmul, tape
 from fnqlora.ops.cpu.library import Library
 from fnqlora.ops.cpu.weights import decode_into, fit
 from fnqlora.ops.formats import FORMATS, Frozen, Weights, dense
 from fnqlora.ops.packing import Pages, Problem
 from fnqlora.ops.portable.attention import Gradients
+from fnqlora.ops.portable.choice import Choice
 from fnqlora.ops.portable.int8 import Activations
 from fnqlora.ops.portable.matmul import LowRank
+from fnqlora.ops.recording import Recorder
 
 _ROWWISE = "norm", "gate", "rope", "dropout", "softmax"
+_OF_GENERATION = "few-rows", "few-experts", "cached-attention", "choose", "replay"
 _WITH_AMX = {"matmul": "amx-matmul", "grouped-matmul": "amx-matmul", "c-attention": "amx-attention"}
 
 
@@ -27,9 +31,9 @@ class CpuBackend(Backend):
     KERNELS: ClassVar[dict[str, str]] = {
         **{name: name for name in ("nf4", "bitsandbytes", "matmul")},
         "amx-matmul": "matmul",
-        **{name: name for name in ("grouped-matmul", "few-rows", *_ROWWISE)},
+        **{name: name for name in ("grouped-matmul", "few-rows", "few-experts", *_ROWWISE)},
         **dict.fromkeys(("fused-tiles", "c-attention", "amx-attention"), "attention"),
-        "cached-attention": "cached-attention",
+        **{name: name for name in ("cached-attention", "choose", "replay")},
         **dict.fromkeys(("integer-matmul", "int8", "amx-int8"), "int8"),
         "to-int8": "to-int8",
     }
@@ -38,7 +42,7 @@ class CpuBackend(Backend):
     def suited_to(cls, device: torch.device, dtype: torch.dtype) -> Self:
         suited = {"nf4", "bitsandbytes", "fused-tiles", *(_ROWWISE if dtype in library.DTYPES else ())}
         if library.has_vectors(dtype):
-            suited |= {"matmul", "grouped-matmul", "c-attention", "few-rows", "cached-attention"}
+            suited |= {"matmul", "grouped-matmul", "c-attention", *_OF_GENERATION}
         if library.has_vectors(dtype) and dtype == torch.bfloat16 and library.has_amx("bf16"):
             suited |= {"amx-matmul", "amx-attention"}
         if library.has_vectors(library.nearest_dtype(dtype)):
@@ -126,6 +130,21 @@ class CpuBackend(Backend):
         in_one_call = few_rows.Product(weights, columns, dtype, a, bs)
         return lambda x: in_one_call(x) if x.shape[0] <= few_rows.MAX_ROWS else general(x)
 
+    def prepare_experts(
+        self, stack: Frozen, width: int, columns: int, dtype: torch.dtype, a: Tensor | None, b: Tensor | None,
+        general: Callable[[Tensor, Tensor], Tensor],
+    ) -> Callable[[Tensor, Tensor], Tensor]:  # fmt: skip
+        suits = "few-experts" in self.kernels and not self.in_integers and fit([(stack, width)], columns, dtype)
+        if suits and few_rows.supports([(stack, width)], columns, dtype):
+            return few_rows.Experts(stack, width, columns, dtype, a, b)
+        return general
+
+    def for_many_reads(self, weight: Tensor) -> Tensor:
+        suits = "few-rows" in self.kernels and not self.in_integers and weight.dtype == torch.float32
+        if suits and few_rows.supports([(Frozen(dense.NAME, [weight]), 0)], weight.shape[1], weight.dtype):
+            return few_rows.in_16_bits(weight)
+        return weight
+
     def addmm_(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
         if out.dtype != torch.float32 and library.only_avx2():  # where 16 bits are 10 to 50 times slower
             out.copy_(torch.addmm(out.float(), a.float(), b.float(), beta=int(accumulate)))
@@ -172,9 +191,17 @@ class CpuBackend(Backend):
         return super().attention_backward(grad, out, lse, q, k, v, problem)
 
     def cached_attention(self, q: Tensor, keys: Tensor, values: Tensor, pages: Pages, *settings: Any) -> Tensor:  # type: ignore[override]
-        if "cached-attention" in self.kernels and q.is_cpu and q.dtype in library.DTYPES and q.shape[2] % 16 == 0:
+        if "cached-attention" in self.kernels and q.is_cpu and q.dtype in library.DTYPES:
             return attention.cached(q, keys, values, pages, *settings)
         return super().cached_attention(q, keys, values, pages, *settings)
+
+    def choose(self, logits: Tensor, settings: Choice) -> Tensor:  # type: ignore[override]
+        if "choose" in self.kernels and logits.is_cpu and logits.dtype in library.DTYPES and not custom.traced(logits):
+            return choice.choose(logits, settings)
+        return super().choose(logits, settings)
+
+    def recorder(self, device: torch.device) -> Recorder | None:
+        return tape.Tapes() if "replay" in self.kernels else None
 
     def fuses(self, kernel: str, dtype: torch.dtype) -> bool:
         return dtype in library.DTYPES and kernel in self.kernels

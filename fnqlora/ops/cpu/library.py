@@ -4,14 +4,14 @@ import ctypes
 import functools
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fnqlora import devices
+from fnqlora import compat, devices
 from fnqlora.ops.cpu import compiler
 
 DTYPES = torch.float32, torch.bfloat16
@@ -19,6 +19,13 @@ _SOURCES = Path(__file__).parent / "c"
 _NUMBERS = frozenset([int, float, bool])
 
 Argument = Tensor | array | int | float | None
+
+
+class Listener(compat.DispatchMode):
+    """Hears of each launch, while it is the innermost mode."""
+
+    def launched(self, kernel: Any, args: Sequence[Argument]) -> None:
+        raise NotImplementedError
 
 
 class Library(NamedTuple):
@@ -34,6 +41,11 @@ class Library(NamedTuple):
         if kernel.argtypes is None:
             kernel.argtypes = [ctypes.c_double if isinstance(a, float) else ctypes.c_int64 for a in (0, *args)]
         kernel(torch.get_num_threads(), *_words(args))
+        if (modes := compat.count_modes()) and isinstance(innermost := compat.mode_at(modes - 1), Listener):
+            innermost.launched(kernel, args)
+
+    def kernel(self, name: str) -> Any:
+        return _kernel(self, name)
 
 
 def _words(values: Iterable[Any]) -> list[Any]:

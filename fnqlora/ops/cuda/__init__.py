@@ -3,8 +3,9 @@
 On the meta device it computes nothing, so plans and counts of launches need no GPU.
 """
 
+import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from fnqlora.ops.backend import Backend
 from fnqlora.ops.cuda import (
+    cached,
     decode,
     efficient_attention,
+    few_rows,
     fla,
     flash_attention,
-    generation,
     gpu,
+    graphs,
     grouped,
     int8,
     rowwise,
@@ -29,7 +32,8 @@ from fnqlora.ops.packing import Pages, Problem
 from fnqlora.ops.portable.attention import Gradients
 from fnqlora.ops.portable.delta_rule import Inputs
 from fnqlora.ops.portable.int8 import Activations
-from fnqlora.ops.portable.matmul import LowRank, low_rank_into
+from fnqlora.ops.portable.matmul import LowRank
+from fnqlora.ops.recording import Recorder
 
 _ATTENTION = {  # the fastest first
     "flash-attention": flash_attention,
@@ -43,7 +47,7 @@ class CudaBackend(Backend):
     KERNELS: ClassVar[dict[str, str]] = {
         **{name: name for name in (*decode.DECODERS, "few-rows", "norm", "gate", "rope", "dropout", "softmax")},
         **dict.fromkeys(reversed(_ATTENTION), "attention"),
-        "cached-attention": "cached-attention",
+        **{name: name for name in ("few-experts", "cached-attention", "replay")},
         "grouped-matmul": "grouped-matmul",
         "torch-grouped-matmul": "grouped-matmul",
         "integer-matmul": "int8",
@@ -79,12 +83,26 @@ class CudaBackend(Backend):
     def float_matmul(
         self, x: Tensor, weights: Weights, u: Tensor | None, bs: Sequence[Tensor | None], out: Tensor
     ) -> None:
-        if "few-rows" in self.kernels and generation.has_few_rows(x, weights):
-            if u is not None:
-                low_rank_into(out, weights, u, bs)
-            generation.few_rows(x, weights, out, u is not None)
+        if "few-rows" in self.kernels and few_rows.suits_training(x, weights):
+            few_rows.matmul(x, weights, u, bs, out)
         else:
             super().float_matmul(x, weights, u, bs, out)
+
+    def prepare_matmul(
+        self, weights: Weights, columns: int, dtype: torch.dtype, a: Tensor | None, bs: Sequence[Tensor | None],
+        general: Callable[[Tensor], Tensor],
+    ) -> Callable[[Tensor], Tensor]:  # fmt: skip
+        if "few-rows" not in self.kernels or self.in_integers or not few_rows.supports(weights):
+            return general
+        return lambda x: few_rows.product(weights, a, bs, x) if x.shape[0] <= few_rows.MAX_ROWS else general(x)
+
+    def prepare_experts(
+        self, stack: Frozen, width: int, columns: int, dtype: torch.dtype, a: Tensor | None, b: Tensor | None,
+        general: Callable[[Tensor, Tensor], Tensor],
+    ) -> Callable[[Tensor, Tensor], Tensor]:  # fmt: skip
+        if "few-experts" not in self.kernels or self.in_integers or not few_rows.supports([(stack, width)]):
+            return general
+        return functools.partial(few_rows.product, [(stack, width)], a, [b])
 
     def grouped_matmul(
         self, x: Tensor, lora_input: Tensor, a: Tensor | None, b: Tensor | None, bounds: Tensor, stack: Frozen,
@@ -147,13 +165,16 @@ class CudaBackend(Backend):
 
     def cached_attention(self, q: Tensor, keys: Tensor, values: Tensor, pages: Pages, *settings: Any) -> Tensor:  # type: ignore[override]
         if "cached-attention" in self.kernels and q.shape[2] <= 512:
-            return generation.cached_attention(q, keys, values, pages, *settings)
+            return cached.attention(q, keys, values, pages, *settings)
         return super().cached_attention(q, keys, values, pages, *settings)
 
     def delta_rule(self, inputs: Inputs, ends: list[int]) -> tuple[Tensor, Tensor]:
         if "fla" in self.kernels and fla.supports(inputs):
             return fla.scan(inputs, ends)
         return super().delta_rule(inputs, ends)
+
+    def recorder(self, device: torch.device) -> Recorder | None:
+        return graphs.Graphs(device) if "replay" in self.kernels and device.type == "cuda" else None
 
     def launch_rowwise(self, function: str, rows: int, x: Tensor, *args: Tensor | int | float) -> None:
         rowwise.launch(function, rows, x, *args)

@@ -22,8 +22,10 @@ StackShape = tuple[int, int, int]  # experts, out, in
 
 
 def suits(backend: Backend, x: Tensor, bounds: Tensor, stack: Frozen, out: Tensor) -> bool:
-    """With fewer rows than experts, as in generation, decoding them all would cost more than one wait."""
-    if x.shape[0] < len(bounds) or _kernel(backend, stack) not in backend.kernels:
+    """With fewer rows than experts, decoding them all would cost more than one wait. An int8 stack is read as it is."""
+    if (x.shape[0] < len(bounds) and stack.format != formats.int8.NAME) or _kernel(
+        backend, stack
+    ) not in backend.kernels:
         return False
     return not _in_integers(backend, stack) or (int8.supports(x.shape[1]) and int8.supports(out.shape[1]))
 

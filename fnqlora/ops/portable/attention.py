@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fnqlora.ops.packing import Pages, Problem
+from fnqlora.ops.recording import Unrecordable
 
 if TYPE_CHECKING:
     from fnqlora.ops.backend import Backend
@@ -33,6 +34,8 @@ def cached(
     backend: "Backend", q: Tensor, keys: Tensor, values: Tensor, pages: Pages, scale: float, window: int,
     softcap: float, sinks: Tensor | None,
 ) -> Tensor:  # fmt: skip
+    if pages.longest is None:
+        raise Unrecordable("its attention has no kernel, and the portable one has to know the longest sequence")
     seen = min(window or pages.longest, pages.longest)
     places = pages.lengths[:, None] - 1 - torch.arange(seen, device=q.device)  # the newest first
     cells = pages.table[pages.slots[:, None], places.clamp(min=0)]

@@ -67,7 +67,7 @@ def sample(
         (i * count + n, dataset[i][0].input_ids, config.max_new_tokens) for i in rank_items for n in range(count)
     )
     sampling = generation.Sampling(key, temperature=config.temperature)
-    replies = generation.complete(model, policy.base, lora, requests, sampling, stop)
+    replies = generation.complete(model, policy.base, lora, requests, sampling, stop, reserve=policy.reserve)
 
     result: Rollout | UserError = Rollout([], {})
     try:

@@ -2,16 +2,17 @@
 
 enum { CHUNK = 64 }; /* keys whose scores are held at once */
 
-/* The length is a multiple of 16. */
 static inline float dot(const Real *x, const Real *y, int64_t length) {
     Floats sums[16 / LANES] = {0};
-    for (int64_t i = 0; i < length; i += 16)
+    for (int64_t i = 0; i + 16 <= length; i += 16)
         UNROLL for (int j = 0; j < 16 / LANES; j++) sums[j] += load(x + i + j * LANES) * load(y + i + j * LANES);
     if (LANES < 16) sums[0] += sums[16 / LANES - 1];
     const __m256 eight = fold(sums[0]);
     const __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
     const __m128 two = four + _mm_movehl_ps(four, four);
-    return two[0] + two[1];
+    float total = two[0] + two[1];
+    for (int64_t i = length & ~15; i < length; i++) total += widen(x[i]) * widen(y[i]);
+    return total;
 }
 
 void cached_attention(int64_t threads, const Real *q, const Real *keys, const Real *values, const int32_t *table,
@@ -25,7 +26,7 @@ void cached_attention(int64_t threads, const Real *q, const Real *keys, const Re
         const int64_t stride = key_heads * dim, offset = head / (heads / key_heads) * dim;
         const int32_t *cells = table + slots[sequence] * table_stride;
         const Real *query = q + sequence * q_stride + head * dim;
-        Floats mixed[dim / LANES];
+        float mixed[dim];
         memset(mixed, 0, sizeof mixed);
         float peak = has_sinks ? sinks[head] : -1e30f, mass = has_sinks, scores[CHUNK];
 
@@ -46,17 +47,21 @@ void cached_attention(int64_t threads, const Real *q, const Real *keys, const Re
             PRAGMA(omp simd reduction(+ : sum))
             for (int j = 0; j < count; j++) sum += scores[j] = odds(scores[j] - highest);
             peak = highest, mass = mass * decay + sum;
-            for (int64_t i = 0; i < dim; i += 16) {
+            for (int64_t i = 0; i + 16 <= dim; i += 16) {
                 Floats sums[16 / LANES];
-                UNROLL for (int n = 0; n < 16 / LANES; n++) sums[n] = mixed[i / LANES + n] * decay;
+                UNROLL for (int n = 0; n < 16 / LANES; n++) sums[n] = ((Floats *)(mixed + i))[n] * decay;
                 for (int j = 0; j < count; j++) {
                     const Real *value = values + cells[start + j] * stride + offset + i;
                     UNROLL for (int n = 0; n < 16 / LANES; n++) sums[n] += scores[j] * load(value + n * LANES);
                 }
-                UNROLL for (int n = 0; n < 16 / LANES; n++) mixed[i / LANES + n] = sums[n];
+                UNROLL for (int n = 0; n < 16 / LANES; n++) ((Floats *)(mixed + i))[n] = sums[n];
+            }
+            for (int64_t i = dim & ~15; i < dim; i++) {
+                mixed[i] *= decay;
+                for (int j = 0; j < count; j++)
+                    mixed[i] += scores[j] * widen(values[cells[start + j] * stride + offset + i]);
             }
         }
-        for (int64_t i = 0; i < dim; i += LANES)
-            store(out + (sequence * heads + head) * dim + i, mixed[i / LANES] / mass);
+        for (int64_t i = 0; i < dim; i++) out[(sequence * heads + head) * dim + i] = narrow(mixed[i] / mass);
     }
 }

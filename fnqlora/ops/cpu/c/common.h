@@ -56,6 +56,14 @@ static inline float odds(float x) {
     return x < -50 ? 0 : value;
 }
 
+static inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
+/* hashing.mix */
+static inline uint32_t mix(uint32_t word) {
+    for (int round = 0; round < 2; round++) word = (word ^ word >> 16) * 0x45D9F3B;
+    return word ^ word >> 16;
+}
+
 /* Faulting in a large fresh buffer by small pages costs more than filling it. */
 static inline void ask_for_huge_pages(void *buffer, int64_t bytes) {
 #ifdef MADV_HUGEPAGE

@@ -3,6 +3,7 @@
 #include "common.h"
 #include "weight.h"
 
+#include "choose.h"
 #include "decode.h"
 #include "rowwise.h"
 

@@ -34,8 +34,6 @@ void norm_backward(int64_t threads, int64_t rows, const Real *grad, const Real *
     }
 }
 
-static inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
-
 void gate(int64_t threads, int64_t rows, const Real *x, Real *out, int64_t width, double linear, double cubic) {
     EACH_ROW(width) {
         const Real *in = x + 2 * row * width;
@@ -81,9 +79,7 @@ void rope(int64_t threads, int64_t rows, const Real *x, const Real *cosines, con
 
 /* hashing.dropout's draw. */
 static inline int kept(uint32_t seed, uint32_t feature, uint32_t threshold) {
-    uint32_t word = feature + 1;
-    for (int round = 0; round < 2; round++) word = (word ^ word >> 16) * 0x45D9F3B;
-    return seed * ((word ^ word >> 16) >> 1 | 1) >= threshold;
+    return seed * (mix(feature + 1) >> 1 | 1) >= threshold;
 }
 
 void dropout(int64_t threads, int64_t rows, const Real *x, const int64_t *seeds, Real *out, int64_t width,

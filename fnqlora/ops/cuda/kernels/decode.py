@@ -55,13 +55,30 @@ def mxfp4(codes, exponents, powers, levels, out, first, blocks, BLOCK: tl.conste
 
 @triton.jit(do_not_specialize=["first"])
 def fp8(codes, scales, out, first, columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    """By way of float16's bits, as Triton has no E4M3 before Ada."""
     place, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     row, live = first + place, column < columns
-    byte = tl.load(codes + row * columns + column, mask=live, other=0).to(tl.uint16)
-    over_256 = (((byte & 128) << 8) | ((byte & 127) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+    code = tl.load(codes + row * columns + column, mask=live, other=0)
     scale = tl.load(scales + row // HEIGHT * (columns // WIDTH) + column // WIDTH, mask=live, other=0.0)
-    tl.store(out + place * columns + column, over_256.to(tl.float32) * (256 * scale), mask=live)
+    tl.store(out + place * columns + column, from_e4m3(code, scale), mask=live)
+
+
+@triton.jit
+def from_e4m3(code, scale):
+    """By way of float16's bits, as Triton has no E4M3 before Ada."""
+    byte = code.to(tl.uint16)
+    over_256 = (((byte & 128) << 8) | ((byte & 127) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+    return over_256.to(tl.float32) * (256 * scale)
+
+
+@triton.jit
+def scales_of(block, scalers, table, factors, offsets, GROUP: tl.constexpr, NESTED: tl.constexpr, TABLE: tl.constexpr):
+    """For other kernels: the scales of some blocks of a `KernelWeight`."""
+    scale = tl.load(factors + block // GROUP)
+    if TABLE:
+        scale = tl.load(table + tl.load(scalers + block).to(tl.int32)) * scale + tl.load(offsets + block // GROUP)
+    elif NESTED:
+        scale = tl.div_rn(tl.load(scalers + block).to(tl.float32), scale) + tl.load(offsets)
+    return scale
 
 
 @triton.jit
@@ -69,11 +86,7 @@ def blocks_of(
     block, codes, levels, scalers, table, factors, offsets,
     GROUP: tl.constexpr, NESTED: tl.constexpr, TABLE: tl.constexpr,
 ):  # fmt: skip
-    """For other kernels: some blocks of a `KernelWeight`, each as a row of 64."""
-    scale = tl.load(factors + block // GROUP)
-    if TABLE:
-        scale = tl.load(table + tl.load(scalers + block).to(tl.int32)) * scale + tl.load(offsets + block // GROUP)
-    elif NESTED:
-        scale = tl.div_rn(tl.load(scalers + block).to(tl.float32), scale) + tl.load(offsets)
+    """Their values, each block as a row of 64."""
+    scale = scales_of(block, scalers, table, factors, offsets, GROUP, NESTED, TABLE)
     byte = tl.load(codes + block[:, None] * 32 + tl.arange(0, 32)[None, :]).to(tl.int32)
     return tl.interleave(tl.load(levels + (byte >> 4)), tl.load(levels + (byte & 15))) * scale[:, None]
