@@ -7,8 +7,11 @@ python benchmarks/gpu.py
 python benchmarks/gpu.py --toy    # the same code on a tiny model, on the CPU
 """
 
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
+from json import loads
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,24 +45,35 @@ CASES = {
     "64k": Case("llama3.1-8b", [64_000], 1.0, 2, LEAN),
     "long, compiled": Case("llama2-7b", [2048] * 8, 1.0, 6, ("--compile", "on")),
 }
+GENERATING = {"generation": "llama3.1-8b", "generation, mixture": "qwen3-30b-a3b"}
 
 
-def main(cases: tuple[str, ...] = tuple(CASES), toy: bool = False, json: Path | None = None):
+def main(cases: tuple[str, ...] = (*CASES, *GENERATING), toy: bool = False, json: Path | None = None):
     device, results = "cpu" if toy else "cuda", {}
     rate = harness.matmul_rate(device, 256 if toy else 8192)
     print(f"The matmul rate is {rate / 1e12:.2f} TFLOP/s.\n", flush=True)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
+        tiny = str(fq.testing.save_tiny_model(scratch / "tiny")) if toy else None
         for label in cases:
-            case = CASES[label]
-            if toy:
-                lengths, model = [max(8, n // 64) for n in case.lengths], fq.testing.save_tiny_model(scratch / "tiny")
-                case = case._replace(model=str(model), lengths=lengths, steps=4, flags=LEAN)
-            for trainer, row in run(case, device, scratch, rate):
+            if label in GENERATING:
+                rows = generate(tiny or GENERATING[label], device)
+            else:
+                case = CASES[label]
+                small = {"model": tiny, "lengths": [max(8, n // 64) for n in case.lengths], "steps": 4, "flags": LEAN}
+                rows = run(case._replace(**small) if toy else case, device, scratch, rate)
+            for trainer, row in rows:
                 results[f"{label}: {trainer}"] = row
                 print(f"{label}: {trainer}: {row}\n", flush=True)
                 harness.save(results, json)
     harness.report(results, json)
+
+
+def generate(model: str, device: str) -> Iterator[tuple[str, dict]]:
+    """256 tokens for 1 and for 16 sequences."""
+    command = sys.executable, harness.TRAINERS / "generating.py", model, device, "256", "1", "16"
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    yield "fnqlora", {"failed": f"status {done.returncode}"} if done.returncode else loads(done.stdout.splitlines()[-1])
 
 
 def run(case: Case, device: str, scratch: Path, rate: float) -> Iterator[tuple[str, dict]]:

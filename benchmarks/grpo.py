@@ -33,7 +33,8 @@ def main(data):
 
         flags = ["--model", model, "--data.path", ours, "--device", "cpu", "--batch-size", PROMPTS, "--loss", "grpo"]
         flags += ["--grpo.samples", SAMPLES, "--grpo.max-new-tokens", NEW, "--grpo.reward", f"{__file__}:variety"]
-        peers = {"TRL, NF4": (), "TRL, float32": ("--dense",)}
+        bases = itertools.product({"NF4": (), "dense": ("--dense",)}.items(), harness.cpu_dtypes())
+        peers = {f"TRL, {base}, {dtype}": (*own, "--dtype", dtype) for (base, own), dtype in bases}
         trainers = {"fnqlora": harness.ours(*flags, steps=STEPS, scratch=Path(name))}
         trainers |= {label: harness.Trainer("with_trl_grpo", model, in_our_order, *own) for label, own in peers.items()}
         results = harness.race(trainers, [1] * STEPS)

@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer with PEFT, over bitsandbytes' NF4 or over float32."""
+"""TRL's GRPOTrainer with PEFT, over bitsandbytes' NF4 or over a dense base."""
 
 import argparse
 import sys
@@ -18,10 +18,11 @@ parser.add_argument("model")
 parser.add_argument("rows", type=Path)
 parser.add_argument("--micro-batch", type=int, default=4)
 parser.add_argument("--dense", action="store_true")
+parser.add_argument("--dtype", default="float32")
 args = parser.parse_args()
 
 trainer = trl.GRPOTrainer(
-    trl_common.base(args.model, args.dense),
+    trl_common.base(args.model, args.dense, args.dtype),
     variety,
     trl.GRPOConfig(
         tempfile.mkdtemp(dir=args.rows.parent),
@@ -32,7 +33,7 @@ trainer = trl.GRPOTrainer(
         gradient_checkpointing=False,
         shuffle_dataset=False,
         report_to="none",
-        **trl_common.SETTINGS,
+        **trl_common.SETTINGS | {"bf16": args.dtype == "bfloat16"},
     ),
     datasets.Dataset.from_json(str(args.rows), cache_dir=str(args.rows.parent)),
     peft_config=trl_common.LORA,
