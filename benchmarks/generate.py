@@ -38,7 +38,9 @@ def main(
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     loaded = fq.load(folder, device="cpu")
     policy = *loaded, fq.tree.map(lambda x: x + 0.01 * torch.randn_like(x), fq.init_lora(fq.key(0), *loaded))
-    peers = {name: transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=name) for name in harness.cpu_dtypes()}
+    peers = {
+        name: transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=name) for name in harness.cpu_dtypes()
+    }
 
     with tempfile.TemporaryDirectory() as scratch:
         results = {}
@@ -54,7 +56,9 @@ def main(
     harness.report({f"after {length} tokens": after(policy, length) for length in (64, 1024, 4096)}, None)
     memory = torch.randn(2**27)
     rate = memory.nbytes / statistics.median(timed(memory.sum)() for _ in range(9))
-    print(f"The base and the adapter have {fq.tree.nbytes(policy[1:]) / 1e6:.0f} MB. A sum reads {rate / 1e9:.0f} GB/s.")
+    print(
+        f"The base and the adapter have {fq.tree.nbytes(policy[1:]) / 1e6:.0f} MB. A sum reads {rate / 1e9:.0f} GB/s."
+    )
 
 
 def timed(f, *args, **kwargs):

@@ -224,10 +224,19 @@ def test_a_held_out_example_can_be_the_peak(plan, wide, tmp_path):
 def test_the_cache_of_grpo_is_planned_as_generation_bounds_it(plan, wide):
     flags = "--model", wide, "--loss", "grpo", "--grpo.reward", "valid-json", "--micro-tokens", 1, "--remat", "all"
     flags += "--data.max-length", 16, "--grpo.max-new-tokens", 4000
-    found, bounded = plan(*flags, "--gpu", "h100"), plan(*flags, "--memory-gb", 16)
-    cell = 3 * 2 * 8 * 128 * 2
-    assert (found["peak_phase"], found["memory_bytes"]["cache"]) == ("sampling", 2 * (8 * 16 + 64 * 4000) * cell)
-    assert bounded["memory_bytes"]["cache"] == pytest.approx(4 * GIB, abs=cell)
+    found, bounded, tight = (
+        plan(*flags, "--gpu", "h100"),
+        plan(*flags, "--memory-gb", 16),
+        plan(*flags, "--memory-gb", 1),
+    )
+    cell, adapter = 3 * 2 * 8 * 128 * 2, 2 * found["trainable_parameters"]
+    assert found["memory_bytes"]["cache"] == pytest.approx((8 * 16 + 64 * 4000) * cell + adapter, rel=1e-2)
+    assert bounded["memory_bytes"]["cache"] == pytest.approx(4 * GIB + adapter, rel=1e-2)
+    # It stays between steps, for the recordings, but only where the plan fits with it.
+    assert (
+        bounded["phase_bytes"]["update"] > 4 * GIB
+        and tight["phase_bytes"]["update"] < tight["phase_bytes"]["sampling"] - GIB / 8
+    )
 
 
 def test_a_run_has_the_plan_that_plan_shows(plan, cli, tiny, sums, tmp_path, monkeypatch):

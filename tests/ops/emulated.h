@@ -70,6 +70,7 @@ APART Zmm vshuff32x4(Zmm a, Zmm b, int order) {
 }
 APART Zmm vcvtne2ps2bf16(Zmm high, Zmm low) { return EACH(u16, 32, to_bfloat16((n_ < 16 ? low : high).f32[n_ % 16])); }
 APART Zmm vcvtps2dq(Zmm x) { return EACH(halves, 2, _mm256_cvtps_epi32(x.float_halves[n_])); }
+APART Zmm vcvtph2ps(Zmm x) { return EACH(float_halves, 2, _mm256_cvtph_ps((__m128i)x.quarters[n_])); }
 APART Zmm vpmovzxbd(Zmm x) { return EACH(u32, 16, x.u8[n_]); }
 APART Zmm vpmovzxbq(Zmm x) { return EACH(u64, 8, x.u8[n_]); }
 APART Zmm vpmovzxwd(Zmm x) { return EACH(u32, 16, x.u16[n_]); }
@@ -86,6 +87,7 @@ APART Zmm vpbroadcastd(uint32_t x) { return EACH(u32, 16, x); }
 #define _mm512_cvtepu8_epi64(x) vpmovzxbq(LOW(x)).whole
 #define _mm512_cvtne2ps_pbh(high, low) vcvtne2ps2bf16(ZMM(high), ZMM(low)).whole
 #define _mm512_cvtneps_pbh(x) vcvtne2ps2bf16(ZMM(x), ZMM(x)).halves[0]
+#define _mm512_cvtph_ps(x) vcvtph2ps((Zmm){.halves = {x}}).floats
 #define _mm512_cvtps_epi32(x) vcvtps2dq(ZMM(x)).whole
 #define _mm512_fmadd_ps(a, b, c) vfmadd(ZMM(a), ZMM(b), ZMM(c)).floats
 #define _mm512_madd_epi16(a, b) BY_HALVES(madd_epi16, a, b)
@@ -102,6 +104,7 @@ APART Zmm vpbroadcastd(uint32_t x) { return EACH(u32, 16, x); }
 #define _mm512_set1_epi8(x) vpbroadcastd((uint8_t)(x) * 0x1010101u).whole
 #define _mm512_setr_epi32(...) (Zmm){.u32 = {__VA_ARGS__}}.whole
 #define _mm512_shuffle_f32x4(a, b, order) vshuff32x4(ZMM(a), ZMM(b), order).floats
+#define _mm512_zextsi256_si512(x) (Zmm){.halves = {x, _mm256_setzero_si256()}}.whole
 
 /* AMX. What the processor or the system would answer with a signal is a trap here too. */
 

@@ -7,10 +7,10 @@ typedef struct {
 
 static inline Levels load_levels(const Weight *w) { return (Levels){w->levels ? *(Floats *)w->levels : (Floats){0}}; }
 
-static ALWAYS_INLINE void decode_floats(Floats out[IN_BLOCK], const Weight *w, const Levels *levels, int64_t block) {
-    const Floats table = levels->values * block_scale(w, block);
+static ALWAYS_INLINE void decode_floats(Floats out[IN_BLOCK], const uint8_t *codes, const Levels *levels, float scale) {
+    const Floats table = levels->values * scale;
     UNROLL for (int i = 0; i < IN_BLOCK; i++) { /* A lane's lowest four bits choose its entry. */
-        const Register bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64((__m128i *)(w->data + 32 * block + 8 * i)));
+        const Register bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64((__m128i *)(codes + 8 * i)));
         out[i] = _mm512_permutexvar_ps(bytes >> 4 | bytes << 32, table);
     }
 }
@@ -27,14 +27,13 @@ static inline Levels load_levels(const Weight *w) {
     return table.levels;
 }
 
-static ALWAYS_INLINE void decode_floats(Floats out[IN_BLOCK], const Weight *w, const Levels *levels, int64_t block) {
+static ALWAYS_INLINE void decode_floats(Floats out[IN_BLOCK], const uint8_t *codes, const Levels *levels, float scale) {
     const __m256i order =
         _mm256_setr_epi8(0, 0, 1, 1, 4, 4, 5, 5, 8, 8, 9, 9, 12, 12, 13, 13, /* undoes the unpacking */
                          2, 2, 3, 3, 6, 6, 7, 7, 10, 10, 11, 11, 14, 14, 15, 15);
-    const float scale = block_scale(w, block);
     UNROLL for (int half = 0; half < 2; half++) {
-        const __m128i codes = _mm_loadu_si128((__m128i *)(w->data + 32 * block) + half);
-        const __m256i twice = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(codes), order);
+        const __m128i bytes = _mm_loadu_si128((__m128i *)codes + half);
+        const __m256i twice = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), order);
         const __m256i nibbles = _mm256_srli_epi16(twice, 12) | (twice & _mm256_set1_epi16(0x0F00));
         __m256i b[4];
         UNROLL for (int i = 0; i < 4; i++) b[i] = _mm256_shuffle_epi8(levels->planes[i], nibbles);
@@ -48,17 +47,17 @@ static ALWAYS_INLINE void decode_floats(Floats out[IN_BLOCK], const Weight *w, c
 }
 #endif
 
-static ALWAYS_INLINE void decode_reals(Real out[BLOCK], const Weight *w, const Levels *levels, int64_t block) {
+static ALWAYS_INLINE void decode_reals(Real out[BLOCK], const uint8_t *codes, const Levels *levels, float scale) {
 #ifdef NATIVE_BFLOAT16 /* Rounding the 16 entries is less work than rounding the 64 weights. */
-    const Floats entries = levels->values * block_scale(w, block);
+    const Floats entries = levels->values * scale;
     const Register twice = (Register)_mm512_cvtne2ps_pbh(entries, entries);
     UNROLL for (int i = 0; i < 2; i++) {
-        const Words bytes = (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((__m128i *)(w->data + 32 * block) + i));
+        const Words bytes = (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((__m128i *)codes + i));
         ((Words *)out)[i] = (Words)_mm512_permutexvar_epi16((Register)(bytes >> 4 | bytes << 16), twice);
     }
 #else
     Floats values[IN_BLOCK];
-    decode_floats(values, w, levels, block);
+    decode_floats(values, codes, levels, scale);
     UNROLL for (int i = 0; i < IN_BLOCK; i++) store(out + i * LANES, values[i]);
 #endif
 }

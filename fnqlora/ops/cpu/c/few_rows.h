@@ -3,9 +3,10 @@
    Four rows of W are decoded at a time, in their own order, and meet each row of x in dot products.
    A row's result depends neither on the other rows nor on the threads. */
 
-enum { BAND = 4, TOKENS = 3, RUN = 1024 }; /* rows of W, rows of x, and columns at once */
-enum { MAX_TOKENS = 64, IN_VECTOR = sizeof(Words) / sizeof(Real) };
-enum { AS_REAL, AS_BFLOAT16, AS_FLOAT16 }; /* how a dense weight is stored */
+enum { MAX_TOKENS = 64, STRIPE = 4 * BAND, RUN = 4096 / sizeof(Real) }; /* rows of x, rows of W and columns at once */
+enum { IN_REGISTERS = LANES == 16 ? TOKENS : 1 }; /* the most tokens for which decoded weights are not stored */
+enum { AHEAD = 4096 }; /* the fewest bytes between what is read and what is fetched */
+enum { AS_REAL, AS_BFLOAT16, AS_FLOAT16, AS_CODES }; /* how a weight is stored */
 
 /* Where a token's rows are. */
 typedef struct {
@@ -13,100 +14,123 @@ typedef struct {
     Real *u, *out;
 } Token;
 
-/* The sum of each one's lanes. */
-static inline __m128 totals_of(const __m256 sums[BAND]) {
-    const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
-    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+/* Some columns of four rows of W, and in the first such run those rows of b. */
+typedef struct {
+    const char *rows[BAND];
+    const float *scales[BAND];
+    const Real *b[BAND];
+    int64_t start, depth, first_rank, rank;
+    const char *ahead; /* later rows, to fetch from memory meanwhile */
+    const Levels *levels;
+} Band;
+
+static ALWAYS_INLINE int64_t in_bytes(int stored, int64_t weights) {
+    return stored == AS_CODES ? weights / 2 : stored == AS_REAL ? weights * sizeof(Real) : 2 * weights;
 }
 
-/* totals += x @ rows.T, for `count` tokens. `ahead` is later rows, to fetch from memory meanwhile, or null. */
-static ALWAYS_INLINE void add_dot_products(int count, __m128 totals[], const Token *tokens, int64_t start,
-                                           const Real *rows[BAND], int64_t depth, const Real *ahead) {
+/* The band's block from column `k` on, of one row that is not stored as `Real`. */
+static ALWAYS_INLINE void read_block(Real out[BLOCK], int stored, const Band *band, int row, int64_t k) {
+    const char *first = band->rows[row] + in_bytes(stored, k);
+    if (stored == AS_CODES) {
+        decode_reals(out, (const uint8_t *)first, band->levels, band->scales[row][k / BLOCK]);
+        return;
+    }
+    UNROLL for (int j = 0; j < IN_BLOCK; j++)
+        store(out + j * LANES, load_16_bits(first + 2 * j * LANES, stored == AS_FLOAT16));
+}
+
+static ALWAYS_INLINE void prefetch_ahead(int stored, const Band *band, int64_t k) {
+    UNROLL for (int line = 0; line < in_bytes(stored, BAND * BLOCK); line += 64)
+        __builtin_prefetch(band->ahead + in_bytes(stored, BAND * k) + line);
+}
+
+/* totals += u @ b.T + x @ rows.T, for `count` tokens. */
+static ALWAYS_INLINE void add_dot_products(int count, int stored, __m128 totals[], const Token *tokens,
+                                           const Band *band) {
     Floats sums[TOKENS][BAND] = {0};
-    for (int64_t k = 0; k < depth; k += IN_VECTOR) {
-        Words inputs[TOKENS];
-        UNROLL for (int line = 0; line < BAND * sizeof(Words) / 64; line++)
-            if (ahead) __builtin_prefetch((const char *)(ahead + BAND * k) + 64 * line);
-        UNROLL for (int t = 0; t < count; t++) inputs[t] = *(Words *)(tokens[t].x + start + k);
-        UNROLL for (int i = 0; i < BAND; i++) {
-            Words weights = *(Words *)(rows[i] + k);
-            KEEP_IN_REGISTER(weights); /* or it is loaded again for each token */
-            UNROLL for (int t = 0; t < count; t++) sums[t][i] = add_real_dots(sums[t][i], weights, inputs[t]);
+    const Real *x[TOKENS];
+    UNROLL for (int t = 0; t < count; t++) x[t] = tokens[t].x + band->start;
+    for (int64_t k = 0; k < band->rank; k += 8)
+        UNROLL for (int t = 0; t < count; t++) {
+            const Words u = eight_words(tokens[t].u + band->first_rank + k);
+            UNROLL for (int i = 0; i < BAND; i++)
+                sums[t][i] = add_real_dots(sums[t][i], eight_words(band->b[i] + k), u);
+        }
+    for (int64_t k = 0; k < band->depth; k += BLOCK) {
+        prefetch_ahead(stored, band, k);
+        UNROLL for (int i = 0; i < BAND && stored != AS_REAL; i++) {
+            Words block[BLOCK / IN_VECTOR];
+            read_block((Real *)block, stored, band, i, k);
+            UNROLL for (int j = 0; j < BLOCK / IN_VECTOR; j++)
+                UNROLL for (int t = 0; t < count; t++)
+                    sums[t][i] = add_real_dots(sums[t][i], block[j], ((Words *)(x[t] + k))[j]);
+        }
+        UNROLL for (int j = 0; j < BLOCK && stored == AS_REAL; j += IN_VECTOR) {
+            Words inputs[TOKENS];
+            UNROLL for (int t = 0; t < count; t++) inputs[t] = *(Words *)(x[t] + k + j);
+            UNROLL for (int i = 0; i < BAND; i++) {
+                Words weights = *(Words *)((const Real *)band->rows[i] + k + j);
+                KEEP_IN_REGISTER(weights); /* or it is loaded again for each token */
+                UNROLL for (int t = 0; t < count; t++) sums[t][i] = add_real_dots(sums[t][i], weights, inputs[t]);
+            }
         }
     }
-    UNROLL for (int t = 0; t < count; t++) {
-        __m256 folded[BAND];
-        UNROLL for (int i = 0; i < BAND; i++) folded[i] = fold(sums[t][i]);
-        totals[t] += totals_of(folded);
+    UNROLL for (int t = 0; t < count; t++) totals[t] += totals_of(sums[t]);
+}
+
+static void multiply_reals(int64_t count, __m128 totals[], const Token *tokens, const Band *band) {
+    for (int64_t t = 0; t < count; t += TOKENS)
+        FOR_SO_MANY(count - t, add_dot_products, AS_REAL, totals + t, tokens + t, band);
+}
+
+static ALWAYS_INLINE void multiply_stored(int stored, int64_t count, __m128 totals[], const Token *tokens, Band *band) {
+    _Alignas(64) Real decoded[BAND][RUN + 64 / sizeof(Real)];
+    if (count <= IN_REGISTERS) {
+        FOR_SO_MANY(IN_REGISTERS > 1 ? count : 1, add_dot_products, stored, totals, tokens, band);
+        return;
     }
-}
-
-static inline __m256 eight_of(int stored, const void *x) {
-    if (stored == AS_FLOAT16) return _mm256_cvtph_ps(_mm_loadu_si128(x));
-    return (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(x)), 16);
-}
-
-static inline __m256 load_eight(const Real *x) {
-    return sizeof(Real) == 2 ? eight_of(AS_BFLOAT16, x) : _mm256_loadu_ps((const float *)x);
-}
-
-/* u @ b.T, for one token and `live` rows of b. */
-static inline __m128 low_rank_term(const Real *u, const Real *b, int64_t rank, int live) {
-    __m256 sums[BAND] = {0};
-    for (int64_t k = 0; k < rank; k += 8)
-        UNROLL for (int i = 0; i < BAND; i++)
-            sums[i] += load_eight(u + k) * load_eight(b + MIN(i, live - 1) * rank + k);
-    return totals_of(sums);
-}
-
-/* `depth` weights from the flat index `at`, where they are or else in `room`. Later rows are fetched meanwhile. */
-static inline const Real *read_row(Real *room, const Weight *w, const Levels *levels, int stored, int64_t at,
-                                   int64_t depth, int64_t inner) {
-    if (!w->levels && stored == AS_REAL) return (const Real *)w->data + at;
-    for (int64_t k = 0; k < depth && w->levels; k += BLOCK) {
-        __builtin_prefetch(w->data + (at + k + 2 * BAND * inner) / 2);
-        decode_reals(room + k, w, levels, (at + k) / BLOCK);
+    for (int64_t k = 0; k < band->depth; k += BLOCK) {
+        prefetch_ahead(stored, band, k);
+        UNROLL for (int i = 0; i < BAND; i++) read_block(decoded[i] + k, stored, band, i, k);
     }
-    for (int64_t k = 0; k < depth && !w->levels; k += 32) {
-        const __m128i *halves = (const __m128i *)(w->data + 2 * (at + k));
-        __builtin_prefetch((const char *)halves + 4 * BAND * inner);
-        UNROLL for (int i = 0; i < 4; i++) _mm256_storeu_ps((float *)room + k + 8 * i, eight_of(stored, halves + i));
-    }
-    return room;
+    for (int i = 0; i < BAND; i++) band->ahead = band->rows[i] = (const char *)decoded[i];
+    multiply_reals(count, totals, tokens, band);
 }
 
 /* One layer, shared among the threads of the enclosing region, which do not wait for each other at its end.
    It takes the tokens' u from `first_rank` on, and writes their results from `column` on. */
-static void multiply_layer(const Layer *layer, int stored, int64_t count, const Token *tokens, int64_t inner,
+static void multiply_layer(const Layer *layer, int dense_as, int64_t count, const Token *tokens, int64_t inner,
                            int64_t rank, int64_t first_rank, int64_t column) {
-    const Weight w = layer->weight;
-    const Levels levels = load_levels(&w);
-    _Alignas(64) Real decoded[BAND][RUN + 64 / sizeof(Real)];
+    const Weight *w = &layer->weight;
+    const Levels levels = load_levels(w);
+    const int stored = w->levels ? AS_CODES : dense_as;
+    const int64_t stripe = layer->rows < 4 * STRIPE ? BAND : STRIPE, blocks = inner / BLOCK;
+    const int64_t distance = MAX(AHEAD, in_bytes(stored, 2 * BAND * inner));
+    float scales[STRIPE * blocks];
 
     PRAGMA(omp for schedule(static) nowait)
-    for (int64_t first = 0; first < layer->rows; first += BAND) {
-        const int live = MIN(BAND, layer->rows - first);
-        __m128 totals[MAX_TOKENS];
-        for (int64_t t = 0; t < count; t++)
-            totals[t] = layer->b ? low_rank_term(tokens[t].u + first_rank, layer->b + first * rank, rank, live)
-                                 : _mm_setzero_ps();
-
-        for (int64_t start = 0; start < inner; start += RUN) {
-            const int64_t depth = MIN(RUN, inner - start);
-            const Real *rows[BAND];
-            for (int i = 0; i < BAND; i++) {
-                const int64_t at = (layer->top + first + MIN(i, live - 1)) * inner + start;
-                rows[i] = read_row(decoded[i], &w, &levels, stored, at, depth, inner);
+    for (int64_t top = 0; top < layer->rows; top += stripe) {
+        const int64_t stop = MIN(top + stripe, layer->rows);
+        if (stored == AS_CODES) block_scales(scales, w, (layer->top + top) * blocks, (stop - top) * blocks);
+        for (int64_t first = top; first < stop; first += BAND) {
+            __m128 totals[MAX_TOKENS];
+            for (int64_t t = 0; t < count; t++) totals[t] = _mm_setzero_ps();
+            for (int64_t start = 0; start < inner; start += RUN) {
+                Band band = {.start = start, .depth = MIN(RUN, inner - start), .levels = &levels};
+                band.first_rank = first_rank, band.rank = layer->b && !start ? rank : 0;
+                UNROLL for (int i = 0; i < BAND; i++) {
+                    const int64_t row = MIN(first + i, stop - 1);
+                    band.rows[i] = (const char *)w->data + in_bytes(stored, (layer->top + row) * inner + start);
+                    band.scales[i] = scales + (row - top) * blocks + start / BLOCK, band.b[i] = layer->b + row * rank;
+                }
+                band.ahead = band.rows[0] + in_bytes(stored, (BAND - 1) * start) + distance;
+                if (stored == AS_CODES) multiply_stored(AS_CODES, count, totals, tokens, &band);
+                else if (stored == AS_REAL || sizeof(Real) == 2) multiply_reals(count, totals, tokens, &band);
+                else if (stored == AS_BFLOAT16) multiply_stored(AS_BFLOAT16, count, totals, tokens, &band);
+                else multiply_stored(AS_FLOAT16, count, totals, tokens, &band);
             }
-            const Real *ahead = rows[0] == decoded[0] ? 0 : rows[0] + 2 * BAND * inner + (BAND - 1) * start;
-            int64_t t = 0;
-            for (; t + 3 <= count; t += 3) add_dot_products(3, totals + t, tokens + t, start, rows, depth, ahead);
-            if (count - t == 2) add_dot_products(2, totals + t, tokens + t, start, rows, depth, ahead);
-            if (count - t == 1) add_dot_products(1, totals + t, tokens + t, start, rows, depth, ahead);
+            for (int64_t t = 0; t < count; t++) store_four(tokens[t].out + column + first, totals[t], stop - first);
         }
-
-        for (int64_t t = 0; t < count; t++)
-            for (int i = 0; i < live; i++) tokens[t].out[column + first + i] = narrow(totals[t][i]);
     }
 }
 

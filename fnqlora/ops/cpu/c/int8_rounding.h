@@ -54,7 +54,7 @@ static ALWAYS_INLINE void rotate_square(Floats square[BLOCK][IN_BLOCK], Words pe
         Floats row[IN_BLOCK];
         if (w->levels) {
             prefetch_block(w, at / BLOCK + 2);
-            decode_floats(row, w, levels, at / BLOCK);
+            decode_floats(row, w->data + at / 2, levels, block_scale(w, at / BLOCK));
         } else {
             const Real *values = (const Real *)w->data + at;
             UNROLL for (int j = 0; j < IN_BLOCK; j++)

@@ -10,6 +10,7 @@
 #ifdef __AVX2__
 #include "vectors.h"
 
+#include "bands.h"
 #include "cached.h"
 #include "codes.h"
 #include "few_rows.h"

@@ -100,7 +100,7 @@ static inline void fetch(Operand block[BLOCK][BLOCK], const Right *w, const Leve
 #ifndef INTEGERS
         if (w->weight.levels) {
             prefetch_block(&w->weight, (at + ahead) / BLOCK);
-            decode_reals(block[i], &w->weight, levels, at / BLOCK);
+            decode_reals(block[i], w->weight.data + at / 2, levels, block_scale(&w->weight, at / BLOCK));
             continue;
         }
 #endif

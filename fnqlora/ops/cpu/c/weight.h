@@ -19,6 +19,21 @@ static inline float block_scale(const Weight *w, int64_t block) {
     return product + w->offsets[group];
 }
 
+/* Those of `count` blocks from `first` on. Within a group, linear scales vectorise. */
+static inline void block_scales(float *restrict scales, const Weight *w, int64_t first, int64_t count) {
+    if (!w->scalers || w->table) {
+        for (int64_t i = 0; i < count; i++) scales[i] = block_scale(w, first + i);
+        return;
+    }
+    for (int64_t done = 0, run; done < count; done += run) {
+        const int64_t block = first + done;
+        const float factor = w->factors[block >> __builtin_ctzll(w->group)], offset = *w->offsets;
+        run = MIN(count - done, w->group - (block & (w->group - 1)));
+        PRAGMA(omp simd)
+        for (int64_t i = 0; i < run; i++) scales[done + i] = (int8_t)w->scalers[block + i] / factor + offset;
+    }
+}
+
 typedef struct {
     Weight weight;
     int64_t top, rows;
