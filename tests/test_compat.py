@@ -238,6 +238,38 @@ def test_a_subclass_without_storage_sees_each_operation():
     assert [compat.writes(op) for op in seen] == [False, False, True]
 
 
+def test_a_mode_sees_operations_and_is_on_the_stack_but_while_it_handles_one():
+    class Spy(compat.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append((compat.depends_on_values(op), compat.count_modes()))
+            return op(*args, **kwargs or {})
+
+    seen, first = [], A[0]
+    with Spy() as spy:
+        assert compat.count_modes() == 1 and compat.mode_at(0) is spy
+        A.sin(), A.nonzero(), first.item()
+        with compat.without_modes():
+            A.cos()
+    assert seen == [(False, 0), (True, 0), (True, 0)]
+
+
+def test_a_version_rises_with_a_change_in_place():
+    x = A.clone()
+    before = compat.version(x)
+    x[:1].zero_()
+    with torch.inference_mode():
+        assert compat.version(x) > before == compat.version(A.clone())
+
+
+def test_a_pool_of_a_failed_capture_is_ended_by_the_accelerator_s_own_function(monkeypatch):
+    ended = []
+    assert hasattr(torch._C, "_cuda_endAllocateToPool") or not torch.version.cuda
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda *given: ended.append(given), raising=False)
+    compat.stop_allocating_to(0, (0, 1))
+    assert ended == [(0, (0, 1))]
+
+
 def test_each_name_is_tested_here():
     defined = set()
     for node in ast.parse((ROOT / "fnqlora" / "compat.py").read_text()).body:
