@@ -93,7 +93,7 @@ def race(runners, batch, rounds):
 
 def after(policy, length):
     """The median time from one token to the next."""
-    times, request = [], (0, [5 + n % 1000 for n in range(length)], NEW)
+    times, request = [], generation.Request(0, [5 + n % 1000 for n in range(length)], NEW)
     generation.decode(*policy, [request], generation.Sampling(), [], lambda *_: times.append(time.perf_counter()))
     return {"ms a token": 1000 * statistics.median(b - a for a, b in itertools.pairwise(times))}
 

@@ -34,3 +34,5 @@ from .sharding.move import shard as shard
 from .sharding.spec import Placement as Placement
 from .train.fit import fit as fit
 from .train.grpo import grpo as grpo
+from .train.loop import Observer as Observer
+from .train.loop import Step as Step

@@ -62,7 +62,7 @@ def require_counts(**arguments: int | None) -> None:
     require_at_most(_LARGEST_COUNT, **arguments)
 
 
-def require_at_most(limit: float, **arguments: float | None) -> None:
+def require_at_most(limit: float, /, **arguments: float | None) -> None:
     for name, value in arguments.items():
         if value is not None and value > limit:
             raise UserError(f"`{name}` is {_shown(value)}, over the limit of {limit:,}. Lower it.")

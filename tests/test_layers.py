@@ -8,8 +8,9 @@ from fnqlora.cli.flags import training
 from fnqlora.ops import formats
 from tests.helpers import ROOT
 
-ORDER = ["cli", "train", "runs", "quantizer", "planner", "testing", "io", "data", "sharding", "core", "models", "ops"]
-ORDER += ["compat", "devices", "console", "settings", "checksums", "folders", "errors"]
+ORDER = ["cli", "serve", "train", "evaluate", "runs", "quantizer", "planner", "testing", "io", "data", "sharding"]
+ORDER += ["core", "models", "ops", "compat", "devices", "user_code", "console", "settings", "checksums", "folders"]
+ORDER += ["errors"]
 OF_OTHER_PROGRAMS = "io/adapters/card.py", "io/export/llama_cpp.py"  # whose flags these name
 ONLY_IN = {"orbax": "runs/orbax_worker.py", "torch.distributed.fsdp": "sharding/units.py"}
 

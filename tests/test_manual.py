@@ -1,7 +1,9 @@
 """The manual's examples and the notebooks, run on a tiny model."""
 
+import io
 import re
 import shlex
+import sys
 
 import nbclient
 import nbformat
@@ -12,6 +14,7 @@ from fnqlora.io.load.presets import PRESETS, Preset
 from tests import helpers
 from tests.helpers import ROOT
 
+LABELS = "lost", "stolen"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -31,17 +34,18 @@ def commands(page):
 def workspace(tiny, sums, tmp_path, monkeypatch):
     """A directory with the files that the manual names, where the default model is the tiny one."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
     monkeypatch.setitem(PRESETS, "smollm2-135m", Preset(str(tiny), {}))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "train.jsonl").write_text(sums.read_text())
-    (tmp_path / "tickets.csv").write_text("text,category\n" + "".join(f"card {n},lost\n" for n in range(20)))
+    (tmp_path / "tickets.csv").write_text("text,category\n" + "".join(f"card {n},{LABELS[n % 2]}\n" for n in range(20)))
     helpers.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello.", "rejected": "No."}])
     return tmp_path
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, workspace, cli):
-    """Commands are run, and then the Python. Those that need a large model, ranks or llama.cpp are only parsed."""
+    """Commands are run, and then the Python. Those that need more than this process are only parsed."""
     for name, *flags in commands(page):
         config = parsing.parse(name, flags)
         files = config.data.path if hasattr(config, "data") else ()
@@ -49,11 +53,14 @@ def test_examples_run(page, workspace, cli):
         small = (model == "smollm2-135m" or (workspace / model).is_dir()) and all(
             (workspace / f).exists() for f in files
         )
-        if name == "plan" or (small and name != "check" and not {"--placement.shard", "gguf"} & set(flags)):
+        small = small and (page.name != "server.md")  # whose run is the README's
+        if name == "plan" or (
+            small and not {"check", "serve", "--placement.shard", "gguf", "--tasks"} & {name, *flags}
+        ):
             cli(name, *flags)
     namespace = {}
     for block in blocks(page, "python"):
-        exec(block, namespace)
+        exec(block, namespace) if "OpenAI(" not in block else compile(block, page, "exec")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,12 +1,13 @@
 """What can be refused from the flags and a glance at the files, before torch is imported."""
 
+import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fnqlora import settings
 from fnqlora.cli.flags.export import ExportFlags
-from fnqlora.cli.flags.inference import OF_QUESTIONS, EvalFlags, GenerateFlags, RunFlags
+from fnqlora.cli.flags.inference import OF_QUESTIONS, DecodingFlags, EvalFlags, GenerateFlags, RunFlags, ServeFlags
 from fnqlora.cli.flags.quantize import QuantizeFlags
 from fnqlora.cli.flags.training import LOSSES, SWEPT, ShowDataFlags, SweepFlags, TrainFlags
 from fnqlora.data import loading
@@ -15,6 +16,7 @@ from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.export import predictions
 from fnqlora.runs import record, step_folders
+from fnqlora.serve import address
 
 _BINARY = (".parquet", ".xlsx")
 
@@ -24,6 +26,13 @@ def refuse(flags: Any) -> None:
         raise UserError(f"--{unused[0].replace('_', '-')} has no effect {unused[1]}")
     if isinstance(flags, RunFlags) and isinstance(flags.step, int) and record.read(flags.run / record.NAME):
         step_folders.require(flags.run / "checkpoints", flags.step)
+    if isinstance(flags, ServeFlags):
+        address.require_protection(flags.host)
+        _require_extra("serve", "fastapi", "uvicorn")
+    if isinstance(flags, EvalFlags) and flags.tasks:
+        _require_extra("tasks", "lm_eval")
+    if isinstance(flags, TrainFlags) and flags.metric and not flags.data.holds_out:
+        raise UserError("--metric is scored on held-out rows. Pass --data.eval-fraction or --data.eval-path.")
     if isinstance(flags, ExportFlags | QuantizeFlags):
         files.require_new_folder(flags.to, "--to")
     if isinstance(flags, GenerateFlags) and flags.to:
@@ -42,6 +51,11 @@ def refuse(flags: Any) -> None:
             loading.check_first_rows(rules(**settings.fields_of(config, DataConfig)), LOSSES.get(flags.loss))
 
 
+def _require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise UserError(f'That needs {missing[0]}. In the clone of fnqlora, run: pip install -e ".[{extra}]"')
+
+
 def _refuse_for_predictions(path: Path, flag: str) -> None:
     if path.suffix.lower() not in predictions.SUFFIXES:
         raise UserError(f"{flag} is {path}. Pass a name that ends in one of {', '.join(predictions.SUFFIXES)}.")
@@ -58,9 +72,14 @@ def _without_effect(flags: Any) -> Iterator[tuple[str, str]]:
     """Each setting that cannot act, with the reason and the cure."""
     if isinstance(flags, TrainFlags):  # What a run's record holds passes, so that the run resumes and repeats.
         yield from ((name, cure) for name, cure in _unused_in_training(flags) if name in flags.given)
+    if isinstance(flags, DecodingFlags) and flags.seed and not flags.temperature:
+        yield "seed", "on greedy decoding. Pass a --temperature above 0, or leave it out."
+    if isinstance(flags, EvalFlags):
+        yield from _unused_in_eval(flags)
     if isinstance(flags, GenerateFlags):
-        if flags.seed and not flags.temperature:
-            yield "seed", "on greedy decoding. Pass a --temperature above 0, or leave it out."
+        for name in ("json_schema", "temperature", "max_new_tokens", "repetition_penalty") if flags.choices else ():
+            if getattr(flags, name) != getattr(GenerateFlags, name):
+                yield name, "beside --choices, which takes the likeliest label. Keep one."
         used = OF_QUESTIONS if flags.data.path else ()
         for name, value in vars(flags.data).items():
             if name not in used and value != getattr(DataConfig, name):
@@ -69,6 +88,16 @@ def _without_effect(flags: Any) -> Iterator[tuple[str, str]]:
         yield "data.extras", "outside training with a loss of your own. Leave it out."
     if isinstance(flags, QuantizeFlags) and flags.seed and not flags.data.given:
         yield "seed", "without calibration. Pass --data.path, or leave it out."
+
+
+def _unused_in_eval(flags: EvalFlags) -> Iterator[tuple[str, str]]:
+    if not flags.tasks:
+        given = (name for name in ("limit", "shots") if getattr(flags, name) is not None)
+        yield from ((name, "without --tasks. Leave it out.") for name in given)
+        return
+    of_data = [f"data.{name}" for name, value in vars(flags.data).items() if value != getattr(DataConfig, name)]
+    of_rows = [name for name in ("exact_match", "predictions", "metric", "choices") if getattr(flags, name)]
+    yield from ((name, "on --tasks, which have their own. Run eval once for each.") for name in (*of_data, *of_rows))
 
 
 def _unused_in_training(flags: TrainFlags) -> Iterator[tuple[str, str]]:

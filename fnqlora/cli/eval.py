@@ -1,176 +1,153 @@
 """`fnqlora eval`."""
 
 import contextlib
-import dataclasses
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fnqlora import data, settings
-from fnqlora.cli import values
+from fnqlora import data
+from fnqlora.cli import asking, eval_data, eval_text, values
 from fnqlora.cli.flags.inference import EvalFlags
-from fnqlora.cli.flags.training import DataFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core.checks import check_length
-from fnqlora.data import loading, reasoning, report, template
+from fnqlora.data import report
 from fnqlora.data.steps import Division
 from fnqlora.errors import UserError
+from fnqlora.evaluate import answers, built_in, figures, labels, rewards
+from fnqlora.evaluate.judge import Judge, Scores, Verdict, answerable, joined
+from fnqlora.evaluate.policy import Policy
 from fnqlora.io.export import predictions
-from fnqlora.runs.record import OF_THE_ROWS, Record, kind_of_rows
+from fnqlora.models.model import Model
 from fnqlora.runs.trained import Trained
-from fnqlora.train import answers, objectives
+from fnqlora.train import objectives
 
-_AT_ONCE, _ANSWERED_AT_ONCE = 32, 1024  # examples
-_MICRO_TOKENS, _TOKENS_TO_READ = 4096, 256
-_SHOWN, _WIDTH = 3, 100  # wrong answers, and characters of each text
+_AT_ONCE, _MICRO_TOKENS = 32, 4096  # examples and tokens in a pass
+EXACT_MATCH = "exact_match"  # its name in the results, where a flag other than --metric asks for it
 
 
 def main(flags: EvalFlags) -> None:
-    trained, generates = values.trained(flags), flags.exact_match or flags.predictions is not None
-    dataset = _examples(flags.data, trained, keep_rows=generates)
-    check_length(trained.model, dataset.longest)
-    prompted = _answerable(dataset, trained.model.context) if generates else dataset
-    if flags.predictions and prompted.stats.shapes == ["text"]:
-        raise UserError("Plain text has no prompts to answer. Leave --predictions out.")
+    trained = values.trained(flags)
+    if trained.lora is None and not flags.base:
+        raise UserError(f"{flags.run} is a bare model, so --no-base leaves nothing to score. Leave it out.")
+    adapters = {"base": None} if flags.base else {}
+    adapters |= {} if trained.lora is None else {"adapter": trained.lora}
+    if flags.tasks:
+        _run_tasks(flags, trained, adapters)
+        return
+
+    metrics = _metrics(flags, trained)
+    rows = eval_data.read(flags.data, trained, keep_rows=bool(metrics))
+    scored = eval_data.with_replies(rows, flags.data, needed=not metrics)
+    check_length(trained.model, (scored or rows).longest)
     model, unread = trained.open_base()
-    base, division = unread.read(CONSOLE), Division(_MICRO_TOKENS, model.can_share_prefixes, not model.skeleton.packed)
-    results, wrong = {}, []  # type: ignore[var-annotated]
-    for name, lora in [("base", None)] * flags.base + [("adapter", trained.lora)]:
-        policy = objectives.Policy(model, base, lora)
-        with CONSOLE.counting(f"Scoring the {name}", len(dataset)) as advance:
-            loss = objectives.sft().evaluate(policy, dataset, division, _AT_ONCE, advance)["loss"]
-        results[name] = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
-        if generates:
-            right, wrong = _matches(trained, policy, prompted, flags.predictions if lora is not None else None)
-            results[name]["exact_match"] = right / len(prompted)
+    judge = _judge(flags, trained, model, scored or rows, metrics)
+    base, results, details = unread.read(CONSOLE), dict[str, dict[str, float]](), dict[str, Any]()
+    for name, lora in adapters.items():
+        policy, is_last = Policy(model, base, lora), name == list(adapters)[-1]
+        results[name] = _loss(policy, scored, name) if scored else {}
+        if judge:
+            verdicts, scores = _answer(policy, judge, trained, flags.predictions if is_last else None)
+            results[name] |= {metric: figures.mean(found) for metric, found in scores.items()}
+            details = _details(judge, trained, verdicts, scores) if is_last else {}
 
     if flags.json:
-        CONSOLE.show(json.dumps({"examples": len(dataset), **report.as_json(prompted), **results}, indent=2))
+        counts = {"examples": len(scored or rows), **report.as_json(judge.dataset if judge else scored or rows)}
+        known = {name: {k: v if math.isfinite(v) else None for k, v in row.items()} for name, row in results.items()}
+        CONSOLE.show(json.dumps(counts | known | details, indent=2))
         return
-    CONSOLE.say(report.size(dataset), *report.tallies(dataset.stats), *report.removals(prompted))
-    CONSOLE.say(" " * 8 + "".join(f"{column.replace('_', ' '):>13}" for column in results["adapter"]))
-    for name, row in results.items():
-        CONSOLE.say(f"{name:8}" + "".join(f"{v:13.1%}" if k == "exact_match" else f"{v:13.4f}" for k, v in row.items()))
-    if wrong:
-        CONSOLE.show("", "The adapter's first wrong answers:", *wrong)
+    dataset = scored or rows
+    CONSOLE.say(
+        report.size(dataset), *report.tallies(dataset.stats), *report.removals(judge.dataset if judge else dataset)
+    )
+    CONSOLE.show(*eval_text.table(results), *eval_text.details(details, list(adapters)[-1]))
+    if not judge and trained.notes.get("labels"):
+        CONSOLE.show("", "It is a classifier. --choices auto gives its accuracy, and figures by class.")
     if flags.predictions:
         CONSOLE.show(f"Each row is in {flags.predictions}, with its prediction.")
 
 
-def _examples(config: data.DataConfig, trained: Trained, keep_rows: bool) -> data.Dataset:
-    """Of a preference pair, the chosen reply. The rows of a GRPO run are scored on their references."""
-    dataset = _dataset(config, trained, keep_rows)
-    if not dataset.holds_prompts:
-        return dataclasses.replace(dataset, store=dataclasses.replace(dataset.store, index=dataset.store.index[:, :1]))
-    reading = data.DataConfig(max_length=config.max_length, overlong=config.overlong, template=config.template)
-    if (scored := loading.with_references(dataset, reading)) is None:
-        raise UserError("These rows have no reference to score. A run's held-out reward is in its metrics.jsonl.")
-    unscored = {"no reference": len(dataset) - len(dataset.conversations())}
-    unscored |= {f"with its reference, {reason}": tally.rows for reason, tally in scored.stats.dropped.items()}
-    stats = dataclasses.replace(dataset.stats, cut=scored.stats.cut)
-    return dataclasses.replace(scored, stats=stats, removed={reason: rows for reason, rows in unscored.items() if rows})
+def _metrics(flags: EvalFlags, trained: Trained) -> tuple[rewards.Reward, ...]:
+    """By default the run's own. But a file is run only if the user names it: the run may be anyone's."""
+    of_the_run = trained.record.metrics if trained.record else {}
+    named = flags.metric or [name for name, identity in of_the_run.items() if identity in built_in.REWARDS]
+    if not flags.metric and (others := [name for name in of_the_run if name not in named]):
+        CONSOLE.warn(f"The run's metric {others[0]} is a function of yours. Pass --metric FILE.py:NAME to score it.")
+    metrics = rewards.resolve(named, "metric")
+    if {"loss", "perplexity"} & {metric.name for metric in metrics}:
+        raise UserError("--metric names a function loss or perplexity, which eval gives already. Rename it.")
+    if flags.exact_match or flags.predictions or flags.choices:
+        metrics += (rewards.resolve(["exact-match"], "metric")[0]._replace(name=EXACT_MATCH),)
+    return metrics
 
 
-def _answerable(dataset: data.Dataset, context: int | None) -> data.Dataset:
-    """Those that have a reply, and fit the model with all of it."""
-    examples = map(dataset.whole, range(len(dataset)))
-    unfit = np.array([len(mask) > (context or math.inf) or not mask.any() for _, mask in examples])
-    if unfit.all():
-        raise UserError("No row has a reply that fits the model's context whole. Leave --exact-match out.")
-    return dataset.remove(unfit, "from exact match, having no reply that fits the model's context whole")
+def _judge(
+    flags: EvalFlags, trained: Trained, model: Model, dataset: data.Dataset, metrics: tuple[rewards.Reward, ...]
+) -> Judge | None:
+    if not metrics:
+        return None
+    asked = {"predictions": flags.predictions, "choices": flags.choices, "exact_match": flags.exact_match}
+    replies = answers.ReplyFormat.of(model, answers.trained_tokenizer(dataset), trained.chat or bool(dataset.template))
+    choices = asking.choices(flags.choices, trained, replies) if flags.choices else None
+    context = model.context and model.context - (choices.room if choices else 0)
+    rows = answerable(dataset, context, next((name for name, value in asked.items() if value), "metrics"))
+    room = trained.notes["longest_reply"] if trained.notes.get("sampled") and flags.predictions is None else None
+    return Judge(rows, replies, metrics, choices, to_be_read=flags.predictions is not None, room=room)
 
 
-def _dataset(config: data.DataConfig, trained: Trained, keep_rows: bool) -> data.Dataset:
-    """All of --data.path, or else the run's own held-out set."""
-    if config.eval_path or config.eval_fraction:
-        raise UserError("eval scores all of --data.path. Leave out --data.eval-path and --data.eval-fraction.")
-    if config.path:
-        kind = kind_of_rows(trained.notes)
-        stored = trained.record.settings["data"] if trained.record else {}
-        if set(map(os.path.abspath, config.path)) <= {*stored.get("path", ()), *stored.get("eval_path", ())}:
-            config = dataclasses.replace(config, encoding=config.encoding or stored.get("encoding"))
-        return loading.read(config.path, trained.tokenizer, config, kind, True, keep_rows)
-    if (saved := trained.record) and saved.from_python and saved.held_out:
-        held_out_config = data.DataConfig(max_length=config.max_length)
-        return loading.read(trained.run.held_out, trained.tokenizer, held_out_config, "examples", keep_rows=keep_rows)
-    if saved and not saved.from_python and settings.from_json(DataFlags, saved.settings["data"]).holds_out:
-        return _held_out(config, trained, saved, keep_rows)
-    raise UserError(f"{trained.run.path} has no held-out set. Pass --data.path.")
+def _loss(policy: Policy, dataset: data.Dataset, name: str) -> dict[str, float]:
+    division = Division(_MICRO_TOKENS, policy.model.can_share_prefixes, not policy.model.skeleton.packed)
+    with CONSOLE.counting(f"Scoring the {name}", len(dataset)) as advance:
+        loss = objectives.sft().evaluate(policy, dataset, division, _AT_ONCE, advance)["loss"]
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
-def _held_out(config: data.DataConfig, trained: Trained, saved: Record, keep_rows: bool) -> data.Dataset:
-    """A share that was split off is split off again, which needs the very rows that the run had."""
-    as_trained = settings.from_json(DataFlags, saved.settings["data"])
-    # The run's tokenizer has its template, even if that file is gone.
-    as_trained = dataclasses.replace(as_trained, template=None, encoding=config.encoding or as_trained.encoding)
-    changes = {name: getattr(config, name) for name in (*OF_THE_ROWS, "template")}
-    changes["template_kwargs"] = config.template_kwargs or as_trained.template_kwargs
-    asked, kind = dataclasses.replace(as_trained, **changes), kind_of_rows(trained.notes)
-    reading = trained.tokenizer, saved.settings["seed"], kind, CONSOLE
-    rules = values.rules_of(as_trained, *reading)
-    if as_trained.eval_path and not as_trained.sources:
-        rows = rules(**vars(asked.of_the_rows))
-        held_out = loading.read(as_trained.eval_path, trained.tokenizer, rows, kind, keep_rows=keep_rows)
-        if asked == as_trained and saved.held_out not in (None, held_out.fingerprint):
-            CONSOLE.warn(f"{', '.join(as_trained.eval_path)} has changed since the run scored it.")
-        return held_out
-
-    cure = "so rows that were trained on could be scored. Pass --data.path with rows that were not"
-    train, scored = values.datasets(as_trained, *reading, keep_rows, rules)
-    if scored is None or train.fingerprint != saved.fixed["data"]:
-        raise UserError(f"The data of {trained.run.path}, or how it is read, has changed since it was trained, {cure}.")
-    if asked == as_trained:
-        return scored
-    _, other = values.datasets(asked, *reading, keep_rows, rules)
-    if other is None or not np.isin(other.keys[:, 0], scored.keys[:, 0]).all():
-        raise UserError(f"These data flags keep other rows than the run's did, {cure}.")
-    return other
-
-
-def _matches(
-    trained: Trained, policy: objectives.Policy, dataset: data.Dataset, to: Path | None
-) -> tuple[int, list[str]]:
-    """How many replies are right, and the first that are wrong, in words."""
-    right, wrong = 0, []  # type: ignore[var-annotated]
-    replies = answers.ReplyFormat.of(policy.model, trained.tokenizer, trained.chat)
-    # A wrong answer is cut short, unless someone will read it, or the model may reason before it answers.
-    room = _TOKENS_TO_READ if to or _may_reason(trained) else 0
+def _answer(policy: Policy, judge: Judge, trained: Trained, to: Path | None) -> tuple[list[Verdict], Scores]:
+    dataset, verdicts, scores = judge.dataset, list[Verdict](), list[Scores]()
     spellings = dict(reversed(dataset.stats.headers))
     with contextlib.ExitStack() as stack:
-        advance = stack.enter_context(CONSOLE.counting("Generating", len(dataset)))
+        advance = stack.enter_context(CONSOLE.counting("Answering", len(dataset)))
         progress = stack.enter_context(predictions.writing(to)) if to else None
-        for first in range(0, len(dataset), _ANSWERED_AT_ONCE):
-            items = range(first, min(first + _ANSWERED_AT_ONCE, len(dataset)))
-            examples, rows = list(map(dataset.whole, items)), list(map(dataset.row, items))
-            tools = [row.tools for row in rows]
-            found = answers.answer(*policy[:3], replies, examples, advance=advance, min_tokens=room, tools=tools)
-            for item, row, answer in zip(items, rows, found, strict=True):
-                right += answer.correct
-                if not answer.correct and len(wrong) < _SHOWN:
-                    wrong.append(_describe_error(dataset, item, answer))
-                if progress is not None:
-                    # A row that is no conversation has its prompt's text instead.
-                    columns = row.columns if row.messages else {"prompt": answer.prompt}
-                    progress.add({spellings.get(name, name): x for name, x in columns.items()}, _verdict(answer))
-    return right, wrong
+        for items in judge.parts(range(len(dataset))):
+            last, earlier = judge.answer(policy, items, advance)
+            scores.append(judge.score(policy, 0, last, earlier))
+            verdicts += last
+            for verdict in last if progress else ():
+                row = dataset.row(verdict.item)  # One that is no conversation has its prompt's text instead.
+                columns = row.columns if row.messages else {"prompt": judge.asked(verdict)}
+                progress.add({spellings.get(name, name): x for name, x in columns.items()}, _fields(verdict))  # type: ignore[union-attr]
+    return verdicts, joined(scores)
 
 
-def _may_reason(trained: Trained) -> bool:
-    return trained.chat and reasoning.has_a_place(template.settled(trained.tokenizer))
-
-
-def _verdict(answer: answers.Answer) -> dict[str, Any]:
+def _fields(verdict: Verdict) -> dict[str, Any]:
+    answer = verdict.answer
     calls = {"reference_tool_calls": answer.expected.tool_calls} if answer.expected.tool_calls else {}
-    return predictions.fields(answer.given) | {"reference": answer.expected.content, **calls, "correct": answer.correct}
+    added = {"reference": answer.expected.content, **calls, "correct": answer.correct}
+    return predictions.fields(answer.given, verdict.confidence) | added
 
 
-def _describe_error(dataset: data.Dataset, item: int, answer: answers.Answer) -> str:
-    turns = reversed(dataset.row(item).messages)
-    asked = next((turn["content"] for turn in turns if turn["role"] == "user"), answer.prompt)
-    texts = asked, answers.as_text(answer.expected), answers.as_text(answer.given)
-    asked, expected, given = (repr(text[:_WIDTH] + "..." * (len(text) > _WIDTH)) for text in texts)
-    return f"  {dataset.place(item)}: {asked}\n    expected {expected}\n    got      {given}"
+def _details(judge: Judge, trained: Trained, verdicts: list[Verdict], scores: Scores) -> dict[str, Any]:
+    """Of the first metric, and for a classifier, by class."""
+    headline = judge.metrics[0].name
+    found: dict[str, Any] = {"headline": {"metric": headline, "interval": figures.interval(scores[headline])}}
+    of_the_rows = labels.find(judge.dataset, judge.replies)
+    known = judge.labels.texts if judge.labels else trained.notes.get("labels") or []
+    if judge.labels and (strangers := {verdict.answer.expected.content for verdict in verdicts} - set(known)):
+        CONSOLE.warn(f"{len(strangers):,} of the rows' labels are not among the choices, such as {min(strangers)!r}.")
+    if judge.labels or (of_the_rows.labels and (of_the_rows.repeat or set(of_the_rows.labels) & set(known))):
+        return found | {"classification": figures.classification(judge, verdicts, known)}
+    best = max((score for score in scores[headline] if not math.isnan(score)), default=0)
+    ranked = sorted((score, i) for i, score in enumerate(scores[headline][: len(verdicts)]) if score < max(best, 1))
+    return found | {"worst": figures.worst(judge, [verdicts[i] for _, i in ranked])}
+
+
+def _run_tasks(flags: EvalFlags, trained: Trained, adapters: dict[str, Any]) -> None:
+    from fnqlora.evaluate import harness
+
+    tasks = harness.Tasks(flags.tasks, flags.limit, flags.shots)
+    model, unread = trained.open_base()
+    results = {
+        name: tasks.run(Policy(model, unread.read(CONSOLE), lora), trained.tokenizer, CONSOLE)
+        for name, lora in adapters.items()
+    }
+    CONSOLE.show(*[json.dumps(results, indent=2)] if flags.json else eval_text.tasks(results))

@@ -26,6 +26,7 @@ _OTHER_NAMES = {
     "batch_size": "per_device_train_batch_size train_batch_size gradient_accumulation_steps micro_batch_size",
     "epochs": "num_epochs num_train_epochs n_epochs",
     "max_steps": "steps num_steps iters",
+    "metric": "metrics metric_for_best_model compute_metrics",
     "eval_every": "eval_steps",
     "patience": "early_stopping early_stopping_patience",
     "checkpoint.every": "save_steps",

@@ -8,23 +8,26 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tyro
 
 from fnqlora import settings
 from fnqlora.cli import config_file, hints, inheritance, plain_values
 from fnqlora.cli.flags import COMMANDS
-from fnqlora.cli.flags.inference import EvalFlags
+from fnqlora.cli.flags.inference import EvalFlags, RunFlags
 from fnqlora.cli.flags.training import LOSSES, RECORDS, SWEPT, TrainFlags
 from fnqlora.cli.spelling import as_flags
+from fnqlora.console import Console
 from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
+from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError, warn
-from fnqlora.runs import record
+from fnqlora.runs import record, sweeps
 
+R = TypeVar("R", bound=RunFlags)
 _LONGEST_COMPLAINT = 4000
-_ADDING = ("data.ignore", "data.extras", "add_tokens")
+_ADDING = ("data.ignore", "data.extras", "add_tokens", "metric", "choices", "tasks")
 
 
 class BadFlags(Exception):
@@ -39,9 +42,26 @@ def parse(command: str, words: Sequence[str]) -> Any:
     if issubclass(kind, TrainFlags):
         return _layered(command, words)
     flags = _tyro(command, words)
-    if kind is EvalFlags and (trained_with := record.notes_of(flags.run).get("data")):
-        return _with_run_defaults(words, flags, trained_with)
+    if not isinstance(flags, RunFlags):
+        return flags
+    flags = with_the_winner(flags)
+    if isinstance(flags, EvalFlags) and not flags.tasks and (trained_with := record.notes_of(flags.run).get("data")):
+        return dataclasses.replace(flags, data=_with_run_defaults(words, flags, trained_with))
     return flags
+
+
+def with_the_winner(flags: R) -> R:
+    """In the place of a sweep's folder, at the step that it was ranked by."""
+    if (sweep := record.read(flags.run / sweeps.NAME)) is None:
+        return flags
+    first, *others = sweeps.ranking(flags.run, sweep.settings)
+    if first.step is None:
+        raise UserError(f"No run of the sweep {flags.run} has finished. Continue it with fnqlora sweep --resume.")
+    left_out = sum(other.step is None for other in others)
+    of_some = f" Of its runs, {left_out} diverged or did not finish." * bool(left_out)
+    Console().write_aside(f"Using the sweep's winner, {flags.run / first.name}.{of_some}\n")
+    step = "best" if flags.step is None and sweeps.is_by_best(sweep.settings) else flags.step
+    return dataclasses.replace(flags, run=flags.run / first.name, step=step)
 
 
 def _joined(words: Sequence[str]) -> list[str]:
@@ -61,17 +81,15 @@ def _joined(words: Sequence[str]) -> list[str]:
     return [word for group in groups for word in group]
 
 
-def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dict[str, Any]) -> EvalFlags:
-    """With the run's data settings as the defaults. Its templates are among them, unless flags name other columns."""
+def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dict[str, Any]) -> DataConfig:
+    """With the run's data settings as the defaults. Its templates are among them, if the rows can fill them."""
 
-    def parse_over(defaults: dict[str, Any]) -> EvalFlags:
-        return _tyro("eval", words, dataclasses.replace(flags, data=DataConfig(**defaults)))
+    def parse_over(defaults: dict[str, Any]) -> DataConfig:
+        return _tyro("eval", words, dataclasses.replace(flags, data=DataConfig(**defaults))).data
 
-    def reads(candidate: EvalFlags) -> bool:
+    def reads(config: DataConfig, kind: Kind | None) -> bool:
         with contextlib.suppress(UserError):
-            loading.check_first_rows(
-                candidate.data, record.kind_of_rows(record.notes_of(flags.run)), spare_columns=True
-            )
+            loading.check_first_rows(config, kind, spare_columns=True)
             return True
         return False
 
@@ -79,11 +97,16 @@ def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dic
     free = parse_over({name: value for name, value in trained_with.items() if name not in of_columns})
     if flags.data.shape != "auto" or flags.data.completion:
         return free
-    inherited, bare_adapter = parse_over(trained_with), record.read(flags.run / record.NAME) is None
-    if bare_adapter and not reads(inherited) and reads(free):
-        warn("The data lacks the columns that this adapter was trained on, and is read by its own.")
-        return free
-    return inherited
+    inherited = parse_over(trained_with)
+    kind = record.kind_of_rows(record.notes_of(flags.run))
+    if flags.data.prompt or reads(inherited, kind) or not reads(free, kind):
+        return inherited
+    # A classifier's `text` beside a label of another name would pass for plain text.
+    has_the_prompt = inherited.prompt and reads(dataclasses.replace(inherited, completion=None), "prompts")
+    if has_the_prompt and reads(dataclasses.replace(free, shape="text"), None):
+        return inherited
+    Console().write_aside("The data lacks the columns that were trained on, and is read by its own.\n")
+    return free
 
 
 def _layered(command: str, words: Sequence[str]) -> Any:
@@ -204,7 +227,7 @@ def _tyro(command: str, words: Sequence[str], default: Any = tyro.MISSING_NONPRO
 
 
 def _unknown_flag(command: str, words: Sequence[str]) -> str | None:
-    known = settings.hints(COMMANDS[command]).keys() - {"given", "run"}
+    known = settings.hints(COMMANDS[command]).keys() - {"given", "run", "runs"}
     for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
         if _name(flag) not in known and (meant := hints.meant(flag[2:], sorted(known))):
             return f"Error: There is no flag {flag:.100}. Did you mean --{meant.replace('_', '-')}?"

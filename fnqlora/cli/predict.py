@@ -7,9 +7,10 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnqlora import checksums
+from fnqlora.cli import asking
 from fnqlora.cli.flags.inference import OF_QUESTIONS, GenerateFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation
@@ -20,10 +21,19 @@ from fnqlora.data.replies import Reply
 from fnqlora.data.report import counted
 from fnqlora.data.rows import BadRow, as_plain, fold
 from fnqlora.errors import UserError
+from fnqlora.evaluate import answers
+from fnqlora.evaluate.labels import Labels
+from fnqlora.evaluate.policy import Policy
+from fnqlora.evaluate.schemas import Constraint
 from fnqlora.io.export import predictions
 from fnqlora.models.model import Model
 from fnqlora.runs.trained import Trained
-from fnqlora.train import answers, fingerprints
+from fnqlora.train import fingerprints
+
+
+class Row(NamedTuple):
+    question: questions.Question
+    prompt: list[int] | str  # or why it has none
 
 
 def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: generation.Sampling, room: int) -> None:
@@ -33,67 +43,113 @@ def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: g
     left_out = set(trained.notes.get("data", {}).get("ignore", ())) - set(column_templates.placeholders(config.prompt))
     config = dataclasses.replace(config, ignore=(*config.ignore, *sorted(left_out)))
 
-    def rows(note: Callable[[str], None]) -> Iterator[tuple[questions.Question, list[int] | str]]:
-        """Each with its prompt, or with why it has none."""
+    def rows(note: Callable[[str], None]) -> Iterator[Row]:
         for question in questions.read(config, trained.notes.get("shapes", ()), note):
             try:
-                yield question, _prompt(question, trained, prompter, flags.system is not None)
+                yield Row(question, _prompt(question, trained, prompter, flags.system is not None, labels))
             except BadRow as fault:
                 if not config.skip_bad_rows:
                     hint = "(`skip_bad_rows` leaves its prediction empty.)"
                     raise UserError(f"{question.place}: {fault} {hint}") from None
-                yield question, f"bad input, such as: {fault}"
+                yield Row(question, f"bad input, such as: {fault}")
 
-    count, digest = _survey(rows(CONSOLE.warn))  # so that a bad row costs no work
     model, unread = trained.open_base()
     replies = answers.ReplyFormat.of(model, trained.tokenizer, trained.chat)
-    request = checksums.of_json([digest, _of_the_policy(model, trained), repr(sampling), room])
-    pending: dict[int, tuple[questions.Question, Any]] = {}  # the rows that have been read and not written, in order
-    ready: dict[int, Reply | None] = {}
-    cut_off = 0
+    labels = asking.choices(flags.choices, trained, replies) if flags.choices else None
+    schema = asking.schema(flags.json_schema, replies, model.vocab_size) if flags.json_schema else None
+    how = repr(sampling), room, labels and labels.texts, flags.json_schema and checksums.of_file(flags.json_schema)
+    count, digest = _survey(rows(CONSOLE.warn))  # so that a bad row costs no work
 
-    with predictions.writing(flags.to, request) as progress:
+    with predictions.writing(flags.to, checksums.of_json([digest, _of_the_policy(model, trained), *how])) as progress:
         done = progress.count
         if done:
             CONSOLE.show(f"Going on after the {counted(done, 'row')} that an earlier attempt answered.")
-        base = unread.read(CONSOLE)
-
-        def finish(index: int, reply: Reply | None) -> None:
-            ready[index] = reply
-            while (first := next(iter(pending), None)) in ready:
-                columns = {getattr(name, "written", name): x for name, x in pending.pop(first)[0].columns.items()}
-                progress.add(columns, predictions.fields(ready.pop(first)))
-                advance()
-
-        def requests() -> Iterator[tuple[int, list[int], int]]:
-            for index, (question, prompt) in itertools.islice(enumerate(rows(lambda note: None)), done, None):
-                pending[index] = question, prompt
-                if isinstance(prompt, str):
-                    finish(index, None)
-                else:
-                    yield index, prompt, room
-
-        def emit(index: int, tokens: list[int], finished: bool) -> None:
-            nonlocal cut_off
-            if finished:
-                cut_off += tokens[-1] not in replies.stop
-                question, prompt = pending[index]
-                tools = getattr(question.asked, "tools", None) or trained.notes.get("tools")
-                finish(index, replies.parse(prompt, tokens, tools))
-
+        policy, cut_off = Policy(model, unread.read(CONSOLE), trained.lora), 0
         try:
             with CONSOLE.reporting("Rows", count - done) as advance:
-                generation.decode(model, base, trained.lora, requests(), sampling, replies.stop, emit)
+                in_order = _InOrder(itertools.islice(enumerate(rows(lambda note: None)), done, None), progress, advance)
+                if labels:
+                    _label(policy, labels, in_order)
+                else:
+                    cut_off = _generate(policy, replies, trained.notes.get("tools"), sampling, room, schema, in_order)
         except KeyboardInterrupt:
             CONSOLE.show(f"{counted(progress.count, 'row')} answered. Run the same command to go on.")
             raise
-    if cut_off:
+    if cut_off and schema:
+        CONSOLE.warn(
+            f"{cut_off:,} of the predictions are empty, as they did not fit the schema within `max_new_tokens={room}`."
+        )
+    elif cut_off:
         CONSOLE.warn(f"{cut_off:,} of the predictions were cut off at `max_new_tokens={room}`.")
     CONSOLE.show(f"Wrote {counted(count, 'row')} to {flags.to}")
 
 
+class _InOrder:
+    """Rows are answered in any order, and written in their own."""
+
+    def __init__(self, rows: Iterator[tuple[int, Row]], progress: predictions.Progress, advance: Callable[[], None]):
+        self._rows, self._progress, self._advance = rows, progress, advance
+        self.pending: dict[int, Row] = {}  # those that have been read and not written
+        self._ready: dict[int, dict[str, Any]] = {}
+
+    def prompts(self) -> Iterator[tuple[int, list[int]]]:
+        for index, row in self._rows:
+            self.pending[index] = row
+            if isinstance(row.prompt, str):
+                self.finish(index, None)
+            else:
+                yield index, row.prompt
+
+    def finish(self, index: int, reply: Reply | None, confidence: float | None = None) -> None:
+        self._ready[index] = predictions.fields(reply, confidence)
+        while (first := next(iter(self.pending), -1)) in self._ready:
+            columns = self.pending.pop(first).question.columns
+            self._progress.add(
+                {getattr(name, "written", name): x for name, x in columns.items()}, self._ready.pop(first)
+            )
+            self._advance()
+
+
+def _label(policy: Policy, labels: Labels, rows: _InOrder) -> None:
+    indices = collections.deque[int]()
+
+    def prompts() -> Iterator[list[int]]:
+        for index, prompt in rows.prompts():
+            indices.append(index)
+            yield prompt
+
+    labels.choose(policy, prompts(), lambda x: rows.finish(indices.popleft(), Reply(x.text, "", []), x.confidence))
+
+
+def _generate(
+    policy: Policy, replies: answers.ReplyFormat, tools: Any, sampling: generation.Sampling, room: int,
+    schema: Callable[[list[int]], Constraint] | None, rows: _InOrder,
+) -> int:  # fmt: skip
+    """How many replies were cut off. Under a schema, those are left out."""
+    constraints: dict[int, Constraint | None] = {}
+    cut_off = 0
+
+    def requests() -> Iterator[generation.Request]:
+        for index, prompt in rows.prompts():
+            constraints[index] = schema(prompt) if schema else None
+            yield generation.Request(index, prompt, room, constraints[index])
+
+    def emit(index: int, tokens: list[int], finished: bool) -> None:
+        nonlocal cut_off
+        if not finished:
+            return
+        (question, prompt), constraint = rows.pending[index], constraints.pop(index)
+        is_whole = tokens[-1] in replies.stop and not (constraint and constraint.fault)
+        cut_off += not is_whole
+        reply = replies.parse(prompt, tokens, getattr(question.asked, "tools", None) or tools)  # type: ignore[arg-type]
+        rows.finish(index, reply if is_whole or not constraint else None)
+
+    generation.decode(*policy[:3], requests(), sampling, replies.stop, emit)
+    return cut_off
+
+
 def _of_the_policy(model: Model, trained: Trained) -> list[Any]:
-    adapter = fingerprints.of_adapter(trained.lora)
+    adapter = None if trained.lora is None else fingerprints.of_adapter(trained.lora)
     return [model.fingerprint, model.quantize, model.matmul, str(model.dtype), model.lora.scale, adapter]
 
 
@@ -121,7 +177,7 @@ def _with_run_prompt(config: DataConfig, trained: Trained) -> DataConfig:
 
 
 def _prompt(
-    question: questions.Question, trained: Trained, prompter: Prompter, replace_system: bool
+    question: questions.Question, trained: Trained, prompter: Prompter, replace_system: bool, labels: Labels | None
 ) -> list[int] | str:
     """With `replace_system`, the prompter's system turn replaces the row's."""
     asked, model = question.asked, trained.model
@@ -137,13 +193,13 @@ def _prompt(
             return "the prompt is empty"
         text = turns[-1].message["content"]
         tokens = prompter.of_chat(asked._replace(turns=turns)) if trained.chat else prompter.of_text(text)
-    limit = model.context or math.inf
+    limit = (model.context or math.inf) - (labels.room if labels else 0)
     if len(tokens) > limit:
         return f"the prompt is over the model's {limit:,} tokens"
     return tokens or "the prompt is empty"
 
 
-def _survey(rows: Iterator[tuple[questions.Question, list[int] | str]]) -> tuple[int, str]:
+def _survey(rows: Iterator[Row]) -> tuple[int, str]:
     """How many rows there are, and a checksum of them. Those that will have no prediction are warned of."""
     digest = hashlib.sha256()
     counts, first = collections.Counter[str](), {}  # type: ignore[var-annotated]

@@ -11,8 +11,9 @@ from fnqlora.cli.flags.training import TrainFlags
 # A user's own text, which messages quote, comes first, so that it stays as it is.
 _SPAN = re.compile(r"""(?<!\w)'[^'\n]*'(?!\w)|(?<!\w)"[^"\n]*"(?!\w)|`([^`\n]+)`""")
 _OF_GENERATE = ("max_new_tokens", "temperature", "repetition_penalty")
+_OF_EVAL = ("choices", "tasks", "limit", "shots", "max_requests", "predictions", "exact_match")
 _OF_EXPORT = ("llama_cpp", "gguf_type", "format")
-_OF_OTHER_COMMANDS = ("step", "devices", "samples", "tokens", *_OF_GENERATE, *_OF_EXPORT)
+_OF_OTHER_COMMANDS = ("step", "devices", "samples", "tokens", *_OF_GENERATE, *_OF_EVAL, *_OF_EXPORT, "host", "port")
 _FLAGS = {
     argument: f"--{name.replace('_', '-')}"
     for name in [*settings.flatten(settings.to_json(TrainFlags())), *_OF_OTHER_COMMANDS]
@@ -26,6 +27,7 @@ _FLAGS = {
     "held_out": "--data.eval-fraction or --data.eval-path",
     "preference": "--loss dpo",
     "loss_fn": "--loss",
+    "metrics": "--metric",
     "optimizer": "--optim",
     "revision": "--revision",
     "learning_rate": "--optim.lr",

@@ -1,7 +1,6 @@
 """`fnqlora sweep`: ordinary runs, one after another, over one base and one pass of tokenising."""
 
 import dataclasses
-import itertools
 import math
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from fnqlora import settings
 from fnqlora.cli import train
 from fnqlora.cli.flags.training import RECORDS, SWEPT, SweepFlags, TrainFlags
 from fnqlora.errors import UserError
-from fnqlora.runs import record, report
+from fnqlora.runs import record, report, sweeps
 from fnqlora.runs.run import Run
 from fnqlora.train import inputs, resuming
 from fnqlora.train.job import Job
@@ -19,7 +18,7 @@ from fnqlora.train.running import run_job
 
 def main(flags: SweepFlags) -> None:
     if not flags.data.holds_out:
-        raise UserError("A sweep ranks runs by held-out loss. Pass --data.eval-fraction or --data.eval-path.")
+        raise UserError("A sweep ranks runs on held-out rows. Pass --data.eval-fraction or --data.eval-path.")
     combinations = _combinations(flags)
     sweep, device = train.open_folder(flags, f"{Path(flags.model).name}-sweep")
     runs = {name: Run(sweep.path / name, sweep.console, ranks=sweep.ranks) for name in combinations}
@@ -47,42 +46,34 @@ def main(flags: SweepFlags) -> None:
             except Diverged as error:
                 sweep.console.warn(str(error))
         if sweep.ranks.is_main:
-            _rank(sweep, runs, bool(flags.patience), prepared.objective.headline)
+            _rank(sweep, flags)
 
 
 def _combinations(flags: SweepFlags) -> dict[str, TrainFlags]:
     """Each run's flags, by the name of its folder."""
-    axes = {name: dict.fromkeys(getattr(flags, axis)) for axis, name in SWEPT.items() if getattr(flags, axis)}
-    if not axes:
+    if not any(getattr(flags, axis) for axis in SWEPT):
         raise UserError("There is nothing to sweep. Pass lists such as --lrs 1e-4 3e-4 or --ranks 4 16.")
     runs, common = {}, TrainFlags(**settings.fields_of(flags, TrainFlags))
-    for chosen in itertools.product(*axes.values()):
-        run_flags, parts = dataclasses.replace(common, given=(*flags.given, *axes)), []
-        for dotted, value in zip(axes, chosen, strict=True):
-            section, name = dotted.split(".")
-            changed = dataclasses.replace(getattr(run_flags, section), **{name: value})
-            run_flags = dataclasses.replace(run_flags, **{section: changed})
-            parts.append(f"{name}{value}")
-        runs["-".join(parts)] = run_flags
+    for folder, point in sweeps.grid(vars(flags)).items():
+        runs[folder] = dataclasses.replace(common, given=(*flags.given, *point))
+        for section, changes in settings.nest(point).items():
+            changed = dataclasses.replace(getattr(common, section), **changes)
+            runs[folder] = dataclasses.replace(runs[folder], **{section: changed})
     return runs
 
 
-def _rank(sweep: Run, runs: dict[str, Run], by_best: bool, headline: str) -> None:
-    """By each run's last held-out loss. But with patience, by its best, since a run may end past that."""
-
-    def final_loss(run: Run) -> float:
-        saved, losses = run.read(), run.held_out_losses()
-        if not (saved and saved.finished and losses):
-            return math.inf
-        return min(losses.values()) if by_best else losses[max(losses)]
-
-    results = sorted((final_loss(run), name) for name, run in runs.items())
-    sign = 1 if headline == "loss" else -1
-    ranking = [(name, f"{sign * loss + 0:.4f}" if loss < math.inf else "diverged") for loss, name in results]
-    report.write_sweep(sweep, ranking, headline)
+def _rank(sweep: Run, flags: SweepFlags) -> None:
+    results = sweeps.ranking(sweep.path, vars(flags))
+    headline = Run(sweep.path / results[0].name).scores().headline
+    ranking = [(name, "diverged" if math.isnan(value) else f"{value + 0:.4f}") for name, value, _ in results]
+    edges = (
+        [] if results[0].step is None else list(map(sweep.console.spell, sweeps.edges(vars(flags), results[0].name)))
+    )
+    report.write_sweep(sweep, ranking, headline, edges)
     sweep.console.show(
         "",
-        f"Held-out {headline}{' at --step best' * by_best}, the best first:",
-        *(f"  {loss:>9}  {runs[name].path}" for name, loss in ranking),
+        f"Held-out {headline}{' at --step best' * sweeps.is_by_best(vars(flags))}, the best first:",
+        *(f"  {value:>9}  {sweep.path / name}" for name, value in ranking),
+        *edges,
+        f"Their curves are in {sweep.report}. To eval, generate, chat, serve and export, {sweep.path} means the first.",
     )
-    sweep.console.show(f"Their curves are in {sweep.report}")

@@ -20,6 +20,8 @@ from fnqlora.cli.flags.training import TrainFlags
 from fnqlora.core.checks import check_length
 from fnqlora.data import report, task
 from fnqlora.errors import UserError
+from fnqlora.evaluate import answers, rewards
+from fnqlora.evaluate.policy import Policy
 from fnqlora.io.load import loader
 from fnqlora.planner import machine
 from fnqlora.runs import metrics
@@ -27,7 +29,7 @@ from fnqlora.runs.record import Record
 from fnqlora.runs.run import Run
 from fnqlora.sharding import world
 from fnqlora.sharding.base import units_of
-from fnqlora.train import answers, inputs, planning, untrained
+from fnqlora.train import inputs, planning, untrained
 from fnqlora.train.job import Job
 from fnqlora.train.objectives import Objective
 from fnqlora.train.recovery import OutOfMemory
@@ -44,6 +46,7 @@ class SharedInputs(NamedTuple):
     held_out: data.Dataset | None
     objective: Objective
     tokens: Sequence[int]  # whose rows the base has never learned, and the adapter trains
+    metrics: tuple[rewards.Reward, ...]
 
 
 def main(flags: TrainFlags) -> None:
@@ -75,6 +78,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     model = dataclasses.replace(values.model(flags, model_config, device, dtype), ranks=run.ranks)
     model, start = values.adapter(flags, model)
     objective, options = values.objective(flags), values.grids(flags.placement, run.ranks.size)
+    judged = rewards.resolve(flags.metric, "metric")
     units_of(model, options[-1])
 
     dataset, held_out = values.training_data(flags, values.model_tokenizer(flags), objective, run.console)
@@ -87,19 +91,20 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     inputs.refuse_new(faults, values.request(flags), saved)
     check_length(model, dataset.longest)  # before the weights are downloaded
     objective.check(model, dataset)
+    inputs.judge_of(model, objective, held_out, judged)
     if flags.random_weights:
         run.console.warn("RANDOM WEIGHTS: this is a dry run, and its adapter is of no use with the real model.")
 
     as_before = saved and saved.settings["memory_gb"] == flags.memory_gb and saved.chosen["placement"]
     options = [grid for grid in options if str(grid) == as_before] or options
     _, base = loader.open_base(model, options[0], flags.random_weights, run.console.warn)
-    values.check_base_of_start(flags, base.model)
+    values.check_base_of_start(flags, base)
     if len(options) > 1:
         work = planning.workload(base.model, objective, dataset, held_out, config)
         memory = machine.measure(device, config.memory_gb, run.ranks)
         base.grid = planning.make_plan(base.model, options, work, config, memory, keeps_start=start is not None).grid
     tokens = () if flags.lora.init_from else _untrained_tokens(base, dataset, run, saved)
-    return SharedInputs(base, dataset, held_out, objective, tokens)
+    return SharedInputs(base, dataset, held_out, objective, tokens, judged)
 
 
 def _untrained_tokens(base: loader.UnreadBase, dataset: data.Dataset, run: Run, saved: Record | None) -> Sequence[int]:
@@ -117,11 +122,13 @@ def _untrained_tokens(base: loader.UnreadBase, dataset: data.Dataset, run: Run, 
 
 
 def job(flags: TrainFlags, run: Run, shared: SharedInputs) -> Job:
-    base, dataset, held_out, objective, tokens = shared
+    base, dataset, held_out, objective, tokens, judged = shared
     model, start = values.adapter(flags, base.model)
     model = values.with_trained_rows(model, tokens)
     request, config = values.request(flags), values.fit_config(flags)
-    return Job(run, request, model, base, start, dataset, held_out, objective, flags.optim, config, flags.resume)
+    return Job(
+        run, request, model, base, start, dataset, held_out, objective, flags.optim, config, flags.resume, judged
+    )
 
 
 @contextlib.contextmanager
@@ -163,9 +170,10 @@ def _new_folder(label: str) -> Path:
 
 def _show_answers(run: Run, base: loader.UnreadBase, lora: TensorDict, held_out: data.Dataset) -> None:
     """What the built-in task has taught the model."""
-    replies = answers.ReplyFormat.of(base.model, answers.trained_tokenizer(held_out), chat=True)
-    examples = [held_out[i][0] for i in range(_SHOWN)]
-    before, after = (answers.answer(base.model, base.read(), x, replies, examples) for x in (None, lora))
+    replies = answers.ReplyFormat.of_data(base.model, held_out)
+    asked = [question for i in range(_SHOWN) for question in answers.questions(replies, held_out[i][0])]
+    room = answers.room_to_match(max(len(question.reference) for question in asked))
+    before, after = (answers.answer(Policy(base.model, base.read(), x), replies, asked, room) for x in (None, lora))
     run.console.show("", "Held-out sentences, before and after training:")
     for row, *pair in zip(task.generate()[1], before, after, strict=False):
         old, new = (" ".join(answer.given.content.split()) for answer in pair)

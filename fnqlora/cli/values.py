@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from fnqlora.models.model import Model, with_lora
 from fnqlora.runs import record
 from fnqlora.runs.record import Record, notes_of
 from fnqlora.runs.run import Request, Run
-from fnqlora.runs.trained import Trained, dtype_for, open_run, starting_adapter
+from fnqlora.runs.trained import Trained, dtype_for, is_a_model, open_model, open_run, starting_adapter
 from fnqlora.sharding.spec import Grid, Placement
 from fnqlora.train import inputs, objectives
 from fnqlora.train.config import FitConfig
@@ -96,15 +95,15 @@ def with_trained_rows(model: Model, tokens: Sequence[int]) -> Model:
     return with_lora(model, dataclasses.replace(model.lora, trainable_tokens=every)) if tokens else model
 
 
-def check_base_of_start(flags: TrainFlags, model: Model) -> None:
-    """An adapter means nothing on other weights than its own. `model` has been opened."""
+def check_base_of_start(flags: TrainFlags, base: loader.UnreadBase) -> None:
+    """An adapter means nothing on other weights than its own."""
     if flags.lora.init_from is None or flags.lora.allow_other_base or flags.random_weights:
         return
     notes = notes_of(Path(flags.lora.init_from))
-    if notes.get("random_weights") or notes.get("model") not in (None, model.fingerprint):
+    if notes.get("random_weights") or not base.has_fingerprint(notes.get("model")):
         its_own = "RANDOM WEIGHTS" if notes.get("random_weights") else "other weights"
         raise UserError(
-            f"{flags.lora.init_from} was trained on {its_own}, not on those of {model.name}. Pass its own base as "
+            f"{flags.lora.init_from} was trained on {its_own}, not on those of {base.model.name}. Pass its own base as "
             "--model, or leave that flag out. To go on with these all the same, pass --lora.allow-other-base."
         )
 
@@ -148,7 +147,9 @@ def training_data(
     flags: TrainFlags, tokenizer: Any, objective: objectives.Objective, console: Console
 ) -> tuple[data.Dataset, data.Dataset | None]:
     """With every field and every flag used."""
-    dataset, held_out = datasets(flags.data, tokenizer, flags.seed, objective.reads, console)
+    dataset, held_out = datasets(
+        flags.data, tokenizer, flags.seed, objective.reads, console, keep_rows=bool(flags.metric)
+    )
     parts = [dataset] if held_out is None else [dataset, held_out]
     for name, message in loading.idle_settings(flags.data, parts).items():
         if f"data.{name}" in flags.given and not flags.data.format_2_fingerprints:
@@ -202,13 +203,15 @@ def grids(placement: Placement, ranks: int) -> list[Grid]:
 
 def trained(flags: RunFlags) -> Trained:
     run = Run(flags.run, startup.CONSOLE)
-    opened = functools.partial(open_run, run, flags.step, base_name=flags.model, revision=flags.revision)
-    if isinstance(flags, InferenceFlags):
-        device = startup.start(flags.device)
-        return opened(
-            device, flags.dtype, quantize=flags.quantize, matmul=flags.matmul, skip_kernels=flags.skip_kernels
-        )
-    return opened(startup.start(), "float32")
+    which: dict[str, Any] = {"base_name": flags.model, "revision": flags.revision}
+    if not isinstance(flags, InferenceFlags):
+        return open_run(run, flags.step, startup.start(), "float32", **which)
+    how: dict[str, Any] = {"quantize": flags.quantize, "matmul": flags.matmul, "skip_kernels": flags.skip_kernels}
+    if not is_a_model(run.path):
+        return open_run(run, flags.step, startup.start(flags.device), flags.dtype, **which, **how)
+    if given := [name for name in ("step", "model") if getattr(flags, name) is not None]:
+        raise UserError(f"--{given[0]} is for a run, and {flags.run} is a bare model. Leave it out.")
+    return open_model(run, startup.start(flags.device), flags.dtype, revision=flags.revision, **how)
 
 
 def _resolved(model: Model) -> dict[str, Any]:

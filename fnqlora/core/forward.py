@@ -1,6 +1,6 @@
 """The forward pass: pure functions of the model, the two trees and a batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from tensordict import TensorDict
@@ -16,6 +16,8 @@ from fnqlora.models.base import Base, PlainBase
 from fnqlora.models.model import Model
 from fnqlora.ops import hashing, logprobs
 from fnqlora.ops.packing import Layout
+
+HEAD_ROWS = 256  # whose full logits exist at once, where only a few of each are kept
 
 
 def apply(
@@ -63,6 +65,19 @@ def example_logprobs(
 ) -> Tensor:
     """For each example, the sum of its targets' log-probabilities, in float32. One with no target has 0."""
     return sum_by_example(batch, token_logprobs(model, base, lora, batch, key))
+
+
+def logits_at(
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, batch: Batch, rows: Tensor
+) -> Iterator[Tensor]:
+    """The logits of some of the batch's rows, `HEAD_ROWS` of them at a time, with no gradient."""
+    values, _ = _prepare(model, base, lora, batch, None)
+    with torch.no_grad(), values.base.keep_gathered():
+        hidden = _hidden(values, batch).index_select(0, to_device(model, rows))
+    for part in hidden.split(HEAD_ROWS):
+        with torch.no_grad():
+            logits = backbone.logits(values, part)
+        yield logits
 
 
 def sum_by_example(batch: Batch, by_target: Tensor) -> Tensor:

@@ -4,7 +4,7 @@
     updates, state = optimizer.update(grads, state, params)
     params = apply_updates(params, updates)
 
-Counters are tensors beside the parameters, so nothing here waits for the device.
+Counters are tensors beside the parameters, so nothing here but `from_torch` waits for the device.
 """
 
 import dataclasses
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from fnqlora import compat
-from fnqlora.core import tree
+from fnqlora.core import provenance, tree
+from fnqlora.core.from_torch import TorchState, Wrapped
 from fnqlora.core.provenance import remembered
 from fnqlora.core.schedules import (
     Schedule,
@@ -30,7 +31,7 @@ from fnqlora.ops import dtensors
 
 __all__ = [
     "GradientTransformation", "adamw", "add_decayed_weights", "apply_updates", "chain",
-    "clip_by_global_norm", "constant_schedule", "global_norm", "lora_plus", "scale_by_adam",
+    "clip_by_global_norm", "constant_schedule", "from_torch", "global_norm", "lora_plus", "scale_by_adam",
     "scale_by_learning_rate", "warmup_constant_schedule", "warmup_cosine_decay_schedule",
     "warmup_linear_decay_schedule",
 ]  # fmt: skip
@@ -110,6 +111,22 @@ def adamw(
     if not callable(learning_rate) and (warning := implausible_rate(learning_rate)):
         warn(warning)
     return chain(scale_by_adam(b1, b2, eps), add_decayed_weights(weight_decay), scale_by_learning_rate(learning_rate))
+
+
+def from_torch(kind: Callable[..., Any], /, **settings: Any) -> GradientTransformation:
+    """A `torch.optim` class as a pure transformation, whose state is checkpointed and sharded like any other.
+
+        from_torch(torch.optim.Muon, lr=0.02)
+
+    `lr` may be a schedule. Unlike the others here, it waits for the device in each step.
+    """
+    wrapped = Wrapped(kind, settings)
+
+    def update(grads: Any, state: TorchState, params: Any = None) -> tuple[Any, TorchState]:
+        return wrapped.update(grads, state, params)
+
+    provenance.remember(update, provenance.Call("from_torch", {"kind": kind, **dict(sorted(settings.items()))}))
+    return GradientTransformation(wrapped.init, update)
 
 
 def implausible_rate(rate: float) -> str | None:
@@ -209,7 +226,7 @@ def global_norm(updates: Any) -> Tensor:
 
 def last_rate(state: Any) -> Tensor | None:
     """The rate of the last update, if the optimizer whose state this is has one of ours."""
-    if isinstance(state, RateState):
+    if isinstance(state, RateState | TorchState):
         return state.rate
     rates = map(last_rate, reversed(state)) if isinstance(state, tuple | list) else ()
     return next((rate for rate in rates if rate is not None), None)

@@ -25,10 +25,14 @@ def remembered(factory: Callable[P, T]) -> Callable[P, T]:
         made = factory(*args, **kwargs)
         given = signature.bind(*args, **kwargs).arguments
         call = Call(factory.__name__, {name: value for name, value in given.items() if not is_default(name, value)})
-        vars(getattr(made, "update", made))["made_by"] = call
+        remember(getattr(made, "update", made), call)
         return made
 
     return make
+
+
+def remember(function: Any, call: Call) -> None:
+    vars(function)["made_by"] = call
 
 
 def of(function: Any) -> Call | None:

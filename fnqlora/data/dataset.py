@@ -1,7 +1,7 @@
 """Tokenised examples, stored end to end."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from fnqlora import checksums
 from fnqlora.data.config import DataConfig
 from fnqlora.data.rows import as_plain, fold
 from fnqlora.data.stats import Stats
+from fnqlora.errors import UserError
 
 
 class Example(NamedTuple):
@@ -71,6 +72,7 @@ class Dataset:
     config: DataConfig = field(default_factory=DataConfig)  # how the rows were read
     sources: Sequence[str] = ()  # the names of those that the store's rows are from
     removed: Mapping[str, int] = field(default_factory=dict)  # how many items this view lacks, by reason
+    reread: Callable[[], "Dataset"] | None = None  # gives the whole store again, with its rows
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -118,6 +120,16 @@ class Dataset:
     def holds_prompts(self) -> bool:
         return self.store.prompts
 
+    def with_rows(self) -> "Dataset":
+        """The same items, with their rows. Those are large, and so are read again if they were not kept."""
+        if self.store.rows is not None:
+            return self
+        if self.reread is None or (store := self.reread().store).digest != self.store.digest:
+            raise UserError(
+                f"The rows of {', '.join(self.sources)} have changed since they were read. Load them again."
+            )
+        return replace(self, store=store)
+
     def row(self, item: int) -> KeptRow:
         """Of a dataset of prompts, or of one that was asked to keep its rows."""
         assert self.store.rows is not None
@@ -131,7 +143,9 @@ class Dataset:
 
     def place(self, item: int) -> str:
         """The file and the line of its row."""
-        row = self.row(item)
+        return self.place_of(self.row(item))
+
+    def place_of(self, row: KeptRow) -> str:
         return f"{self.sources[row.source]}, {row.place}"
 
     def conversations(self) -> list[dict[str, Any]]:

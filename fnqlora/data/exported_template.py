@@ -20,6 +20,11 @@ def unwrap(source: str) -> str:
     return _ADDITION.sub("", source)
 
 
+def as_its_own(source: str) -> str:
+    """Without the marks, so that the additions stay."""
+    return source.replace(_BEGIN, "").replace(_END, "")
+
+
 def _addition(statements: list[str]) -> str:
     lines = "".join(f"{{% {statement} %}}\n" for statement in statements)
     return lines and _BEGIN + lines + _END

@@ -1,8 +1,9 @@
 """From what the user names to datasets."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
@@ -62,6 +63,7 @@ def read(
     source: Any, tokenizer: Any, config: DataConfig, kind: Kind | None, progress: bool = False, keep_rows: bool = False
 ) -> Dataset:
     """A `kind` of None leaves it to the columns whether the rows are pairs."""
+    source = list(source) if isinstance(source, Iterator) else source  # which may be read again
     found = sources.resolve(source, config.eval_path)
     chosen = template.find(config.template, tokenizer)
     kind = kind or records.kind_of(found[0], config)
@@ -77,7 +79,8 @@ def read(
             settings = asdict(reading), config.as_in_format_2
             name = cache.key(digests, chosen.vocabulary.digest(), chosen.source, settings, form, libraries)
             dataset = _renamed(cache.cached(name, entries, form, encoder.stats), [each.name for each in found])
-    return replace(dataset, tokenizer=tokenizer, config=reading)
+    reread = functools.partial(read, source, tokenizer, config, kind, keep_rows=True)
+    return replace(dataset, tokenizer=tokenizer, config=reading, reread=reread)
 
 
 def prepare(

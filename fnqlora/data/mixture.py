@@ -1,6 +1,7 @@
 """Several datasets as one, each as often as its weight says."""
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -45,14 +46,19 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
         raise UserError("The sources have different chat templates, and a model learns one. Set `template` once.")
     for part in parts:
         if (part.holds_pairs, list(part.extras)) != (first.holds_pairs, list(first.extras)):
-            names = f"{first.stats.sources[0]} and {part.stats.sources[0]}"
-            raise UserError(f"{names} cannot be mixed. All sources or none must hold pairs, with the same `extras`.")
+            both = f"{first.stats.sources[0]} and {part.stats.sources[0]}"
+            raise UserError(f"{both} cannot be mixed. All sources or none must hold pairs, with the same `extras`.")
     form = cache.Form(len(first[0]), tuple(first.extras), first.store.rows is not None, first.holds_prompts)
     rows = [(len(p.sources), checksums.of_bytes([p.store.rows[0].data])) for p in parts if p.store.rows]
     contents = [(part.fingerprint, part.template, checksums.of_bytes([part.keys.tobytes()])) for part in parts]
     name = cache.key(contents, rows)
     whole = cache.cached(name, _entries(parts), form, Stats(template_source=next(iter(templates), None)))
-    return replace(whole, sources=[source for part in parts for source in part.sources], tokenizer=first.tokenizer)
+    names = [source for part in parts for source in part.sources]
+    return replace(whole, sources=names, tokenizer=first.tokenizer, reread=functools.partial(_with_rows, parts))
+
+
+def _with_rows(parts: Sequence[Dataset]) -> Dataset:
+    return _concatenate([part.with_rows() for part in parts])
 
 
 def _entries(parts: Sequence[Dataset]) -> Iterator[cache.Entry]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -22,12 +22,32 @@ _EXCHANGE = Chat([turn("user", "a"), turn("assistant", _REPLY)])
 
 def has_the_form(text: str, prompt_template: str) -> bool:
     """Whether `text` could have come from the template, which has some text of its own."""
-    pieces, position = [], 0
+    between, position = [""], 0  # the texts around the placeholders
     for match in column_templates.PLACEHOLDER.finditer(prompt_template):
-        pieces += [re.escape(prompt_template[position : match.start()]), ".+?" if match[1] else re.escape(match[0][0])]
+        between[-1] += prompt_template[position : match.start()] + ("" if match[1] else match[0][0])
+        between += [""] * bool(match[1])
         position = match.end()
-    has_words = bool(column_templates.PLACEHOLDER.sub("", prompt_template).strip())
-    return has_words and bool(re.fullmatch("".join(pieces) + re.escape(prompt_template[position:]), text, re.DOTALL))
+    between[-1] += prompt_template[position:]
+    first, *rest = map(re.escape, between)
+    # Each is taken where it first occurs, so that no text takes long.
+    pattern = first + "".join(f"(?>.+?{each})" for each in rest[:-1]) + "".join(f".+{last}" for last in rest[-1:])
+    return _has_words(prompt_template) and bool(re.fullmatch(pattern, text, re.DOTALL))
+
+
+def _has_words(prompt_template: str) -> bool:
+    return bool(column_templates.PLACEHOLDER.sub("", prompt_template).strip())
+
+
+def filled(text: str, templates: Sequence[str | None]) -> str:
+    """A user's turn, for a run whose sources had these. None is for one whose rows needed no template."""
+    if len(templates) == 1:
+        return text if templates[0] is None else user_turn(text, templates[0])
+    worded = [each for each in templates if each and _has_words(each)]
+    if len(worded) == len(templates) and not any(has_the_form(text, each) for each in worded):
+        raise UserError(
+            f"The run's prompts were {' or '.join(map(repr, worded))}. Write the prompt in one of those forms."
+        )
+    return text
 
 
 def user_turn(text: str, prompt_template: str) -> str:
@@ -63,6 +83,15 @@ class Prompter:
     def _spans_of_a_reply(self) -> int:
         return len(self._renderer.whole(_EXCHANGE).spans)
 
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        tool = {"name": "fnqtool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        with contextlib.suppress(BadRow):
+            return "fnqtool" in self._renderer.prompt(
+                Chat([turn("user", "a")], [{"type": "function", "function": tool}])
+            )
+        return False
+
     def of_text(self, text: str) -> list[int]:
         ids, bos = self.vocabulary.encode([text])[0].ids, self.vocabulary.bos_id
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
@@ -88,7 +117,7 @@ class Prompter:
             return None, renderer.prompt(chat)
         if self._system and not any(each.message["role"] == "system" for each in turns):
             turns = [turn("system", self._system), *turns]
-        chat = Chat(turns, chat.tools or self._tools)
+        chat = Chat(turns, self._tools if chat.tools is None else chat.tools or None)
         if not self._as_trained or turns[-1].message["role"] == "assistant":
             return None, renderer.prompt(chat)
         return renderer.examples(chat._replace(turns=[*turns, turn("assistant", _REPLY)]))[-1], renderer.prompt(chat)

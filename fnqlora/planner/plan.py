@@ -188,14 +188,19 @@ class Plan:
         phases = {"backward": self._backward(), "update": {"gradients": self._update(self.donates)}}
         if rows := self.workload.evaluated_rows(self.grid.world_size, self.micro_tokens):
             phases["evaluation"] = self._forward(self._passes.evaluation(rows))
+        if self.workload.has_metrics and self.workload.held_out is not None and not self._sampling:
+            examples = self.workload.longest_prompts(self.grid.world_size)[-1]  # with their replies
+            phases["sampling"] = self._generating(limits.footprint(self.model, examples, 1, 1, self._cell_budget), None)
         if not (most := self._sampling):
             return phases
         if reserved:
             kept = limits.held_bytes(self.model, reserved) + self._passes.sampled_logits(most)
             phases = {name: sizes | {"cache": kept} for name, sizes in phases.items()}
+        return phases | {"sampling": self._generating(most, reserved)}
+
+    def _generating(self, most: limits.Footprint, reserved: limits.Room | None) -> Sizes:
         room = reserved or limits.grown(self.model, limits.Room(0, 0, 0), most.room, self._cell_budget)
-        sampling = self._forward(self._passes.sampling(most)) | {"cache": limits.held_bytes(self.model, room)}
-        return phases | {"sampling": sampling}
+        return self._forward(self._passes.sampling(most)) | {"cache": limits.held_bytes(self.model, room)}
 
     @functools.cached_property
     def _sampling(self) -> limits.Footprint | None:

@@ -43,6 +43,7 @@ class Workload:
     share_prefixes: bool
     padded: bool
     replies: Replies | None
+    has_metrics: bool = False  # for which the held-out rows are answered
 
     @functools.cached_property
     def share(self) -> Callable[[int, int], Share]:

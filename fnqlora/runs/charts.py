@@ -1,7 +1,8 @@
 """Curves of metrics, as SVG."""
 
+import contextlib
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import methodcaller
 from typing import Any
 
@@ -30,25 +31,50 @@ def of_aux(rows: list[Row]) -> Charts:
     return {name: methodcaller("get", name) for name in ordered}
 
 
-def draw(runs: Mapping[str, list[Row]], charts: Charts, best: int | None = None) -> str:
-    import matplotlib
-    from matplotlib.figure import Figure
-
+def draw(runs: Mapping[str, list[Row]], charts: Charts, best: Mapping[str, int | None]) -> str:
+    """`best` has the step to mark, by a chart's title."""
     columns = min(3, len(charts))
-    rows, svg = -(-len(charts) // columns), io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
-        figure = Figure(figsize=(12, 3.2 * rows + (len(runs) > 1)), layout="constrained")
+    rows = -(-len(charts) // columns)
+    with _figure(12, 3.2 * rows + (len(runs) > 1)) as figure:
         for number, (title, value) in enumerate(charts.items(), 1):
             axes = figure.add_subplot(rows, columns, number)
             for name, run_rows in runs.items():
                 _plot(axes, name, np.array([(row["step"], y) for row in run_rows if (y := value(row)) is not None]))
             _finish(axes, title)
-            if title == "Held-out loss" and best is not None:
-                axes.axvline(best, color="grey", linestyle=":")
-                axes.set_title(f"best at step {best}", loc="right", color="grey", fontsize="medium")
+            if (step := best.get(title)) is not None:
+                axes.axvline(step, color="grey", linestyle=":")
+                axes.set_title(f"best at step {step}", loc="right", color="grey", fontsize="medium")
         if len(runs) > 1:
             figure.axes[-1].legend(frameon=False)
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return _svg(figure)
+
+
+def coverage(points: list[dict[str, float]]) -> str:
+    """Accuracy against the share of rows that are answered. Some points are marked with their least confidence."""
+    with _figure(6, 3.4) as figure:
+        axes = figure.add_subplot()
+        shares = [(100 * point["coverage"], 100 * point["accuracy"]) for point in points]
+        axes.plot(*zip(*shares, strict=True), marker="o", markersize=4)
+        for point, place in list(zip(points, shares, strict=True))[2::4]:
+            axes.annotate(f"\u2265 {point['confidence']:.2f}", place, (4, 6), textcoords="offset points", color="grey")
+        axes.set(xlabel="rows answered, %", ylabel="accuracy on those, %", xlim=(0, 103))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        return _svg(figure)
+
+
+@contextlib.contextmanager
+def _figure(width: float, height: float) -> Iterator[Any]:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
+        yield Figure(figsize=(width, height), layout="constrained")
+
+
+def _svg(figure: Any) -> str:
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 

@@ -25,13 +25,21 @@ class Record:
     finished: bool = False
     from_python: bool = False  # whether it was given values that no flag can name
     held_out: str | None = None  # the fingerprint of the held-out set
-    held_out_since: int = 0  # Earlier evaluations were of another set.
+    held_out_since: int = 0  # Earlier evaluations were of another set, or by another metric.
     common: list[str] = dataclasses.field(default_factory=list)  # see `Stats.common`
     shapes: list[str] = dataclasses.field(default_factory=list)  # that the rows were read as
     revision: str | None = None  # the commit of a hub model
     identity: str | None = None  # tells it from an earlier run at the same path
-    adapter_step: int | None = None  # the best, which `adapter/` holds if the run ran out of patience
+    adapter_step: int | None = None  # the best, which `adapter/` holds if the run has metrics or ran out of patience
     longest_reply: int = 0  # the most targets in an example of a conversation
+    metrics: dict[str, str] = dataclasses.field(default_factory=dict)  # by name, what tells each from others
+    labels: list[str] = dataclasses.field(default_factory=list)  # the training replies, if they are few and short
+    classifies: bool = False  # whether those repeat
+
+    @property
+    def headline(self) -> str:
+        """The held-out figure that says which step is the best."""
+        return next(iter(self.metrics), "reward" if "grpo" in self.fixed else "loss")
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -51,6 +59,7 @@ class Record:
             "tools": json.loads(tools or "null"),
             "prompts": list(dict.fromkeys(source["prompt"] for source in sources)),
             "longest_reply": self.longest_reply,
+            **({"labels": self.labels} if self.classifies else {}),  # Replies that do not repeat are private.
             "shapes": self.shapes or [data["shape"]],
             "data": {name: data[name] for name in OF_THE_ROWS if name in data},
         }

@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,8 @@ from fnqlora.console import Console
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.ops.ranks import ALONE, Ranks
-from fnqlora.runs import checkpoint, metrics, record
+from fnqlora.runs import checkpoint, metrics, record, scores
+from fnqlora.runs.scores import Scores
 
 _LOCK = ".lock"
 
@@ -74,31 +74,28 @@ class Run:
             return lambda step, rows: None
         return metrics.sample_logger(self.path, resumed, self.console)
 
-    def held_out_losses(self) -> dict[int, float]:
-        """By step. One that was not finite is infinite."""
-        since = saved.held_out_since if (saved := self.read()) else 0
-        rows = (row for row in metrics.read(self.path) if "eval_loss" in row and row["step"] >= since)
-        return {row["step"]: math.inf if row["eval_loss"] is None else row["eval_loss"] for row in rows}
+    def scores(self) -> Scores:
+        return scores.read(self.path)
 
     def summary(self, saved: record.Record, step: int | None = None) -> dict[str, Any]:
         """For a model card: the settings, and the held-out result at a step, by default the last. It has no path."""
         rows, fixed = metrics.read(self.path), settings.flatten(saved.fixed)
         step = max((row["step"] for row in rows), default=saved.steps) if step is None else step
         shown = {name: value for name, value in fixed.items() if not _is_a_checksum(name) and value not in (None, [])}
-        scored = [row for row in rows if "eval_loss" in row and saved.held_out_since <= row["step"] <= step]
-        name = "reward" if "grpo" in saved.fixed else "loss"
-        held_out = [[row["step"], row[f"eval_{name}"]] for row in (*scored[:1], *scored[1:][-1:])]
-        return {"step": step, "settings": shown, "held_out": {name: held_out}}
+        found = self.scores()
+        scored = [row for number, row in found.rows.items() if number <= step]
+        held_out = [[row["step"], row[f"eval_{found.headline}"]] for row in (*scored[:1], *scored[1:][-1:])]
+        return {"step": step, "settings": shown, "held_out": {found.headline: held_out}}
 
-    def best_checkpoint(self, losses: Mapping[int, float]) -> int | None:
+    def best_checkpoint(self, found: Scores) -> int | None:
         """Not the best step only if that one's checkpoint could not be written, or was lost."""
-        kept = checkpoint.steps(self.checkpoints)
-        return best_step({step: loss for step, loss in losses.items() if step in kept})
+        return found.best(checkpoint.steps(self.checkpoints))
 
-    def default_step(self, patience: int | None) -> int | None:
-        """The best, if the run has ended by running out of `patience`. None is the last."""
-        losses = self.held_out_losses()
-        return self.best_checkpoint(losses) if is_out_of_patience(losses, patience) else None
+    def default_step(self, saved: record.Record) -> int | None:
+        """Of a run that has ended: the best, if it has metrics or ran out of patience. None is the last."""
+        found = self.scores()
+        is_best = saved.metrics or found.is_out_of_patience(saved.settings.get("patience"))
+        return self.best_checkpoint(found) if is_best else None
 
     @contextlib.contextmanager
     def claim(self, resume: bool, marker: str = record.NAME) -> Iterator["Run"]:
@@ -115,19 +112,9 @@ class Run:
             yield dataclasses.replace(self, claimed=True)
 
 
-def is_out_of_patience(losses: Mapping[int, float], patience: int | None) -> bool:
-    best = best_step(losses) or 0
-    return patience is not None and sum(step > best for step in losses) >= patience
-
-
 def _is_a_checksum(name: str) -> bool:
     """Among the fixed values."""
     return name in ("model", "data", "lora.init_from") or name.startswith("arguments.")
-
-
-def best_step(losses: Mapping[int, float]) -> int | None:
-    """The earliest with the lowest loss."""
-    return min(sorted(losses), key=losses.__getitem__, default=None)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Checkpoints written in the background, one at a time."""
 
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -8,6 +7,7 @@ from fnqlora.core.step import TrainState
 from fnqlora.errors import UserError
 from fnqlora.runs import checkpoint
 from fnqlora.runs.run import Run
+from fnqlora.runs.scores import Scores
 
 
 class Saver:
@@ -17,7 +17,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
-    def save(self, state: TrainState, held_out_losses: Mapping[int, float]) -> None:
+    def save(self, state: TrainState, scores: Scores) -> None:
         """Every rank calls this. It holds training up only to gather the state, and for an unfinished save."""
         if (step := int(state.step)) in self.saved:
             return
@@ -25,7 +25,7 @@ class Saver:
         self.poll(block=True)
         leaves = checkpoint.snapshot(state)
         if self._run.ranks.is_main:
-            self._pending = self._thread.submit(self._write, step, leaves, dict(held_out_losses))
+            self._pending = self._thread.submit(self._write, step, leaves, scores)
 
     def poll(self, block: bool = False) -> None:
         """Report a save that has failed. Training goes on, as the next one may succeed."""
@@ -45,6 +45,6 @@ class Saver:
         if pending:
             pending.result()
 
-    def _write(self, step: int, leaves: dict[str, Any], held_out_losses: Mapping[int, float]) -> None:
+    def _write(self, step: int, leaves: dict[str, Any], scores: Scores) -> None:
         checkpoint.write(self._run.checkpoints, step, leaves, self._fixed)
-        checkpoint.prune(self._run.checkpoints, self._keep, self._run.best_checkpoint(held_out_losses))
+        checkpoint.prune(self._run.checkpoints, self._keep, self._run.best_checkpoint(scores))

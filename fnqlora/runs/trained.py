@@ -1,4 +1,4 @@
-"""Opening what a run left, or a bare adapter, to evaluate, generate or export."""
+"""Opening what a run left, an adapter or a bare model, to evaluate, generate or export."""
 
 import dataclasses
 from pathlib import Path
@@ -8,34 +8,53 @@ import torch
 from tensordict import TensorDict
 
 from fnqlora import devices
+from fnqlora.data import exported_template, prompts
+from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.prompts import Prompter
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.adapters import reader
-from fnqlora.io.load import hub, loader, tokenizer
+from fnqlora.io.load import hub, in_memory, loader, tokenizer
+from fnqlora.io.load.presets import PRESETS
+from fnqlora.io.load.quantized import kinds
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model, with_lora
 from fnqlora.runs import checkpoint
 from fnqlora.runs.record import Record, notes_of
-from fnqlora.runs.run import Run, best_step
+from fnqlora.runs.run import Run
 from fnqlora.sharding.spec import Placement
 
 Step = int | Literal["best", "last"] | None
+_FROM_MEMORY = "Its base was a model in memory. Write that with save_pretrained, and pass the folder as `model`."
 
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
     run: Run
     model: Model
-    lora: TensorDict
+    lora: TensorDict | None  # None for a bare model
     tokenizer: Any  # with the template used in training
-    record: Record | None  # None for a bare adapter
+    record: Record | None  # None unless it is a run
     notes: dict[str, Any]  # see `Record.notes`. Another program's adapter has none.
     any_base: bool = False  # An adapter on its own may be tried on a base that the user names.
 
     @property
     def chat(self) -> bool:
         return self.notes.get("chat", bool(self.tokenizer.chat_template))
+
+    @property
+    def can_chat(self) -> bool:
+        """Also if it was trained on plain text, and its base has a template."""
+        return self.chat or bool(self.tokenizer.chat_template)
+
+    def filled(self, chat: Chat) -> Chat:
+        """With each of the user's turns in the run's template over columns."""
+        templates = self.notes.get("prompts", [None])
+
+        def fill(each: Turn) -> Turn:
+            return each._replace(message=each.message | {"content": prompts.filled(each.message["content"], templates)})
+
+        return chat._replace(turns=[fill(each) if each.message["role"] == "user" else each for each in chat.turns])
 
     def prompter(self, system: str | None = None) -> Prompter:
         """The default `system` is the one that all the training data had."""
@@ -48,10 +67,11 @@ class Trained:
         random_weights = bool(self.record and self.record.settings["random_weights"])
         tell = self.run.console.warn if to_run else None
         model, base = loader.open_base(self.model, Placement().resolve(1), random_weights, tell)
-        if not self.notes.get("random_weights") and self.notes.get("model") not in (None, model.fingerprint):
+        if not self.notes.get("random_weights") and not base.has_fingerprint(self.notes.get("model")):
             fault = f"The weights of {model.name} are not those that were trained on."
             if not self.any_base:
-                raise UserError(f"{fault} Pass them with `model`.")
+                was_in_memory = self.notes["model"].startswith(in_memory.OF_VALUES)
+                raise UserError(f"{fault} {_FROM_MEMORY if was_in_memory else 'Pass them with `model`.'}")
             self.run.console.warn(fault)
         return model, base
 
@@ -91,6 +111,30 @@ def open_run(
     return Trained(run, model, lora, trained_with, saved, notes, any_base=saved is None and base_name is not None)
 
 
+def is_a_model(path: Path) -> bool:
+    """A model's folder, a preset or a hub id. A name within a folder that exists is a run that does not."""
+    if path.exists():
+        return (path / "config.json").is_file() and not (path / reader.CONFIG).exists() and Run(path).read() is None
+    return str(path) in PRESETS or (len(path.parts) == 2 and not path.is_absolute() and not path.parent.exists())
+
+
+def open_model(
+    run: Run, device: torch.device, dtype: str, *, revision: str | None, quantize: str | None, matmul: str | None,
+    skip_kernels: tuple[str, ...],
+) -> Trained:  # fmt: skip
+    """By default it is as its files have it. Quantising a merged export again would lose much of what it learned."""
+    name = hub.canonical(run.path.resolve() if run.path.exists() else run.path)
+    revision = hub.commit(name, revision)
+    config = hub.load_config(name, revision)
+    quantize = quantize or ("nf4" if kinds.require_readable(name, config) else "none")
+    options: dict[str, Any] = {"skip_kernels": skip_kernels, "matmul": matmul or "float"}
+    model = loader.describe(name, config, LoraConfig(), quantize, device, dtype, **options)
+    its_tokenizer = tokenizer.load_tokenizer(name, revision=revision)
+    if isinstance(its_tokenizer.chat_template, str):  # An export's holds the prompts of its training.
+        its_tokenizer.chat_template = exported_template.as_its_own(its_tokenizer.chat_template)
+    return Trained(run, dataclasses.replace(model, revision=revision), None, its_tokenizer, None, {})
+
+
 def dtype_for(asked: str, trained_in: Any, device: torch.device) -> str:
     """By default, what was trained in float32 is used so on a CPU. A GPU might lack the memory for that."""
     return "float32" if (asked, trained_in) == ("auto", "float32") and not devices.is_gpu(device) else asked
@@ -124,6 +168,8 @@ def _base(path: Path, saved: Record | None, name: str | None, revision: str | No
         stored, commit = config.get("base_model_name_or_path"), config.get("revision")
     if not (name or stored):
         raise UserError(f"{path / reader.CONFIG} does not name its base model. Pass `model`.")
+    if not name and stored == in_memory.UNNAMED:
+        raise UserError(f"{path} names no files. {_FROM_MEMORY}")
     chosen = hub.canonical(name or stored)
     return chosen, revision or (commit if hub.is_hub_id_of(chosen, stored) else None)
 
@@ -131,17 +177,17 @@ def _base(path: Path, saved: Record | None, name: str | None, revision: str | No
 def _step_to_read(run: Run, saved: Record, asked: Step) -> int | None:
     """None is the last."""
     if asked is None and saved.finished:  # A run that an earlier release wrote has its last step in `adapter/`.
-        return run.default_step(saved.settings.get("patience")) if saved.adapter_step is None else saved.adapter_step
+        return run.default_step(saved) if saved.adapter_step is None else saved.adapter_step
     return _best(run) if asked == "best" else None if asked == "last" else asked
 
 
 def _best(run: Run) -> int:
-    losses = run.held_out_losses()
-    if (step := run.best_checkpoint(losses)) is None:
-        cause = "no checkpoint that was evaluated" if losses else "no held-out set"
+    scores = run.scores()
+    if (step := run.best_checkpoint(scores)) is None:
+        cause = "no checkpoint that was evaluated" if scores.rows else "no held-out set"
         raise UserError(f"{run.path} has {cause}, so none is the best. Leave `step` out, or pass a number.")
-    if step != best_step(losses):
-        run.console.warn(f"The best step, {best_step(losses)}, has no checkpoint. Using {step}, the best that has one.")
+    if step != scores.best():
+        run.console.warn(f"The best step, {scores.best()}, has no checkpoint. Using {step}, the best that has one.")
     return step
 
 

@@ -39,7 +39,7 @@ class GrpoConfig:
     """For --loss grpo: several replies are sampled for each prompt, and the better ones become more likely."""
 
     reward: tuple[str, ...] = ()
-    """exact-match, last-number, valid-json, or FILE.py:NAME for a function with TRL's signature. Several are summed."""
+    """One of --metric's, or FILE.py:NAME for a function with TRL's signature. Several are summed."""
     samples: int = 8
     """Replies for each prompt."""
     max_new_tokens: int = 256
@@ -81,8 +81,11 @@ class FitConfig:
     """The most steps to take."""
     seed: Fixed[int] = 0
     """Chooses the adapter's first values, the order of the data, dropout and the held-out share."""
+    metric: tuple[str, ...] = ()
+    """Generate replies to the held-out rows, and score them: exact-match (a classifier's accuracy), last-number,
+    valid-json, json-fields, tool-calls or FILE.py:NAME. The first chooses the best step, which becomes the adapter."""
     eval_every: int | None = None
-    """Steps between evaluations of the held-out set. The default is up to 10 in a run, fewer if they are slow."""
+    """Steps between evaluations of the held-out set. The default is 10 in a run, fewer if they are slow."""
     patience: int | None = None
     """Stop after this many evaluations in a row that are no better than the best."""
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)

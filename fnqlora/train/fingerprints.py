@@ -17,6 +17,7 @@ from torch import Tensor
 from fnqlora import checksums
 from fnqlora.core import optim, provenance, tree
 from fnqlora.core.checks import checked_base
+from fnqlora.evaluate.rewards import A_FUNCTION, Reward
 from fnqlora.models.model import Model
 from fnqlora.ops import dtensors, formats
 
@@ -46,6 +47,11 @@ def of_function(argument: str, value: Any) -> dict[str, str]:
     reader = _Reader()
     words = reader.describe(value)
     return {argument: words, f"{argument}/{sys.implementation.cache_tag}": checksums.of_json(reader.operations)}
+
+
+def of_metric(metric: Reward) -> str:
+    is_named = metric.identity != A_FUNCTION
+    return metric.identity if is_named else checksums.of_json(of_function("metric", metric.function))
 
 
 def _of_tensors(leaves: list[Any]) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fnqlora.core.checks import checked_base
 from fnqlora.core.losses import LossFn
 from fnqlora.core.step import TrainState
 from fnqlora.data import DataConfig, Dataset, report
+from fnqlora.evaluate import rewards
 from fnqlora.io.load import loader
 from fnqlora.models.base import Base
 from fnqlora.models.lora_config import LoraConfig
@@ -23,6 +24,8 @@ from fnqlora.runs.run import Request, Run
 from fnqlora.train import inputs, objectives, optimizers, resuming
 from fnqlora.train.config import CheckpointConfig, FitConfig, OptimConfig
 from fnqlora.train.job import Job
+from fnqlora.train.loop import Observer, Step
+from fnqlora.train.observers.callbacks import checked_callbacks
 from fnqlora.train.running import run_job
 
 
@@ -36,6 +39,8 @@ def fit(
     optimizer: optim.GradientTransformation | None = None,
     lora: TensorDict | str | os.PathLike[str] | None = None,
     held_out: Dataset | None = None,
+    metrics: Sequence[str | Callable[..., Any]] = (),
+    callbacks: Sequence[Observer | Callable[[Step], Any]] = (),
     resume: bool = False,
     batch_size: int = FitConfig.batch_size,
     epochs: int | None = FitConfig.epochs,
@@ -56,22 +61,27 @@ def fit(
 
     This is the loop of `fnqlora train`. Arguments that are not listed below mean what its flags do. With a placed
     base, every rank makes the same call. Ctrl-C and SIGTERM save the step, and then raise `KeyboardInterrupt`.
-    It returns the last state. If `patience` runs out, the folder's adapter is the best step's.
+    It returns the last state. With `metrics`, or if `patience` runs out, the folder's adapter is the best step's.
 
     Args:
         loss_fn: as for `train_step`, or `fq.grpo(...)`. The default is cross-entropy. It scores `held_out` too.
         optimizer: any `GradientTransformation`. The default is AdamW at 3e-4, with warm-up, cosine and clipping.
         lora: the adapter to start from, or the folder of one or of a run. The default is a new one, from `seed`.
+        metrics: the names of built-in ones, or functions as for `fq.grpo`. They score greedy replies to `held_out`,
+            and more is better. The first chooses the best step.
+        callbacks: `Observer`s, or functions of the `Step`, which may return True to end the run.
         resume: continue the run in `out`, or start it. Another model, base, dataset, loss, optimizer or setting
             is refused.
         remat: "auto" is the model's own if it was loaded with one, and otherwise planned.
         share_prefixes: "auto" is off with a `loss_fn`. Pass "on" if it needs only log-probabilities.
     """
+    judged = rewards.resolve([metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics), "metric")
     config = FitConfig(
         batch_size=batch_size,
         epochs=epochs,
         max_steps=max_steps,
         seed=seed,
+        metric=tuple(metric.name for metric in judged),
         eval_every=eval_every,
         patience=patience,
         checkpoint=CheckpointConfig(checkpoint_every, checkpoint_keep),
@@ -83,6 +93,7 @@ def fit(
         profile=profile,
     )
     objective, chosen = objectives.of(loss_fn), optimizers.checked(optimizer)
+    observers = checked_callbacks(callbacks)
     ranks = checked_base(model, base).ranks
     inputs.check_formats(model, base)
     inputs.check_dataset("dataset", dataset)
@@ -97,7 +108,8 @@ def fit(
         run.console.say(f"Held out: {line}")
     request = _request(model, dataset, lora, loss_fn, chosen, config)
     start = inputs.starting_adapter(model, lora, run.console)
-    return run_job(Job(run, request, model, base, start, dataset, held_out, objective, chosen, config, resume))
+    job = Job(run, request, model, base, start, dataset, held_out, objective, chosen, config, resume, judged, observers)
+    return run_job(job)
 
 
 def _request(model: Model, dataset: Dataset, lora: Any, loss_fn: Any, optimizer: Any, config: FitConfig) -> Request:

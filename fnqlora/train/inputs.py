@@ -1,7 +1,7 @@
 """Refusing the values that a run cannot train with."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from fnqlora.data import Dataset, splitting, unread
 from fnqlora.data.encode import over_the_context
 from fnqlora.data.rows import fold
 from fnqlora.errors import UserError
+from fnqlora.evaluate.answers import ReplyFormat
+from fnqlora.evaluate.judge import Judge, answerable
+from fnqlora.evaluate.rewards import Reward
 from fnqlora.io.load import loader
 from fnqlora.models.model import Model
 from fnqlora.ops import formats
@@ -59,22 +62,10 @@ def check_dataset(name: str, dataset: Any) -> None:
 
 
 def check_data(job: Job) -> None:
-    model, objective, dataset, held_out = job.model, job.objective, job.dataset, job.held_out
+    model, dataset, held_out = job.model, job.dataset, job.held_out
     parts = {"dataset": dataset} if held_out is None else {"dataset": dataset, "held_out": held_out}
     for name, part in parts.items():
-        check_dataset(name, part)
-        if objective.reads == "examples" and part.holds_pairs:
-            raise UserError(f"`{name}` holds preference pairs. Pass a `loss_fn` for them, such as fq.dpo_loss().")
-        if part.holds_prompts and objective.reads != "prompts":
-            raise UserError(f"`{name}` holds only prompts. Pass loss_fn=fq.grpo(...), or load it without prompts=True.")
-        if objective.reads == "prompts" and not part.holds_prompts:
-            raise UserError(f"GRPO needs `{name}` as prompts. Load it with fq.data.load(..., prompts=True).")
-        if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
-            raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
-        check_tokens(model, torch.tensor(int(part.store.ids.max())))
-        check_length(model, part.longest)
-        check_fields(objective, part)
-        objective.check(model, part)
+        check_part(job, name, part)
     if job.config.patience and held_out is None:
         raise UserError("`patience` counts evaluations, and nothing is held out. Pass `held_out`.")
     context = model.context
@@ -82,6 +73,35 @@ def check_data(job: Job) -> None:
         job.run.console.warn(
             f"An example has {longest:,} tokens, but the model was made for {context:,}. Lower `max_length`."
         )
+
+
+def check_part(job: Job, name: str, part: Dataset) -> None:
+    model, objective, dataset = job.model, job.objective, job.dataset
+    check_dataset(name, part)
+    if objective.reads == "examples" and part.holds_pairs:
+        raise UserError(f"`{name}` holds preference pairs. Pass a `loss_fn` for them, such as fq.dpo_loss().")
+    if part.holds_prompts and objective.reads != "prompts":
+        raise UserError(f"`{name}` holds only prompts. Pass loss_fn=fq.grpo(...), or load it without prompts=True.")
+    if objective.reads == "prompts" and not part.holds_prompts:
+        raise UserError(f"GRPO needs `{name}` as prompts. Load it with fq.data.load(..., prompts=True).")
+    if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
+        raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
+    check_tokens(model, torch.tensor(int(part.store.ids.max())))
+    check_length(model, part.longest)
+    check_fields(objective, part)
+    objective.check(model, part)
+
+
+def judge_of(model: Model, objective: Objective, held_out: Dataset | None, metrics: Sequence[Reward]) -> Judge | None:
+    """That scores the metrics, if there are any. It refuses rows that they cannot score."""
+    if not metrics:
+        return None
+    if held_out is None:
+        raise UserError("`metrics` are scored on held-out rows, and there are none. Pass `held_out`.")
+    if taken := {"loss", objective.headline} & {metric.name for metric in metrics}:
+        raise UserError(f"`metrics` has one named {min(taken)!r}, which the loss logs already. Rename its function.")
+    rows, room = answerable(held_out, model.context, "metrics"), objective.replies and objective.replies.max_new_tokens
+    return Judge(rows, ReplyFormat.of_data(model, held_out), metrics, room=room)
 
 
 def check_fields(objective: Objective, dataset: Dataset) -> None:

@@ -7,6 +7,7 @@ from tensordict import TensorDict
 
 from fnqlora.core.optim import GradientTransformation
 from fnqlora.data import Dataset
+from fnqlora.evaluate.rewards import Reward
 from fnqlora.models.model import Model
 from fnqlora.runs.run import Request, Run
 from fnqlora.sharding.spec import Grid, Placement
@@ -27,6 +28,8 @@ class Job:
     optimizer: GradientTransformation | OptimConfig
     config: FitConfig
     resume: bool
+    metrics: tuple[Reward, ...] = ()
+    callbacks: tuple[Any, ...] = ()
 
     @property
     def steps(self) -> int:

@@ -2,11 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fnqlora.core.step import TrainState
 from fnqlora.train.stepper import Stepper
+
+
+def _only_for_callbacks(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError
 
 
 class Step(NamedTuple):
@@ -16,10 +20,18 @@ class Step(NamedTuple):
     state: TrainState  # after it. The next step may overwrite this.
     metrics: Mapping[str, Any]  # its row of metrics.jsonl, the same on every rank but for the time
     samples: Sequence[dict[str, Any]]  # some text to look at
+    # The rest are given to a user's callbacks.
+    held_out: Mapping[str, float] = {}  # eval_loss and the like, if this step was evaluated
+    log: Callable[..., None] = _only_for_callbacks  # `log(name=number)` adds a row to the run's metrics.
+    # `evaluate()` gives `held_out` at any step, and counts like the run's own. `evaluate(dataset)` only gives the loss.
+    evaluate: Callable[..., Mapping[str, float]] = _only_for_callbacks
 
 
 class Observer:
-    """Every rank has the same observers, in the same order, so they may use collectives."""
+    """What happens between steps. Subclass it for `fit`'s `callbacks`.
+
+    Every rank has the same observers, in the same order, so they may use collectives.
+    """
 
     def on_start(self, state: TrainState) -> None:
         pass
@@ -28,7 +40,7 @@ class Observer:
         pass
 
     def should_stop(self) -> bool:
-        """Asked before each step. All ranks must answer alike."""
+        """Asked before each step. All ranks must answer alike, but for a user's callbacks."""
         return False
 
     def on_end(self, state: TrainState, error: BaseException | None) -> None:

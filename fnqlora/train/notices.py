@@ -6,7 +6,6 @@ from fnqlora.console import format_bytes
 from fnqlora.planner import advice
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import checkpoint
-from fnqlora.runs.run import best_step
 from fnqlora.train.job import Job
 
 
@@ -32,15 +31,14 @@ def announce(job: Job, plan: Plan) -> None:
 
 
 def conclude(job: Job, step: int) -> None:
-    """A `headline` other than the loss is its negative."""
-    run, losses, headline = job.run, job.run.held_out_losses(), job.objective.headline
-    if (best := best_step(losses)) is not None and losses[best] < math.inf:
-        if step < job.steps:
-            run.console.say(f"Stopped early at step {step}, as `patience` ran out.")
+    run, scores = job.run, job.run.scores()
+    if step < job.steps:
+        cause = "`patience` ran out" if scores.is_out_of_patience(job.config.patience) else "a callback asked"
+        run.console.say(f"Stopped early at step {step}, as {cause}.")
+    if (best := scores.best()) is not None and not math.isnan(scores.value(best)):
         use = "" if best == step else " fnqlora eval, generate and export take it with --step best."
-        if (saved := run.read()) and saved.adapter_step == best:
+        if (saved := run.read()) and saved.adapter_step == best != step:
             use = " The adapter is that step's. fnqlora eval, generate and export take the last with --step last."
-        use = use if best == run.best_checkpoint(losses) else " It has no checkpoint."
-        value = losses[best] if headline == "loss" else 0 - losses[best]
-        run.console.say(f"The best held-out {headline} was {value:.4f}, at step {best}.{use}")
+        use = use if best == run.best_checkpoint(scores) else " It has no checkpoint."
+        run.console.show(f"The best held-out {scores.headline} was {scores.value(best):.4f}, at step {best}.{use}")
     run.console.say(f"The adapter is in {run.adapter}" + f", and a report in {run.report}" * run.report.is_file())

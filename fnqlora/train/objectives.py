@@ -6,34 +6,20 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from tensordict import TensorDict
 
+from fnqlora import user_code
 from fnqlora.core import gradients, losses, provenance
 from fnqlora.core.batch import Batch
-from fnqlora.core.generation.limits import Room
 from fnqlora.data import Dataset, steps
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
+from fnqlora.evaluate.policy import Policy
 from fnqlora.models.model import Model
 from fnqlora.planner.workload import Replies
 from fnqlora.settings import Fixed
-from fnqlora.train import user_code
 
 Items = Sequence[int] | np.ndarray
 _A_FUNCTION = "a function"
-
-
-class Policy(NamedTuple):
-    """The model that is being trained, and how far its run has come."""
-
-    model: Model
-    base: Any
-    lora: TensorDict | None
-    start: TensorDict | None = None  # the adapter that the run began with, unless that was a new one
-    seed: int = 0
-    step: int = 0  # how many have been taken
-    steps: int = 0
-    reserve: Room | None = None  # the cache that generation may keep from step to step
 
 
 class Work(NamedTuple):

@@ -5,23 +5,27 @@ import json
 import math
 from typing import Any
 
-from tensordict import TensorDict
+import numpy as np
 
+from fnqlora.console import Console
 from fnqlora.core import tree
 from fnqlora.core.checks import checked_lora
 from fnqlora.core.step import TrainState
 from fnqlora.data import Dataset
+from fnqlora.evaluate import answers, figures
+from fnqlora.evaluate.judge import Judge, answerable
+from fnqlora.evaluate.labels import Labels
+from fnqlora.evaluate.policy import Policy
 from fnqlora.io import files
 from fnqlora.io.adapters.writer import write_adapter
 from fnqlora.io.load import loader
-from fnqlora.models.model import Model
 from fnqlora.runs import checkpoint, report
 from fnqlora.runs.record import Record
 from fnqlora.runs.saver import Saver
-from fnqlora.train import answers
 from fnqlora.train.job import Job
 
 _ANSWERS, _ANSWER_TOKENS = 3, 48  # in the report
+_CLASSIFIED = 1000  # the most held-out rows in a classifier's
 
 
 def begin(job: Job, record: Record, resumed: int) -> None:
@@ -44,46 +48,70 @@ def begin(job: Job, record: Record, resumed: int) -> None:
 def end(job: Job, record: Record, saver: Saver, state: TrainState | None) -> None:
     """`state` is the final one, or None if the run is not finished."""
     run, model = job.run, job.model
-    shown, record = [], dataclasses.replace(run.read() or record, finished=state is not None)
+    shown, by_class, record = [], None, dataclasses.replace(run.read() or record, finished=state is not None)
     if state is not None:
-        best = _best_step(job, saver)
+        best = _best_step(job, record, saver)
         record = dataclasses.replace(record, adapter_step=best)
         lora = tree.nest(checked_lora(model, state.lora))
-        lora = lora if best is None else checkpoint.read_adapter(run.checkpoints, best, model)
+        lora = lora if best is None or best == state.step else checkpoint.read_adapter(run.checkpoints, best, model)
         if run.ranks.is_main:
             notes = record.notes | {"training": run.summary(record, best)}
             write_adapter(run.adapter, model, lora, answers.trained_tokenizer(job.dataset), notes)
-        with run.console.attempting("Generating held-out answers for the report"):
-            shown = _some_answers(model, job.base, lora, job.held_out) if job.held_out else []
+        if job.held_out and job.held_out.tokenizer is not None and not loader.has_random_weights(model):
+            policy = Policy(model, job.base, lora)
+            with run.console.attempting("Labelling held-out rows for the report"):
+                by_class = (
+                    _classification(policy, job.held_out, record.labels, run.console) if record.classifies else None
+                )
+            with run.console.attempting("Generating held-out answers for the report"):
+                shown = [] if by_class else _some_answers(policy, job.held_out)
     if run.ranks.is_main:
         with run.console.attempting("Writing the report"):
-            report.write_run(run, record, job.request.defaults, shown)
+            report.write_run(run, record, job.request.defaults, shown, by_class)
         try:
             saver.finish()
         finally:  # The adapter is whole even if the last checkpoint is not.
             run.write(record)
 
 
-def _best_step(job: Job, saver: Saver) -> int | None:
-    """If the run ran out of patience, and that step's checkpoint is whole."""
+def _best_step(job: Job, record: Record, saver: Saver) -> int | None:
+    """If the run means that one, and its checkpoint is whole."""
     run, best = job.run, None
-    if job.config.patience:
+    if job.config.patience or job.metrics:
         saver.wait()
-    if run.ranks.is_main and (step := run.default_step(job.config.patience)) is not None:
+    if run.ranks.is_main and (step := run.default_step(record)) is not None:
         with run.console.attempting("Reading the best step"):
             best = checkpoint.choose(run.checkpoints, step, run.console.warn)
     return run.ranks.broadcast(best)
 
 
-def _some_answers(model: Model, base: Any, lora: TensorDict, held_out: Dataset) -> list[list[str]]:
+def _classification(policy: Policy, held_out: Dataset, labels: list[str], console: Console) -> dict[str, Any] | None:
+    rows = answerable(held_out, policy.model.context, "held_out")
+    if rows.holds_prompts:
+        rows = rows.select([item for item in range(len(rows)) if rows.row(item).reference])
+    if not len(rows):
+        return None
+    rows = rows.select(np.sort(np.random.RandomState(0).permutation(len(rows))[:_CLASSIFIED]))
+    replies = answers.ReplyFormat.of_data(policy.model, held_out)
+    judge = Judge(rows, replies, labels=Labels(labels, replies))
+    with console.counting("Labelling held-out rows for the report", len(rows)) as advance:
+        verdicts, _ = judge.answer(policy, range(len(rows)), advance)
+    return figures.classification(judge, verdicts, labels)
+
+
+def _some_answers(policy: Policy, held_out: Dataset) -> list[list[str]]:
     """Each is a prompt, the data's reply, the model's, and its reasoning."""
-    context = model.context or math.inf
+    context = policy.model.context or math.inf
     first = (item[0] for item in held_out.select(range(min(100, len(held_out)))))
     first = (example for example in first if len(example.mask) != held_out.config.max_length)  # and so perhaps cut
     prompted = (example for example in first if 0 < example.mask.sum() < len(example.mask) - 1)  # a prompt and a reply
     examples = [example for example in prompted if len(example.mask) + _ANSWER_TOKENS <= context][:_ANSWERS]
-    if not examples or held_out.tokenizer is None or loader.has_random_weights(model):
+    if not examples:
         return []
-    replies = answers.ReplyFormat.of(model, answers.trained_tokenizer(held_out), held_out.template is not None)
-    found = answers.answer(model, base, lora, replies, examples, _ANSWER_TOKENS)
-    return [[x.prompt, answers.as_text(x.expected), answers.as_text(x.given), x.given.reasoning] for x in found]
+    replies = answers.ReplyFormat.of_data(policy.model, held_out)
+    asked = [question for example in examples for question in answers.questions(replies, example)]
+    room = min(_ANSWER_TOKENS, answers.room_to_match(max(len(question.reference) for question in asked)))
+    return [
+        [replies.tokenizer.decode(question.prompt), *map(answers.as_text, (question.expected, given)), given.reasoning]
+        for question, _, given in answers.answer(policy, replies, asked, room)
+    ]

@@ -40,9 +40,8 @@ def workload(
 ) -> Workload:
     """`data` may be just the lengths of its examples."""
     share, padded = _shares_prefixes(model, objective, config), not model.skeleton.packed
-    return Workload(
-        data, held_out, config.batch_size, config.seed, config.total_steps, share, padded, objective.replies
-    )
+    generated = objective.replies, bool(config.metric)
+    return Workload(data, held_out, config.batch_size, config.seed, config.total_steps, share, padded, *generated)
 
 
 def make_plan(

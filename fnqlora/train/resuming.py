@@ -14,14 +14,14 @@ from fnqlora.errors import UserError
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import checkpoint
 from fnqlora.runs.record import Record
-from fnqlora.runs.run import Run, is_out_of_patience
+from fnqlora.runs.run import Run
 from fnqlora.train import fingerprints
 from fnqlora.train.config import OptimConfig
 from fnqlora.train.job import Job
 
 _ARGUMENTS = {"data": "dataset", "lora.init_from": "lora", "loss": "loss_fn", "optim": "optimizer"}  # by stored name
 _CHECKSUMS = ("model", "data", "lora.init_from")
-_WHILE_TRAINING = ("eval_every", "checkpoint.every", "checkpoint.keep", "log_to", "profile")
+_WHILE_TRAINING = ("eval_every", "checkpoint.every", "checkpoint.keep", "log_to", "profile", "metric")
 _ITS_SETTINGS = {"model": ("model", "revision"), "data": ("data", "add_tokens")}
 
 
@@ -94,7 +94,7 @@ def _refuse_without_effect(run: Run, saved: Record, new: Record, step: int, give
     """On a finished run, settings act only if it takes more steps."""
     changed = [name for name in settings.differences(saved.settings, new.settings) if given is None or name in given]
     same_held_out = new.held_out in (None, saved.held_out)
-    stopped = same_held_out and is_out_of_patience(run.held_out_losses(), new.settings["patience"])
+    stopped = same_held_out and _ranks_alike(saved, new) and run.scores().is_out_of_patience(new.settings["patience"])
     if stopped and new.steps > saved.steps:
         raise UserError(f"The run in {run.path} ran out of patience at step {step}. To go on, raise `patience` too.")
     idle = [name for name in changed if name in _WHILE_TRAINING and settings.flatten(new.settings)[name]]
@@ -102,6 +102,11 @@ def _refuse_without_effect(run: Run, saved: Record, new: Record, step: int, give
     if idle and (stopped or step == new.steps):
         cure = "Leave it out, or raise `max_steps`."
         raise UserError(f"The run in {run.path} is finished, so `{idle[0]}` would have no effect. {cure}")
+
+
+def _ranks_alike(saved: Record, new: Record) -> bool:
+    """Whether the figure that now chooses the best step is one that the run has logged."""
+    return saved.metrics.get(new.headline) == new.metrics.get(new.headline)
 
 
 def restore(run: Run, step: int, first_state: Callable[[], TrainState]) -> TrainState:
@@ -164,7 +169,9 @@ def with_choices(record: Record, plan: Plan, saved: Record | None, resumed: int)
                 **{name: saved.chosen[name] for name in ("micro_tokens", "remat") if name not in changed}
             )
         held_out = record.held_out or saved.held_out
-        since = saved.held_out_since if saved.held_out in (None, held_out) else resumed + 1
+        since = (
+            saved.held_out_since if saved.held_out in (None, held_out) and _ranks_alike(saved, record) else resumed + 1
+        )
         record = dataclasses.replace(record, held_out=held_out, held_out_since=since, identity=saved.identity)
     chosen = layout | {"warmup_steps": warmup, "micro_tokens": plan.micro_tokens, "remat": plan.model.remat}
     chosen |= {"compile": plan.model.compile, "share_prefixes": plan.share_prefixes}

@@ -13,6 +13,9 @@ from fnqlora.core import keys, optim, tree
 from fnqlora.core.generation import running
 from fnqlora.core.lora import init_lora
 from fnqlora.core.step import TrainState, init_state
+from fnqlora.evaluate import labels
+from fnqlora.evaluate.answers import ReplyFormat
+from fnqlora.evaluate.judge import Judge
 from fnqlora.io.load.loader import UnreadBase
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import metrics
@@ -20,9 +23,10 @@ from fnqlora.runs.record import Record
 from fnqlora.runs.saver import Saver
 from fnqlora.sharding import move
 from fnqlora.sharding.base import place_adapter
-from fnqlora.train import inputs, notices, optimizers, outputs, planning, process, resuming, untrained
+from fnqlora.train import fingerprints, inputs, notices, optimizers, outputs, planning, process, resuming, untrained
 from fnqlora.train.job import Job
 from fnqlora.train.loop import loop
+from fnqlora.train.observers.callbacks import Callbacks
 from fnqlora.train.observers.checkpoints import Checkpoints
 from fnqlora.train.observers.evaluation import Evaluation
 from fnqlora.train.observers.reporting import Metrics, Profiler, Progress
@@ -42,6 +46,7 @@ class Stopped(KeyboardInterrupt):
 def run_job(job: Job) -> TrainState:
     run = job.run
     inputs.check_data(job)
+    judge = inputs.judge_of(job.model, job.objective, job.held_out, job.metrics)
     metrics.check_installed(job.config.log_to)
     with run.claim(job.resume), running.released(job.model):
         record, plan, resumed = _decide(job)
@@ -61,7 +66,7 @@ def run_job(job: Job) -> TrainState:
             saver = Saver(run, record.fixed, job.config.checkpoint.keep)
             with process.deferring_signals(run.console.quiet) as signals:
                 with run.logger(resumed, job.config.log_to, record) as log:
-                    state, finished = _train(job, optimizer, state, recovery, saver, log, signals)
+                    state, finished = _train(job, optimizer, state, recovery, saver, judge, log, signals)
                 job = dataclasses.replace(job, model=recovery.plan.model)
                 outputs.end(job, record, saver, state if finished else None)
                 number = run.ranks.all_reduce_max(max(signals, default=0))  # No rank leaves before the files are whole.
@@ -75,7 +80,7 @@ def run_job(job: Job) -> TrainState:
 
 def _decide(job: Job) -> tuple[Record, Plan, int]:
     """The run's record and plan, and the step that it resumes from, or 0."""
-    plan = planning.of_job(job)
+    plan, found = planning.of_job(job), _labels(job)
     record = Record(
         settings=job.request.settings,
         fixed=resuming.fixed_values(job),
@@ -89,11 +94,20 @@ def _decide(job: Job) -> tuple[Record, Plan, int]:
         longest_reply=_longest_reply(job),
         revision=job.model.revision,
         identity=secrets.token_hex(8),
+        metrics={metric.name: fingerprints.of_metric(metric) for metric in job.metrics},
+        labels=found.labels,
+        classifies=found.repeat,
     )
     saved, resumed = resuming.starting_point(job.run, record, job.request.given)
     for message in inputs.check_settings(job, saved):
         job.run.console.warn(message)
     return *resuming.with_choices(record, plan, saved, resumed), resumed
+
+
+def _labels(job: Job) -> labels.Found:
+    if job.dataset.template is None or job.dataset.tokenizer is None:
+        return labels.Found([], False)
+    return labels.find(job.dataset, ReplyFormat.of_data(job.model, job.dataset))
 
 
 def _longest_reply(job: Job) -> int:
@@ -113,7 +127,7 @@ def _first_state(job: Job, optimizer: optim.GradientTransformation, on_host: boo
 
 def _train(
     job: Job, optimizer: optim.GradientTransformation, state: TrainState, recovery: Recovery, saver: Saver,
-    log: Callable[[metrics.Row], None], signals: list[int],
+    judge: Judge | None, log: Callable[[metrics.Row], None], signals: list[int],
 ) -> tuple[TrainState, bool]:  # fmt: skip
     """The last state, which is being saved, and whether the run is finished. If not, a signal has stopped it."""
     run, config, model = job.run, job.config, recovery.plan.model
@@ -121,8 +135,8 @@ def _train(
     trimming = process.trimming(recovery.plan.peak_bytes) if has_holes else contextlib.nullcontext()
     with trimming, process.gc_frozen(), ThreadPoolExecutor(1) as thread:
         stepper = Stepper(job, optimizer, recovery, thread)
-        evaluation = Evaluation(job, stepper, log)
-        patience = Patience(evaluation, config.patience)
+        evaluation = Evaluation(job, stepper, judge, log)
+        patience, callbacks = Patience(evaluation, config.patience), Callbacks(job, stepper, evaluation, log)
         first_state = functools.partial(_first_state, job, optimizer, on_host=True)
         observers = [
             Metrics(run, log),
@@ -131,8 +145,9 @@ def _train(
             Divergence(job),
             evaluation,
             patience,
+            callbacks,
             Checkpoints(run, saver, config.checkpoint.every, evaluation, first_state),
             Signals(run.ranks, signals),
         ]
         state = loop(stepper, state, job.steps, observers)
-    return state, int(state.step) == job.steps or patience.should_stop()
+    return state, int(state.step) == job.steps or patience.should_stop() or callbacks.should_stop()

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,17 +11,21 @@ from torch import Tensor
 
 from fnqlora import devices
 from fnqlora.core import tree
+from fnqlora.core.checks import checked_lora
 from fnqlora.core.generation import running
 from fnqlora.core.optim import GradientTransformation
 from fnqlora.core.step import TrainState, train_step
 from fnqlora.data import Dataset
 from fnqlora.data.steps import Division, step_items
 from fnqlora.errors import UserError
+from fnqlora.evaluate import figures
+from fnqlora.evaluate.judge import Judge, Scores, joined
+from fnqlora.evaluate.policy import Policy
 from fnqlora.planner import machine
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import metrics
 from fnqlora.train.job import Job
-from fnqlora.train.objectives import Items, Policy, Work
+from fnqlora.train.objectives import Items, Work
 from fnqlora.train.recovery import Recovery
 
 
@@ -52,6 +56,32 @@ class Stepper:
             return objective.evaluate(self._policy(plan, state), dataset, plan.division(ranks.rank), batch_size)
 
         return ranks.broadcast(self._recovery.attempt(attempt, objective.lengths(dataset.lengths), training=False))
+
+    def judge(self, state: TrainState, judge: Judge) -> dict[str, float]:
+        """The mean of each metric. Ranks divide the rows."""
+        job, ranks = self._job, self._job.run.ranks
+        epoch = int(state.step) * job.config.batch_size / len(job.dataset)
+
+        def attempt(plan: Plan, items: Sequence[int]) -> list[Scores | UserError]:
+            with ranks.lockstep():
+                lora = tree.nest(checked_lora(plan.model, state.lora))
+            policy = self._policy(plan, state)._replace(lora=lora)
+            answered = judge.answer(policy, items[ranks.rank :: ranks.size])
+            try:
+                found: Scores | UserError = judge.score(policy, epoch, *answered)
+            except UserError as error:  # Every rank has to stop.
+                found = error
+            with ranks.lockstep():
+                return ranks.all_gather(found)
+
+        parts = []
+        for items in judge.parts(range(len(judge.dataset))):
+            lengths = judge.dataset.select(items).lengths
+            for part in self._recovery.attempt(functools.partial(attempt, items=items), lengths, training=False):
+                if isinstance(part, UserError):
+                    raise part
+                parts.append(part)
+        return {name: figures.mean(values) for name, values in joined(parts).items()}
 
     def metrics(self, step: int, results: dict[str, Tensor], work: Work, began: float) -> metrics.Row:
         """The step's one wait for the device."""

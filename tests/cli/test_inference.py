@@ -22,7 +22,7 @@ REPLIES = {"a": "yes\nsir", "b": "no"}
 
 
 def echo(model, base, lora, requests, sampling, stop, emit):
-    for index, prompt, _ in requests:
+    for index, prompt, *_ in requests:
         emit(index, prompt[1:], True)
 
 
@@ -122,8 +122,11 @@ def test_the_tools_of_all_the_data_are_offered_again(tiny, cli, tmp_path, monkey
 
 
 def test_what_differs_from_training_is_told(learned, sums, cli, tmp_path):
-    assert "lacks the columns" in cli("eval", learned / "exported", "--data.path", sums)
-    assert "'x' is missing" in cli("eval", learned / "run", "--data.path", sums, fails=True)
+    for each in "run", "exported":
+        assert (
+            "lacks the columns" in (output := cli("eval", learned / each, "--data.path", sums))
+            and "10 examples" in output
+        )
     assert "10 examples" in cli("eval", learned / "run", "--data.path", sums, "--data.shape", "question-answer")
     other = shutil.copytree(learned / "model", tmp_path / "other")
     (other / "config.json").write_text((other / "config.json").read_text().replace("1e-06", "1e-05"))

@@ -10,7 +10,7 @@ import fnqlora as fq
 from fnqlora.cli import main
 from fnqlora.core import generation
 from fnqlora.data.steps import Division
-from fnqlora.train.objectives import Policy
+from fnqlora.evaluate.policy import Policy
 from tests import families, helpers
 from tests.data.tiny import STYLES, chat, make_tokenizer
 

@@ -25,3 +25,26 @@ def test_each_result_equals_its_own_run_and_a_sweep_resumes(flags, cli, tmp_path
 def test_a_sweep_needs_lists_and_a_held_out_set(flags, cli):
     assert "--data.eval-fraction" in cli("sweep", *flags, "--ranks", 2, fails=True)
     assert "--lrs" in cli("sweep", *flags, "--data.eval-fraction", 0.2, fails=True)
+
+
+def test_a_metric_ranks_it_and_its_folder_means_the_winner(flags, cli, tmp_path):
+    (file := tmp_path / "m.py").write_text(
+        "import itertools\nCALLS = itertools.count()\n"
+        "def score(completions):\n    return [[0, 1, 0, 0, 5, 2, 0, 3, 4][next(CALLS)]] * len(completions)\n"
+    )
+    flags = [
+        *flags[: flags.index("--optim.lr")],
+        "--data.eval-fraction",
+        0.2,
+        "--max-steps",
+        2,
+        "--metric",
+        f"{file}:score",
+    ]
+    output = cli("sweep", *flags, "--lrs", 1e-2, 1e-3, 1e-4, "--out", sweep := tmp_path / "sweep")
+    assert f"the best first:\n     5.0000  {sweep}/lr0.001\n     4.0000" in output and "edge" not in output
+    assert "winner" in cli("export", sweep, "--to", tmp_path / "out" / "adapter")
+    assert fq.tree.equal(helpers.adapter_file(tmp_path / "out"), helpers.adapter_file(sweep / "lr0.001"))
+    assert cli("eval", sweep).startswith(cli("eval", sweep / "lr0.001", "--step", 1).partition("Warning")[0])
+    assert "--optim.lr 0.001 is the lowest tried" in cli("sweep", "--resume", "--out", sweep, "--lrs", 1e-2, 1e-3)
+    assert "edge of the grid" in (sweep / "report.html").read_text()

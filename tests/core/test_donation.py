@@ -5,7 +5,7 @@ import fnqlora as fq
 from fnqlora.core import flat, views
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import checkpoint
-from fnqlora.train.observers import evaluation
+from fnqlora.runs.scores import Scores
 from tests import families, helpers
 
 BATCHES = [fq.pack(*helpers.examples(seed=seed)) for seed in range(2)]
@@ -62,7 +62,7 @@ def test_a_run_that_donates_equals_one_that_does_not(flags, cli, tmp_path, monke
     cli("train", *flags, "--max-steps", 1, "--out", tmp_path / "start")
     flags += ["--lora.init-from", tmp_path / "start", "--data.eval-fraction", 0.3, "--eval-every", 1]
     flags += ["--checkpoint.every", 1, "--checkpoint.keep", 9]
-    monkeypatch.setattr(evaluation, "best_step", lambda losses: 0)
+    monkeypatch.setattr(Scores, "best", lambda *_: 0)
     cli("train", *flags, "--out", tmp_path / "pure")
     monkeypatch.setattr(Plan, "donates", True)
     cli("train", *flags, "--out", tmp_path / "donated")

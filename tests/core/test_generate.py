@@ -60,7 +60,7 @@ def test_prompts_that_take_turns_get_what_each_would_alone(family, tmp_path, mon
     sampling = generation.Sampling(fq.key(0), 1.3)
     alone = {}
     for i, prompt in enumerate(prompts):
-        alone |= generation.complete(model, base, lora, [(i, prompt, 7)], sampling, options["stop"])
+        alone |= generation.complete(model, base, lora, [generation.Request(i, prompt, 7)], sampling, options["stop"])
     assert len({len(tokens) for tokens in alone.values()}) > 3
     monkeypatch.setattr(engines, "SLOTS", 4)
     assert fq.generate(model, base, lora, iter(prompts), key=fq.key(0), **options) == list(alone.values())

@@ -158,7 +158,10 @@ def test_sequences_join_and_leave_with_settings_of_their_own_and_get_what_they_w
             pass
 
     running.run(model, base, None, [], come_and_go)
-    alone = [generation.complete(model, base, None, [request[:3]], request[3], [])[request[0]] for request in requests]
+    alone = [
+        generation.complete(model, base, None, [generation.Request(*request[:3])], request[3], [])[request[0]]
+        for request in requests
+    ]
     assert 0 < len(sequences[1].new) < len(alone[1])
     alone[1], alone[3] = alone[1][: len(sequences[1].new)], []
     assert [sequence.new for sequence in sequences] == alone

@@ -11,8 +11,8 @@ import fnqlora as fq
 from fnqlora.core import forward
 from fnqlora.data.replies import Reply
 from fnqlora.data.steps import Division
+from fnqlora.evaluate import built_in
 from fnqlora.planner import activations
-from fnqlora.train.grpo import built_in
 from fnqlora.train.objectives import Policy
 from tests import families, helpers
 from tests.cli.reference import expected_output

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from fnqlora import user_code
 from fnqlora.errors import UserError
-from fnqlora.train import user_code
-from fnqlora.train.grpo import rewards
+from fnqlora.evaluate import rewards
 
 ASYNC = """
 import asyncio

@@ -2,7 +2,7 @@
 
 from fnqlora.cli.flags.check import CheckFlags
 from fnqlora.cli.flags.export import ExportFlags
-from fnqlora.cli.flags.inference import EvalFlags, GenerateFlags
+from fnqlora.cli.flags.inference import ChatFlags, EvalFlags, GenerateFlags, ServeFlags
 from fnqlora.cli.flags.plan import PlanFlags
 from fnqlora.cli.flags.quantize import QuantizeFlags
 from fnqlora.cli.flags.training import ShowDataFlags, SweepFlags, TrainFlags
@@ -14,6 +14,8 @@ COMMANDS: dict[str, type] = {  # Each has a module of its name, whose `main` tak
     "quantize": QuantizeFlags,
     "eval": EvalFlags,
     "generate": GenerateFlags,
+    "chat": ChatFlags,
+    "serve": ServeFlags,
     "export": ExportFlags,
     "sweep": SweepFlags,
     "check": CheckFlags,

@@ -6,6 +6,7 @@ from typing import Literal
 
 from tyro.conf import Positional
 
+from fnqlora import settings
 from fnqlora.cli.flags.training import Dtype, Matmul, Quantize
 from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive, require_seed
@@ -14,13 +15,11 @@ from fnqlora.train.config import MAX_NEW_TOKENS
 OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows", "ignore")  # the data flags of generate
 
 
-@dataclasses.dataclass(frozen=True)
-class RunFlags:
-    run: Positional[Path]
-    """A run's folder, or a PEFT adapter's."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _WhichWeights:
     step: int | Literal["best", "last"] | None = None
-    """The checkpoint of this step, of the lowest held-out loss, or the newest. The default is the best if the run
-    ran out of patience, and otherwise the last."""
+    """The checkpoint of this step, of the best held-out result, or the newest. The default is the best if the run
+    had a --metric or ran out of patience, and otherwise the last."""
     model: str | None = None
     """Where the base model is now, if it has moved."""
     revision: str | None = None
@@ -28,9 +27,15 @@ class RunFlags:
 
 
 @dataclasses.dataclass(frozen=True)
-class InferenceFlags(RunFlags):
+class RunFlags(_WhichWeights):
+    run: Positional[Path]
+    """A run's folder, a sweep's, which means its winner, or a PEFT adapter's. But for export, also a bare model."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _HowToRun(_WhichWeights):
     quantize: Quantize | None = None
-    """How the base is stored. The default is as in training."""
+    """How the base is stored. The default is as in training, and for a bare model as in its files."""
     matmul: Matmul | None = None
     """The arithmetic of the base and the head. The default is as in training."""
     device: str = "auto"
@@ -42,34 +47,47 @@ class InferenceFlags(RunFlags):
 
 
 @dataclasses.dataclass(frozen=True)
+class InferenceFlags(_HowToRun, RunFlags):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalFlags(InferenceFlags):
-    """Loss and perplexity of the base and the adapter, on --data.path or the run's held-out set."""
+    """Score the base and the adapter, on --data.path or the run's held-out set. Or on standard --tasks."""
 
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     exact_match: bool = False
     """Also generate each last reply, and count those that equal the data's."""
     predictions: Path | None = None
     """Do that, and write each row to this new .jsonl or .csv file, with prediction, reference and correct."""
+    metric: tuple[str, ...] = ()
+    """Generate, and score the replies as train's --metric does. The default is the run's built-in ones."""
+    choices: tuple[str, ...] = ()
+    """Answer each row with the likeliest of these labels, or with auto of the training labels."""
+    tasks: tuple[str, ...] = ()
+    """Run these tasks of lm-evaluation-harness instead: names, or .yaml files. It needs the extra tasks."""
+    limit: int | None = None
+    """The most rows of each task."""
+    shots: int | None = None
+    """Examples before each row of a task. The default is the task's own."""
     base: bool = True
     """Score the base model too."""
     json: bool = False
     """Print the results as JSON."""
 
+    def __post_init__(self) -> None:
+        require_at_least(1, limit=self.limit)
+        require_at_least(0, shots=self.shots)
+        _check_choices(self.choices)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerateFlags(InferenceFlags):
-    """Answer a prompt, or each row of a file, with a trained adapter. The templates are those of training."""
-
-    prompt: str | None = None
-    """The user's turn. It fills the run's --data.prompt. For one with several columns, write a JSON object."""
-    data: DataConfig = dataclasses.field(default_factory=DataConfig)
-    to: Path | None = None
-    """With --data.path, a new .jsonl or .csv file for its rows, each with its prediction."""
+class DecodingFlags(InferenceFlags):
     system: str | None = None
-    """A system turn before it. The default is the one that all the training data had, and "" is none."""
+    """A system turn. The default is the one that all the training data had, and "" is none."""
     max_new_tokens: int | None = None
-    """Stop after this many tokens, if the turn has not ended. The default is 256, or twice the longest reply of
-    training if that is more."""
+    """Stop after this many tokens, if the turn has not ended. The default is 256, in a chat 1,024, or twice the
+    longest reply of training if that is more."""
     temperature: float = 0.0
     """0 is greedy. Above that, sample."""
     top_p: float = 1.0
@@ -80,16 +98,8 @@ class GenerateFlags(InferenceFlags):
     """Above 1, tokens that the prompt or the answer has already become less likely."""
     seed: int = 0
     """For sampling."""
-    compare: bool = False
-    """Show the base model's answer too."""
 
     def __post_init__(self) -> None:
-        if (self.prompt is None) != bool(self.data.path):
-            raise UserError("Pass either --prompt, or --data.path and --to.")
-        if bool(self.to) != bool(self.data.path):
-            raise UserError("--data.path and --to go together: the rows, and the file for their predictions.")
-        if self.compare and self.data.path:
-            raise UserError("--compare is for one --prompt. fnqlora eval compares the base and the adapter on a file.")
         require_at_least(1, max_new_tokens=self.max_new_tokens, top_k=self.top_k)
         require_at_most(MAX_NEW_TOKENS, max_new_tokens=self.max_new_tokens)
         require_at_least(0, temperature=self.temperature)
@@ -100,3 +110,70 @@ class GenerateFlags(InferenceFlags):
         if self.top_k is not None and not self.temperature:
             raise UserError("--top-k needs a --temperature above 0.")
         require_positive(repetition_penalty=self.repetition_penalty)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerateFlags(DecodingFlags):
+    """Answer a prompt, or each row of a file. The templates are those of training."""
+
+    prompt: str | None = None
+    """The user's turn. It fills the run's --data.prompt. For one with several columns, write a JSON object."""
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    to: Path | None = None
+    """With --data.path, a new .jsonl or .csv file for its rows, each with its prediction."""
+    choices: tuple[str, ...] = ()
+    """Answer with the likeliest of these labels, or with auto of the training labels, and give its confidence."""
+    json_schema: Path | None = None
+    """A file with a JSON schema, which every reply is held to."""
+    compare: bool = False
+    """Show the base model's answer too."""
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) != bool(self.data.path):
+            raise UserError("Pass either --prompt, or --data.path and --to.")
+        if bool(self.to) != bool(self.data.path):
+            raise UserError("--data.path and --to go together: the rows, and the file for their predictions.")
+        if self.compare and self.data.path:
+            raise UserError("--compare is for one --prompt. fnqlora eval compares the base and the adapter on a file.")
+        super().__post_init__()
+        _check_choices(self.choices)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatFlags(DecodingFlags):
+    """Talk to a run or a model in the terminal. The templates are those of training."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServeFlags(_HowToRun):
+    """Answer OpenAI's clients with one or more runs over one base. It needs the extra serve."""
+
+    runs: Positional[tuple[Path, ...]]
+    """Runs, sweeps, adapters or a bare model. A request's model is one of their folders' names."""
+    port: int = 8000
+    """0 takes a free one."""
+    host: str = "127.0.0.1"
+    """Any address but loopback needs a key in FNQLORA_API_KEY."""
+    system: str | None = None
+    """A system turn for requests that have none. The default is the one that all the training data had."""
+    max_requests: int = 256
+    """The most prompts that are being answered or wait. Another gets the status 429."""
+
+    def __post_init__(self) -> None:
+        if not self.runs:
+            raise UserError("Name at least one run or model to serve.")
+        require_at_least(0, port=self.port)
+        require_at_most(65535, port=self.port)
+        require_at_least(1, max_requests=self.max_requests)
+
+    def of_one(self, run: Path) -> InferenceFlags:
+        return InferenceFlags(run, **settings.fields_of(self, _HowToRun))
+
+
+def _check_choices(choices: tuple[str, ...]) -> None:
+    if not all(map(str.strip, choices)):
+        raise UserError("--choices has an empty label. Leave it out.")
+    if choices not in ((), ("auto",)) and len(set(map(str.strip, choices))) < 2:
+        raise UserError("--choices has one label, which leaves no choice. Separate them by spaces, or pass auto.")
+    if len(choices) > 10_000:
+        raise UserError(f"--choices has {len(choices):,} labels, over the limit of 10,000. Pass fewer.")

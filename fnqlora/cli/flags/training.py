@@ -14,7 +14,7 @@ from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive
 from fnqlora.io.load.presets import PRESETS
 from fnqlora.models.lora_config import LoraConfig
-from fnqlora.runs import record
+from fnqlora.runs import record, sweeps
 from fnqlora.sharding.spec import Placement
 from fnqlora.train.config import FitConfig, GrpoConfig, OptimConfig
 
@@ -22,8 +22,8 @@ Quantize = Literal["nf4", "int8", "none"]
 Matmul = Literal["float", "int8"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LOSSES: dict[str, Kind] = {"sft": "examples", "dpo": "pairs", "grpo": "prompts"}  # and what each reads
-SWEPT = {"lrs": "optim.lr", "ranks": "lora.rank", "alphas": "lora.alpha", "dropouts": "lora.dropout"}
-RECORDS = {"train": record.NAME, "sweep": "sweep.json"}  # where each command that resumes keeps its flags
+SWEPT = sweeps.AXES
+RECORDS = {"train": record.NAME, "sweep": sweeps.NAME}  # where each command that resumes keeps its flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,6 +169,7 @@ class TrainFlags(FitConfig, _Inputs):
             data |= {"template": absolute(data["template"])} if "template" in data else {}
         stored["lora"]["init_from"] = absolute(self.lora.init_from)
         stored["grpo"]["reward"] = list(map(in_a_file, self.grpo.reward))
+        stored["metric"] = list(map(in_a_file, self.metric))
         model = self.model if self.model in PRESETS else absolute(self.model)
         return stored | {"model": model, "loss": in_a_file(self.loss)}
 

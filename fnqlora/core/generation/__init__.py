@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,18 @@ from fnqlora.core.generation.limits import SLOTS, Room
 from fnqlora.core.generation.rows import Needs
 from fnqlora.core.generation.running import Emit, RunningBatch
 from fnqlora.core.generation.sampling import Sampling
-from fnqlora.core.generation.sequence import Sequence
+from fnqlora.core.generation.sequence import Allowed, Ends, Sequence
 from fnqlora.errors import UserError
 from fnqlora.models.base import Base
 from fnqlora.models.model import Model
+
+
+class Request(NamedTuple):
+    number: int  # with the key, it decides the draws
+    prompt: Any
+    max_new_tokens: int
+    allowed: Allowed | None = None
+    ends: Ends | None = None
 
 
 def generate(
@@ -50,16 +58,17 @@ def generate(
     checked = [_checked(model, i, prompt) for i, prompt in enumerate(prompts)]  # before any work is done
     if not checked:
         raise UserError("There are no prompts. Pass at least one sequence of token ids.")
-    replies = complete(model, base, lora, ((i, x, max_new_tokens) for i, x in enumerate(checked)), sampling, stop)
+    requests = (Request(i, prompt, max_new_tokens) for i, prompt in enumerate(checked))
+    replies = complete(model, base, lora, requests, sampling, stop)
     return [replies[i] for i in range(len(checked))]
 
 
 def complete(
-    model: Model, base: TensorDict | Base, lora: TensorDict | None, requests: Iterable[tuple[int, Any, int]],
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, requests: Iterable[Request],
     sampling: Sampling, stop: Collection[int] | None, advance: Callable[[], None] = lambda: None,
     reserve: Room | None = None,
 ) -> dict[int, list[int]]:  # fmt: skip
-    """What `decode` ends with, by index."""
+    """What `decode` ends with, by each request's number."""
     replies = {}
 
     def keep(index: int, tokens: list[int], finished: bool) -> None:
@@ -72,14 +81,17 @@ def complete(
 
 
 def decode(
-    model: Model, base: TensorDict | Base, lora: TensorDict | None, requests: Iterable[tuple[int, Any, int]],
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, requests: Iterable[Request],
     sampling: Sampling, stop: Collection[int] | None, emit: Emit, reserve: Room | None = None,
 ) -> None:  # fmt: skip
-    """A request is an index, a prompt and the most new tokens. They are read as there is room for them.
+    """Requests are read as there is room for them.
 
     `emit` is called for each new token, and must not use the model. `reserve` is as for `running.run`.
     """
-    coming = (Sequence(index, _checked(model, index, prompt), count, sampling) for index, prompt, count in requests)
+    coming = (
+        Sequence(number, _checked(model, number, prompt), count, sampling, allowed, ends)
+        for number, prompt, count, allowed, ends in requests
+    )
 
     def until_all_are_done(batch: RunningBatch) -> None:
         while True:

@@ -6,7 +6,6 @@ each live sequence. Those that follow a sequence's last mean nothing.
 
 import collections
 import functools
-import itertools
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,17 @@ from torch import Tensor
 
 from fnqlora import devices
 from fnqlora.core.batch import shared_length
-from fnqlora.core.generation import limits
+from fnqlora.core.generation import limits, on_host
 from fnqlora.core.generation.cells import Cells
-from fnqlora.core.generation.limits import PROMPT_TOKENS, SLOTS, cell_budget
+from fnqlora.core.generation.limits import SLOTS, cell_budget
+from fnqlora.core.generation.prompt_pass import is_too_much, prompt_pass, upload
 from fnqlora.core.generation.recordings import Recordings, Step
 from fnqlora.core.generation.rows import Needs, Rows
 from fnqlora.core.generation.sequence import Sequence
 from fnqlora.models import families
 from fnqlora.models.bound import Bound
 from fnqlora.models.cache import Cache
-from fnqlora.ops.packing import Layout, Pages
+from fnqlora.ops.packing import Pages
 
 Waiting = collections.deque[Sequence]
 _AHEAD = 256  # cells that a sequence takes at once for its tokens to come
@@ -32,11 +32,12 @@ _CHECKED = 2  # sequences on which a recording is checked
 
 
 class Batched:
-    def __init__(self, bound: Bound) -> None:
+    def __init__(self, bound: Bound, share: float = 1.0) -> None:
+        """`share` is its part of the memory that a cache may take."""
         self.live: list[Sequence] = []
         self.bound, self.rows, self.recordings = bound, Rows(bound.model), Recordings(bound)
         self._device, self._cells = bound.model.device, Cells()
-        self._budget = cell_budget(bound.model, devices.total_memory(self._device))
+        self._budget = int(share * cell_budget(bound.model, devices.total_memory(self._device)))
         self._cache = Cache(torch.empty(0), torch.empty(0))
         self._table = torch.zeros(1 + SLOTS, 0, dtype=torch.int32, device=self._device)  # each slot's cells
         self._switch = families.rope_switch(bound.model.config)
@@ -70,7 +71,7 @@ class Batched:
             fresh = sequence.length - sequence.borrowed
             computed, in_full = computed + fresh, in_full + sequence.length
             if (self.live and self._promised() + fresh + sequence.remaining > self._budget) or (
-                admitted and max(computed, in_full // 8) > PROMPT_TOKENS
+                admitted and is_too_much(computed, in_full)
             ):
                 break
             sequence.slot = min(set(range(1, 1 + SLOTS)) - {other.slot for other in self.live})
@@ -88,20 +89,8 @@ class Batched:
 
     def start(self, sequences: list[Sequence]) -> list[int]:
         self._enter_cells(sequences)
-        fresh = [cell for s in sequences for cell in s.cells[s.borrowed : s.length]]
-        every = [cell for s in sequences for cell in s.cells[: s.length]]
-        row_of = {cell: row for row, cell in enumerate(fresh)}
-        borrows = not row_of.keys() >= set(every)
-        sizes = [[s.length - s.borrowed for s in sequences], [s.length for s in sequences]]
-        bounds = torch.tensor([[0, *itertools.accumulate(each)] for each in sizes], dtype=torch.int32)
-        rows = self._tensor(every if borrows else [row_of[cell] for cell in every])
-        tokens = self._tensor(np.concatenate([s.tokens[s.borrowed :] for s in sequences]))
-        positions = self._tensor(np.concatenate([np.arange(s.borrowed, s.length) for s in sequences]))
-
-        cache, layout = self._cache, Layout(bounds, bounds.to(self._device, non_blocking=True), rows)
-        cache.cells, cache.slots = self._tensor(fresh), self._tensor([s.slot for s in sequences])
-        cache.pages, cache.borrows = None, borrows
-        hidden = self.bound.packed(tokens, positions, layout, cache)[layout.bounds[0, 1:] - 1]
+        last_rows = np.cumsum([s.length - s.borrowed for s in sequences]) - 1
+        hidden = prompt_pass(self.bound, self._cache, sequences)[self._tensor(last_rows)]
         return _next_tokens(self, hidden, sequences)
 
     def step(self) -> list[list[int]]:
@@ -114,8 +103,11 @@ class Batched:
 
         self.rows.load(live)
         if recordings.obstacle:
-            self._step(len(live), needs, max(s.length for s in live))()
-            return self.rows.read(1)
+            logits = self._step(len(live), needs, max(s.length for s in live))()
+            return [on_host.revised(self.rows, logits, live, self.rows.read(1)[0])]
+        if any(s.needs_logits for s in live):
+            recordings.made[key].replay()
+            return [on_host.revised(self.rows, recordings.made[key].result, live, self.rows.read(1)[0])]
         until_the_switch = (self._switch - s.length for s in live if self._switch and s.length < self._switch)
         turns = min(recordings.burst, max(s.remaining for s in live), *until_the_switch)
         for _ in range(turns):
@@ -166,7 +158,7 @@ class Batched:
         return self._cells.in_use + sum(s.length + s.remaining - len(s.cells) for s in self.live)
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device="cpu").to(self._device, non_blocking=True)
+        return upload(values, self._device)
 
 
 class Single:
@@ -203,4 +195,5 @@ Engine = Batched | Single
 
 def _next_tokens(engine: Engine, hidden: Tensor, sequences: list[Sequence]) -> list[int]:
     engine.rows.load(sequences)
-    return engine.rows.choose(engine.bound.logits(hidden), Needs.of(sequences)).tolist()
+    logits = engine.bound.logits(hidden)
+    return on_host.revised(engine.rows, logits, sequences, engine.rows.choose(logits, Needs.of(sequences)).tolist())

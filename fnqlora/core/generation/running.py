@@ -77,9 +77,10 @@ class RunningBatch:
     def _append(self, sequence: Sequence, token: int) -> bool:
         """Whether that was its last."""
         sequence.new.append(token)
-        if token not in self._stops and sequence.remaining > 0:
+        ended = token in self._stops or (sequence.ends is not None and sequence.ends(sequence.new))
+        if not ended and sequence.remaining > 0:
             return False
-        if token not in self._stops and sequence in self._shortened:
+        if not ended and sequence in self._shortened:
             limit = self._model.skeleton.position_limit
             warn(f"A text was cut short, as {self._model.name} has only {limit:,} positions.")
         self.cancel(sequence)
@@ -97,14 +98,13 @@ def run(
     """
     stops = {int(token) for token in (model.stop_tokens if stop is None else stop)}
     spare, checked = model.skeleton.spare, checked_base(model, base)
-    if model.skeleton.selects_keys:
-        model = dataclasses.replace(model, skeleton=_unpacked(model.skeleton, model.dtype, model.device))
+    model = _for_generation(model)
     keeps = model.skeleton.packed and not (compat.in_autocast() or compat.in_transform())
     parts = [part for leaf in checked.leaves.values() for part in formats.parts(leaf)] if keeps else []
     key: Any = model, lora is None, [(part.data_ptr(), compat.version(part)) for part in parts]
 
     with torch.inference_mode(False), torch.no_grad():  # The buffers may be written in another mode later.
-        engine, _ = (keeps and spare.take(key)) or ((Batched if model.skeleton.packed else Single)(Bound(model)), ())
+        engine, _ = (keeps and spare.take(key)) or (_new_engine(model), ())
         if reserve and isinstance(engine, Batched):
             engine.make_room(reserve)
         values = seam.Values(model, checked, operands.prepare(model, lora).operands, {})
@@ -113,6 +113,24 @@ def run(
     if is_reusable and isinstance(engine, Batched) and (reserve or limits.is_small(model, engine.room)):
         spare.put(key, (engine, parts), base)  # The parts stay, so that no others can take their addresses.
     return result
+
+
+class Standing:
+    """A running batch that outlasts a call, so that several adapters can take turns over one base."""
+
+    def __init__(
+        self, model: Model, base: TensorDict | Base, lora: TensorDict | None, stop: Collection[int], share: float
+    ) -> None:
+        """`share` is its part of the memory that a cache may take."""
+        checked, model = checked_base(model, base), _for_generation(model)
+        with torch.no_grad():
+            self._values = seam.Values(model, checked, operands.prepare(model, lora).operands, {})
+            self.batch = RunningBatch(_new_engine(model, share), checked, set(stop))
+
+    def run(self, f: Callable[[], T]) -> T:
+        """Only within `f` can the batch advance."""
+        with torch.no_grad():
+            return self.batch.engine.bound.run(self._values, f)
 
 
 def release(model: Model) -> None:
@@ -127,6 +145,16 @@ def released(model: Model) -> Iterator[None]:
         yield
     finally:
         release(model)
+
+
+def _new_engine(model: Model, share: float = 1.0) -> Engine:
+    return Batched(Bound(model), share) if model.skeleton.packed else Single(Bound(model))
+
+
+def _for_generation(model: Model) -> Model:
+    if model.skeleton.selects_keys:
+        return dataclasses.replace(model, skeleton=_unpacked(model.skeleton, model.dtype, model.device))
+    return model
 
 
 @functools.lru_cache(maxsize=1)

@@ -2,11 +2,23 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from fnqlora.core import keys
 from fnqlora.core.generation.sampling import Sampling
+
+Allowed = Callable[[list[int]], np.ndarray]  # from the new tokens so far, a bool for each token that might be next
+Ends = Callable[[list[int]], bool]  # from the new tokens so far, whether they are all
+
+
+class Logprob(NamedTuple):
+    """Of a new token, and of the likeliest in its place. They are the model's own, before any setting acts."""
+
+    value: float
+    likeliest: list[tuple[int, float]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -15,6 +27,10 @@ class Sequence:
     prompt: np.ndarray
     max_new_tokens: int
     sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    allowed: Allowed | None = None
+    ends: Ends | None = None
+    alternatives: int | None = None  # With a number, each new token gets a `Logprob` that lists so many.
+    logprobs: list[Logprob] = dataclasses.field(default_factory=list)
     new: list[int] = dataclasses.field(default_factory=list)
     slot: int = 1
     cells: list[int] = dataclasses.field(default_factory=list)  # of its tokens in the cache, and of some to come
@@ -31,6 +47,11 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.max_new_tokens - len(self.new)
+
+    @property
+    def needs_logits(self) -> bool:
+        """On the host, at every step."""
+        return self.allowed is not None or self.alternatives is not None
 
     @functools.cached_property
     def words(self) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fnqlora.data import template
+from fnqlora.data.replies import stops
 from fnqlora.data.replies.cases import cases
 from fnqlora.data.replies.derive import derive
 from fnqlora.data.replies.layout import Layout
@@ -35,17 +36,17 @@ class ReplyParser:
         tools: list[DataRow] | None = None,
         *,
         partial: bool = False,
+        until: Sequence[str] = (),
     ) -> Reply:
         """The reply, with whatever the prompt holds of it. Pass no prompt tokens for one that is not a chat.
 
         A call that is malformed or cut off stays in `content`. `tools` give the types of arguments that the template
         writes unquoted. With `partial`, more tokens are to come: text that may yet become markup is held back, so
-        that each field only ever grows.
+        that each field only ever grows. The reply ends before any text of `until`.
         """
         # Some tokenizers drop a space that starts a text.
         text = self._decode([*self._context, *reply_tokens]).removeprefix(self._decode(self._context))
-        if partial:
-            text = text.rstrip("\ufffd")  # a character whose bytes are not all there
+        text = stops.before(text, until, partial)
         return self._reader.read(self._prefill(tuple(prompt_tokens)) + text, tools, partial=partial)
 
     def _decode(self, tokens: Sequence[int]) -> str:

@@ -25,15 +25,16 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # for some readers of lines
 _FIRST_LINE = b"Rows that fnqlora has answered so far, for the request "
-_ADDED = ("prediction", "reasoning", "tool_calls", "reference", "reference_tool_calls", "correct")  # in this order
+_ADDED = ("prediction", "confidence", "reasoning", "tool_calls", "reference", "reference_tool_calls", "correct")
 
 
-def fields(reply: Reply | None) -> dict[str, Any]:
+def fields(reply: Reply | None, confidence: float | None = None) -> dict[str, Any]:
     """A reply's reasoning and calls have columns only if some row has them."""
     if reply is None:
         return {"prediction": None}
     parts = {"reasoning": reply.reasoning, "tool_calls": reply.tool_calls}
-    return {"prediction": reply.content} | {name: part for name, part in parts.items() if part}
+    sure = {} if confidence is None else {"confidence": round(confidence, 6)}
+    return {"prediction": reply.content} | sure | {name: part for name, part in parts.items() if part}
 
 
 class Progress:

@@ -14,7 +14,7 @@ from torch import Tensor
 from fnqlora import devices
 from fnqlora.console import Console
 from fnqlora.errors import UserError
-from fnqlora.io.load import caveats, hub, quantized
+from fnqlora.io.load import caveats, hub, in_memory, quantized
 from fnqlora.io.load.quantized import kinds
 from fnqlora.io.load.weights import Weights, random_leaf
 from fnqlora.models import families, kernels, probe, stock
@@ -32,7 +32,7 @@ _DEFAULT_LORA, _QUIET = LoraConfig(), Console(quiet=True)
 
 
 def load(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | torch.nn.Module,
     lora: LoraConfig = _DEFAULT_LORA,
     *,
     quantize: str = "nf4",
@@ -47,7 +47,7 @@ def load(
     revision: str | None = None,
     skip_kernels: Sequence[str] = (),
 ) -> tuple[Model, Any]:
-    """The description of a preset, a hub id or a folder, and its frozen base.
+    """The description of a preset, a hub id, a folder or a transformers model in memory, and its frozen base.
 
     Args:
         quantize: "nf4", "int8" or "none", for the blocks' linear weights. A checkpoint that is quantised already
@@ -67,17 +67,30 @@ def load(
             those in use.
     """
     grid = Placement().resolve(1) if placement is None else placement.resolve(world.size())
-    name = hub.canonical(name)
-    revision = hub.commit(name, revision) if revision or not random_weights else None
-    config = hub.load_config(name, revision, shapes_suffice=random_weights)
+    if isinstance(name, str | os.PathLike):
+        name, held = hub.canonical(name), None
+        revision = hub.commit(name, revision) if revision or not random_weights else None
+        config = hub.load_config(name, revision, shapes_suffice=random_weights)
+    elif revision or random_weights:
+        raise UserError("`revision` and `random_weights` have no effect on a model in memory. Leave them out.")
+    else:
+        held = in_memory.InMemory(name)
+        name, config = held.name, held.config
     device = devices.choose(device)
     ranks = ALONE if placement is None else world.join(device)
     dtype = common_dtype(ranks, choose_dtype(dtype, device, config))
     model = describe(name, config, lora, quantize, device, dtype, remat, compile, offload, skip_kernels, matmul)
     if idle := idle_settings(model, grid, recomputes=bool(model.remat)):
         raise UserError(" ".join(idle.values()))
-    model, base = open_base(dataclasses.replace(model, ranks=ranks, revision=revision), grid, random_weights)
+    model = dataclasses.replace(model, ranks=ranks, revision=revision)
+    model, base = open_base(model, grid, random_weights) if held is None else _open_in_memory(model, grid, held)
     return model, base.read()
+
+
+def _open_in_memory(model: Model, grid: Grid, held: Any) -> tuple[Model, "UnreadBase"]:
+    found = in_memory.fingerprint(model.skeleton, held.sources(model.skeleton), held.load)
+    model = ready_to_run(dataclasses.replace(model, fingerprint=found, stop=held.stop))
+    return model, UnreadBase(model, held, grid)
 
 
 @dataclasses.dataclass
@@ -88,6 +101,13 @@ class UnreadBase:
     weights: Weights | None  # None for random ones
     grid: Grid
     _base: Any = None
+
+    def has_fingerprint(self, recorded: str | None) -> bool:
+        """True of None. That of a model in memory is of its values, which files may hold too."""
+        if recorded and recorded.startswith(in_memory.OF_VALUES) and self.weights:
+            skeleton = self.model.skeleton
+            return recorded == in_memory.fingerprint(skeleton, self.weights.sources(skeleton), self.weights.load)
+        return recorded in (None, self.model.fingerprint)
 
     def read(self, console: Console = _QUIET) -> Any:
         """Streams it into its placement, the first time."""

@@ -61,7 +61,7 @@ class Weights:
         """For each leaf, once all are known to be there, in floating point and in shape."""
         sources = {}
         for leaf, expected in skeleton.shapes.items():
-            names = [skeleton.stock_leaf(leaf), *(n for n, owner in skeleton.head.leaves.items() if owner == leaf)]
+            names = stock_names(skeleton, leaf)
             source = next(filter(None, (self.find(skeleton, name) for name in names)), None)
             if source is None:
                 place = tensor_files.place_of(self.folder, leaf)
@@ -80,11 +80,7 @@ class Weights:
 
     def find(self, skeleton: Skeleton, name: str) -> WeightSource | None:
         """A weight by its name in transformers' model, if it is there."""
-        in_head = name.startswith(f"{skeleton.head.name}.")
-        inside = name.removeprefix(f"{skeleton.head.name if in_head else skeleton.backbone_name}.")
-        prefixes = families.HEAD_PREFIXES if in_head else families.BACKBONE_PREFIXES
-        candidates = [name, *(prefix + inside for prefix in prefixes)]
-        return next((self._sources[key] for key in candidates if key in self._sources), None)
+        return next((self._sources[key] for key in spellings(skeleton, name) if key in self._sources), None)
 
     def _result_shapes(self, group: conversions.TensorGroup) -> dict[str, tuple[int, ...]]:
         """Empty if the group's tensors do not fit together."""
@@ -145,6 +141,18 @@ class Weights:
         if not formats.is_finite(leaf):
             raise UserError(f"{self._describe(source)} holds values that are not finite. {AGAIN}")
         return leaf
+
+
+def stock_names(skeleton: Skeleton, leaf: str) -> list[str]:
+    """In transformers' model. A tied table has two."""
+    return [skeleton.stock_leaf(leaf), *(name for name, owner in skeleton.head.leaves.items() if owner == leaf)]
+
+
+def spellings(skeleton: Skeleton, name: str) -> list[str]:
+    """Of a weight's name, in the models that wrap a text model and in those that it wraps."""
+    in_head = name.startswith(f"{skeleton.head.name}.")
+    inside = name.removeprefix(f"{skeleton.head.name if in_head else skeleton.backbone_name}.")
+    return [name, *(prefix + inside for prefix in (families.HEAD_PREFIXES if in_head else families.BACKBONE_PREFIXES))]
 
 
 def to_leaf(model: Model, name: str, dense: Tensor, device: torch.device) -> Tensor:

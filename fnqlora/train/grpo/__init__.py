@@ -13,13 +13,16 @@ from fnqlora.core.batch import Batch, pack
 from fnqlora.core.checks import check_length
 from fnqlora.data import Dataset, Example, cache, steps
 from fnqlora.data.stats import Stats
+from fnqlora.evaluate import completions, rewards
+from fnqlora.evaluate.figures import mean
+from fnqlora.evaluate.policy import Policy
 from fnqlora.models.model import Model
 from fnqlora.planner.workload import Replies
 from fnqlora.settings import Fixed
 from fnqlora.train.config import GrpoConfig
-from fnqlora.train.grpo import rewards, rollout
+from fnqlora.train.grpo import rollout
 from fnqlora.train.grpo.rollout import ReplyGroup, Rollout
-from fnqlora.train.objectives import Items, Objective, Policy, Work
+from fnqlora.train.objectives import Items, Objective, Work
 
 _TRAINING, _HELD_OUT = 2, 3  # folded into the seed's key, whose 0 and 1 make the adapter and dropout
 
@@ -36,7 +39,7 @@ def grpo(
         fq.fit(model, base, prompts, "runs/rl", loss_fn=fq.grpo("valid-json", my_reward, samples=8))
 
     Args:
-        reward: "exact-match", "last-number", "valid-json", or a function as for TRL. It gets lists under the keywords
+        reward: a built-in one's name, such as "exact-match", or a function as for TRL. It gets lists under the keywords
             `prompts`, `completions`, `completion_ids` and each column's name, and returns a number or None for each
             completion. Several are summed.
         samples: replies for each prompt.
@@ -71,7 +74,8 @@ class _Grpo(Objective):
     def check(self, model: Model, dataset: Dataset) -> None:
         check_length(model, dataset.longest + self.grpo.max_new_tokens, "Lower `grpo.max_new_tokens` or `max_length`.")
         for function in self.functions:
-            rewards.check(function, dataset)
+            rows = map(completions.with_reference, map(dataset.row, range(len(dataset))))
+            rewards.check(function, ((dataset.place_of(row), row) for row in rows))
 
     def work(self, policy: Policy, dataset: Dataset, items: Items, division: steps.Division) -> Work:
         """Replies with equal rewards have no gradient but the KL term's. Without that they are only counted."""
@@ -112,20 +116,14 @@ class _Grpo(Objective):
     def _metrics(self, result: Rollout) -> dict[str, float]:
         groups, scores = result.groups, np.concatenate([group.scores for group in result.groups])
         return {
-            "reward": _mean(x for group in groups for x in group.rewards),
-            "reward_std": _mean(group.spread for group in groups),
-            **{f"reward/{reward.name}": _mean(column) for reward, column in zip(self.functions, scores.T, strict=True)},
-            "equal_groups": _mean(not group.spread for group in groups),
-            "reply_length": _mean(len(x) for group in groups for x in group.tokens),
-            "cut_off": _mean(x for group in groups for x in group.cut_off),
-            **{f"logged/{name}": _mean(values) for name, values in result.logged.items()},
+            "reward": mean(x for group in groups for x in group.rewards),
+            "reward_std": mean(group.spread for group in groups),
+            **{f"reward/{reward.name}": mean(column) for reward, column in zip(self.functions, scores.T, strict=True)},
+            "equal_groups": mean(not group.spread for group in groups),
+            "reply_length": mean(len(x) for group in groups for x in group.tokens),
+            "cut_off": mean(x for group in groups for x in group.cut_off),
+            **{f"logged/{name}": mean(values) for name, values in result.logged.items()},
         }
-
-
-def _mean(values: Iterable[float]) -> float:
-    """Of those that are not NaN."""
-    known = [float(value) for value in values if not math.isnan(value)]
-    return math.fsum(known) / len(known) if known else math.nan
 
 
 def _batches(prompts: Dataset, groups: Sequence[ReplyGroup], division: steps.Division) -> list[Batch]:

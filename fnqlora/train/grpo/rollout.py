@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import transformers
 from torch import Tensor
 
 from fnqlora.core import generation, tree
 from fnqlora.core.checks import checked_lora
 from fnqlora.data import Dataset
 from fnqlora.errors import UserError
+from fnqlora.evaluate import answers, completions, rewards
+from fnqlora.evaluate.policy import Policy
+from fnqlora.evaluate.rewards import Reward
 from fnqlora.io.load.tokenizer import stop_tokens
 from fnqlora.models.base import ranks_of
-from fnqlora.train import answers
 from fnqlora.train.config import GrpoConfig
-from fnqlora.train.grpo import completions, rewards
-from fnqlora.train.grpo.rewards import Reward
-from fnqlora.train.objectives import Items, Policy
+from fnqlora.train.objectives import Items
 
 
 class ReplyGroup(NamedTuple):
@@ -64,7 +63,9 @@ def sample(
         lora = tree.nest(checked_lora(model, policy.lora))
     stop = stop_tokens(model, answers.trained_tokenizer(dataset), chat=True)
     requests = (
-        (i * count + n, dataset[i][0].input_ids, config.max_new_tokens) for i in rank_items for n in range(count)
+        generation.Request(i * count + n, dataset[i][0].input_ids, config.max_new_tokens)
+        for i in rank_items
+        for n in range(count)
     )
     sampling = generation.Sampling(key, temperature=config.temperature)
     replies = generation.complete(model, policy.base, lora, requests, sampling, stop, reserve=policy.reserve)
@@ -102,17 +103,9 @@ def _scored(
     texts = [completion.text for completion in read]
     columns = dict.fromkeys(name for item in items for name in dataset.row(item).columns)
     extras: dict[str, list[Any]] = {}
-    arguments = {name: [row.columns.get(name) for row in rows] for name in columns} | {
-        "prompts": [row.messages if row.as_messages else row.messages[-1]["content"] for row in rows],
-        "completions": [completion.for_rewards for completion in read],
-        "completion_ids": tokens,
-        "trainer_state": transformers.TrainerState(
-            epoch=policy.step * len(items) / len(dataset), global_step=policy.step, max_steps=policy.steps
-        ),
+    arguments = rewards.arguments(policy, policy.step * len(items) / len(dataset), read, columns) | {
         "log_metric": lambda name, value: logged[str(name)].append(float(value)),
         "log_extra": lambda name, values: extras.update({str(name): list(map(str, values))}),
-        "reference_replies": list(map(reader.reference, rows)),
-        "parsed_replies": [completion.reply for completion in read],
     }
     places = [dataset.place(item) for item in rank_items]
     scores = np.array([rewards.score(function, arguments, places) for function in functions]).T

@@ -26,7 +26,7 @@ class Checkpoints(Observer):
 
     def on_step(self, step: Step) -> None:
         self._saver.poll()
-        best, evaluated = self._evaluation.best, step.number in self._evaluation.losses
+        best, evaluated = self._evaluation.scores.best(), step.number in self._evaluation.scores.rows
         if evaluated and best == 0 and 0 not in self._saver.saved:  # The start is saved once it proves hard to beat.
             self._save(self._first_state())
         if self._due(step.number) or best == step.number:
@@ -47,7 +47,7 @@ class Checkpoints(Observer):
 
     def _save(self, state: TrainState) -> None:
         self._saved_at = time.monotonic()
-        self._saver.save(state, self._evaluation.losses)
+        self._saver.save(state, self._evaluation.scores)
 
 
 def _leaves_a_state(error: BaseException) -> bool:

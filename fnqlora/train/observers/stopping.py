@@ -4,7 +4,6 @@ import torch
 
 from fnqlora.errors import UserError
 from fnqlora.ops.ranks import Ranks
-from fnqlora.runs.run import is_out_of_patience
 from fnqlora.train.job import Job
 from fnqlora.train.loop import Observer, Step
 from fnqlora.train.observers.evaluation import Evaluation
@@ -23,7 +22,7 @@ class Patience(Observer):
         self._evaluation, self._limit = evaluation, limit
 
     def should_stop(self) -> bool:
-        return is_out_of_patience(self._evaluation.losses, self._limit)
+        return self._evaluation.scores.is_out_of_patience(self._limit)
 
 
 class Signals(Observer):

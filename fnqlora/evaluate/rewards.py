@@ -1,4 +1,4 @@
-"""Reward functions, called as TRL calls them. Their faults are traced to a row."""
+"""Reward functions, which also serve as metrics, called as TRL calls them. Their faults are traced to a row."""
 
 import collections
 import copy
@@ -6,21 +6,24 @@ import dis
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import transformers
 
-from fnqlora.data import Dataset
+from fnqlora import user_code
+from fnqlora.data.dataset import KeptRow
 from fnqlora.data.rows import fold
 from fnqlora.data.shapes import REFERENCES
 from fnqlora.errors import UserError
-from fnqlora.train import user_code
-from fnqlora.train.grpo import built_in
+from fnqlora.evaluate import built_in
+from fnqlora.evaluate.completions import Completion
+from fnqlora.evaluate.policy import Policy
 
 _OURS: tuple[str, ...] = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-_OURS += ("reference_replies", "parsed_replies")
+_OURS += ("reference_replies", "parsed_replies", "parsed_references")
 _LARGEST = float(np.finfo(np.float32).max)
 A_FUNCTION = "a function"  # the identity of one that is not named by text
 _LOCAL = (*dis.haslocal, *dis.hasfree)  # the instructions that name a variable, or two
@@ -31,6 +34,7 @@ class Reward(NamedTuple):
     name: str  # in the metrics
     function: Callable[..., Any]
     identity: str  # what resuming compares
+    role: str = "reward"  # or "metric", for messages
 
     @property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -53,17 +57,18 @@ class Reward(NamedTuple):
         return any(rest in np.atleast_1d(each.argval) for each in dis.get_instructions(code) if each.opcode in _LOCAL)
 
 
-def resolve(given: Sequence[str | Callable[..., Any]]) -> tuple[Reward, ...]:
+def resolve(given: Sequence[str | Callable[..., Any]], role: str = "reward") -> tuple[Reward, ...]:
     """From functions, the names of built-in ones, and FILE.py:NAME. Each file is run once."""
     choices = f"{', '.join(built_in.REWARDS)}, or FILE.py:NAME for a function of your own"
-    if not given:
+    argument = "grpo.reward" if role == "reward" else "metrics"
+    if not given and role == "reward":
         raise UserError(f"GRPO needs a reward. Pass `grpo.reward` with {choices}.")
     in_files = collections.defaultdict(list)
     for path, _, name in (each.rpartition(":") for each in given if isinstance(each, str) and ":" in each):
         in_files[path].append(name)
     known: dict[Any, Any] = {name: (function, name) for name, function in built_in.REWARDS.items()}
     for path, names in in_files.items():
-        loaded = user_code.functions(Path(path).expanduser(), names, "grpo.reward")
+        loaded = user_code.functions(Path(path).expanduser(), names, argument)
         known |= {f"{path}:{name}": pair for name, pair in zip(names, loaded, strict=True)}
 
     rewards: list[Reward] = []
@@ -71,32 +76,47 @@ def resolve(given: Sequence[str | Callable[..., Any]]) -> tuple[Reward, ...]:
         if callable(each):
             name, found = getattr(getattr(each, "func", each), "__name__", type(each).__name__), (each, A_FUNCTION)
         elif isinstance(each, str) and (found := known.get(each) or known.get(each.replace("_", "-"))):  # type: ignore[assignment]
-            name = each.rpartition(":")[2].replace("-", "_")
+            name = each.rpartition(":")[2] if ":" in each else found[1]
+            name = name.replace("-", "_") if role == "reward" else name
         else:
-            raise UserError(f"`grpo.reward` is {each!r:.80}. Pass {choices}.")
+            raise UserError(f"`{argument}` is {each!r:.80}. Pass {choices}.")
         taken = any(other.name == name for other in rewards)
-        rewards.append(Reward(f"{name}_{len(rewards) + 1}" if taken else name, *found))
+        rewards.append(Reward(f"{name}_{len(rewards) + 1}" if taken else name, *found, role))
     return tuple(rewards)
 
 
-def check(reward: Reward, dataset: Dataset) -> None:
-    """Whether the rows have what it reads."""
-    missing, by_reference = set(reward.columns), reward.function in (built_in.exact_match, built_in.last_number)
-    for item in range(len(dataset)):
-        if not (missing or by_reference):
+def check(reward: Reward, rows: Iterable[tuple[str, KeptRow]]) -> None:
+    """Whether the rows, each with its place, have what it reads."""
+    missing, needs = set(reward.columns), built_in.NEEDS.get(reward.identity)
+    columns: list[str] = []
+    for place, row in rows:
+        if not (missing or needs):
             return
-        row = dataset.row(item)
-        missing -= row.columns.keys()
-        if by_reference and not row.reference:
+        missing, columns = missing - row.columns.keys(), columns or list(row.columns)
+        if needs and row.reference is None:
             cure = f"Give it one in a column such as {REFERENCES[2]!r}, or pass `prompt` and `completion`"
-            raise UserError(f"{dataset.place(item)}: the reward {reward.name} needs a reference. {cure}.")
-        if reward.function is built_in.last_number and built_in.number_in(row.reference or "") is None:
-            raise UserError(f"{dataset.place(item)}: the reward {reward.name} needs a number in the reference.")
+            raise UserError(f"{place}: the {reward.role} {reward.name} needs a reference. {cure}.")
+        if needs and not needs.is_in(row.reference):
+            raise UserError(f"{place}: the {reward.role} {reward.name} needs {needs.what} in the reference.")
     if missing:
         raise UserError(
-            f"The reward {reward.name} takes {min(missing)!r}, which is no column of {dataset.sources[0]}. It "
-            f"is given prompts, completions, completion_ids and {', '.join(map(repr, dataset.row(0).columns))}."
+            f"The {reward.role} {reward.name} takes {min(missing)!r}, which is no column of the data. It is given "
+            f"{', '.join(['prompts', 'completions', 'completion_ids', *map(repr, columns)])}."
         )
+
+
+def arguments(policy: Policy, epoch: float, said: Sequence[Completion], columns: Iterable[str]) -> Arguments:
+    """All but the two functions that log."""
+    rows = [completion.row for completion in said]
+    return {name: [row.columns.get(name) for row in rows] for name in columns} | {
+        "prompts": [row.messages if row.as_messages else row.messages[-1]["content"] for row in rows],
+        "completions": [completion.for_rewards for completion in said],
+        "completion_ids": [completion.tokens for completion in said],
+        "trainer_state": transformers.TrainerState(epoch=epoch, global_step=policy.step, max_steps=policy.steps),
+        "reference_replies": [completion.reference and completion.reference.content for completion in said],
+        "parsed_replies": [completion.reply for completion in said],
+        "parsed_references": [completion.reference for completion in said],
+    }
 
 
 def score(reward: Reward, arguments: Arguments, places: Sequence[str]) -> list[float]:
@@ -110,12 +130,12 @@ def score(reward: Reward, arguments: Arguments, places: Sequence[str]) -> list[f
             try:
                 _call(reward, {name: x[rows] if isinstance(x, list) else x for name, x in arguments.items()})
             except _Fault as alone:
-                raise UserError(f"{where}: the reward {reward.name} {alone}") from alone.__cause__
-        raise UserError(f"{'; '.join(places)}: the reward {reward.name} {fault}") from fault.__cause__
+                raise UserError(f"{where}: the {reward.role} {reward.name} {alone}") from alone.__cause__
+        raise UserError(f"{'; '.join(places)}: the {reward.role} {reward.name} {fault}") from fault.__cause__
     for number, value in enumerate(values):
         if value is not None and not (isinstance(value, numbers.Real) and abs(value) <= _LARGEST):  # type: ignore[operator]
             fault_ = f"returned {value!r:.80}. Return a finite number, or None for no verdict."
-            raise UserError(f"{places[number // size]}: the reward {reward.name} {fault_}")
+            raise UserError(f"{places[number // size]}: the {reward.role} {reward.name} {fault_}")
     return [math.nan if value is None else float(value) for value in values]
 
 

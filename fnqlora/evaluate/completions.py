@@ -1,19 +1,24 @@
 """A sampled reply in the forms that rewards are given."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
 from fnqlora.data import Dataset, reasoning, template
 from fnqlora.data.dataset import KeptRow
-from fnqlora.data.messages import Turn
+from fnqlora.data.messages import Turn, read_turns
 from fnqlora.data.replies import Reply
-from fnqlora.train import answers
+from fnqlora.data.rows import BadRow, DataRow, as_row
+from fnqlora.evaluate import answers
 
 
 class Completion(NamedTuple):
+    row: KeptRow  # as a prompt
+    tokens: list[int]
     text: str  # all that was sampled, for people to read
     reply: Reply  # with the prompt's prefill
     for_rewards: Any  # as TRL gives it: text, or a list of one message
+    reference: Reply | None
 
 
 class Completions:
@@ -29,14 +34,16 @@ class Completions:
         said = tokens[:-1] if tokens[-1] in self.replies.stop else tokens
         text, reply = self._text(said, row), self.replies.parse(prompt, said, row.tools)
         message = self._message(text, self.replies.parse(prompt, []), reply, said)
-        return Completion(text, reply, [message] if row.as_messages else message["content"])
+        for_rewards = [message] if row.as_messages else message["content"]
+        return Completion(row, tokens, text, reply, for_rewards, self.reference(row))
 
-    def reference(self, row: KeptRow) -> str | None:
+    def reference(self, row: KeptRow) -> Reply | None:
         """Without any reasoning that opens it."""
-        if not row.reference or "</think>" not in row.reference:
-            return row.reference
-        tokens = self.replies.tokenizer.encode(row.reference, add_special_tokens=False)
-        return self.replies.parse([], tokens).content or row.reference
+        if (text := with_reference(row).reference) is None:
+            return None
+        if "</think>" in text:
+            text = self.replies.parse([], self.replies.tokenizer.encode(text, add_special_tokens=False)).content or text
+        return Reply(text, "", _reference_calls(row))
 
     def _message(self, text: str, prefill: Reply, reply: Reply, said: list[int]) -> dict[str, Any]:
         """Where the template has no place for reasoning, its tags are the user's own format, and stay in the text."""
@@ -51,6 +58,21 @@ class Completions:
         """Without the template's special tokens, as in TRL, but for those that the row itself has."""
         row_text = "\n".join([row.reference or "", *(turn["content"] for turn in row.messages)])
         return self.replies.tokenizer.decode([token for token in tokens if self._markup.get(token, "") in row_text])
+
+
+def with_reference(row: KeptRow) -> KeptRow:
+    """Of a prompt whose reference may be only calls. It has the text "" then, and None if there is none."""
+    return row._replace(reference=row.reference or ("" if _reference_calls(row) else None))
+
+
+def _reference_calls(row: KeptRow) -> list[DataRow]:
+    """A prompt's row keeps only the text of its reference."""
+    fields = as_row(row.columns)
+    with contextlib.suppress(BadRow, IndexError):
+        return read_turns(fields, fields.first("messages", "conversations", "completion"))[-1].message.get(
+            "tool_calls", []
+        )
+    return []
 
 
 @functools.lru_cache(maxsize=2)  # a run's training set and its held-out set

@@ -1,0 +1,89 @@
+"""`fnqlora chat`."""
+
+import contextlib
+import importlib
+import math
+import sys
+
+from fnqlora.cli import asking, values
+from fnqlora.cli.flags.inference import ChatFlags
+from fnqlora.cli.startup import CONSOLE
+from fnqlora.core import generation
+from fnqlora.data.messages import Turn, turn
+from fnqlora.data.prompts import Prompter
+from fnqlora.data.rows import SURROGATE
+from fnqlora.errors import UserError
+from fnqlora.evaluate.answers import ReplyFormat
+from fnqlora.runs.trained import Trained
+
+_HELP = "/reset forgets the conversation, and /exit or Ctrl-D leaves. Ctrl-C stops a reply. End a line in \\ to go on."
+_LEAST_ROOM = 1024  # tokens for a reply, by default
+
+
+def main(flags: ChatFlags) -> None:
+    trained = values.trained(flags)
+    if not trained.can_chat:
+        raise UserError(f"{flags.run} has no chat template. Have it continue a text with fnqlora generate.")
+    prompter, sampling = trained.prompter(flags.system), asking.sampling(flags)
+    room = flags.max_new_tokens or max(_LEAST_ROOM, asking.room(flags, trained))
+    model, unread = trained.open_base()
+    replies, base = ReplyFormat.of(model, trained.tokenizer, chat=True), unread.read(CONSOLE)
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):  # It gives `input` editing and history. Windows' console has its own.
+            importlib.import_module("readline").parse_and_bind("set enable-bracketed-paste on")
+        CONSOLE.show(_HELP)
+
+    history: list[Turn] = []
+    answered = 0
+    while (text := _read()) not in (None, "/exit", "/quit"):
+        if text in ("/reset", "/clear"):
+            history = []
+        elif text == "/help":
+            CONSOLE.show(_HELP)
+        elif text:
+            try:
+                kept, prompt = _fitting(trained, prompter, [*history, turn("user", text)], room)
+                left = min(room, (model.context or math.inf) - len(prompt))
+                stream = asking.Stream(replies, prompt, trained.notes.get("tools"))
+                request = generation.Request(answered, prompt, int(left))
+                generation.decode(model, base, trained.lora, [request], sampling, replies.stop, stream)
+            except UserError as error:
+                CONSOLE.warn(str(error))
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                CONSOLE.show("", "(Stopped, and left out of the conversation.)")
+            else:
+                history, answered = [*kept, Turn(stream.reply.message, True)], answered + 1
+
+
+def _read() -> str | None:
+    """The user's next turn, or None if there is none."""
+    lines: list[str] = []
+    try:
+        while not lines or lines[-1].endswith("\\"):
+            lines.append(input(("... " if lines else "\n> ") * sys.stdin.isatty()))
+    except EOFError:
+        CONSOLE.write("\n" * sys.stdin.isatty())
+        if not lines:
+            return None
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        return ""
+    return "\n".join(line.removesuffix("\\") for line in lines).strip()
+
+
+def _fitting(trained: Trained, prompter: Prompter, turns: list[Turn], room: int) -> tuple[list[Turn], list[int]]:
+    """The latest exchanges that leave room for a reply, and their prompt."""
+    if SURROGATE.search(turns[-1].message["content"]):
+        raise UserError("That holds a broken character. Set the terminal to UTF-8.")
+    context = trained.model.context or math.inf
+    for first in range(0, len(turns), 2):
+        if len(prompt := asking.prompt(trained, prompter, turns[first:])) + min(room, context / 4) <= context:
+            break
+    if len(prompt) >= context:
+        raise UserError(f"That makes {len(prompt):,} tokens, and the model's context is {context:,}. Shorten it.")
+    if first:
+        CONSOLE.warn("The conversation is over the model's context, so its beginning is forgotten.")
+    return turns[first:], prompt
