@@ -19,7 +19,7 @@ from typing import Literal
 import harness
 import tyro
 
-ROWS, CLIENTS, NEW = 512, 8, 128
+ROWS, CLIENTS, NEW = 256, 8, 128
 
 
 def main(what: Literal["labels", "server"], run: Path, data: Path, /, rounds: int = 5):

@@ -68,7 +68,7 @@ def _classification(found: Mapping[str, Any]) -> Iterator[str]:
     if points := found["coverage"]:
         yield from ("", "Accuracy against coverage:")
         rows = (
-            [f"confidence >= {x['confidence']:.2f}", f"{x['coverage']:.0%}", f"{x['accuracy']:.1%}"] for x in points
+            [f"confidence >= {x['confidence']:.3f}", f"{x['coverage']:.0%}", f"{x['accuracy']:.1%}"] for x in points
         )
         yield from _columns([["", "coverage", "accuracy"], *list(rows)[:: -(-len(points) // _LISTED)]])
     yield from (

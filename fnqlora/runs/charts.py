@@ -55,8 +55,8 @@ def coverage(points: list[dict[str, float]]) -> str:
         axes = figure.add_subplot()
         shares = [(100 * point["coverage"], 100 * point["accuracy"]) for point in points]
         axes.plot(*zip(*shares, strict=True), marker="o", markersize=4)
-        for point, place in list(zip(points, shares, strict=True))[2::4]:
-            axes.annotate(f"\u2265 {point['confidence']:.2f}", place, (4, 6), textcoords="offset points", color="grey")
+        for point, place in list(zip(points, shares, strict=True))[2:-4:4]:
+            axes.annotate(f"\u2265 {point['confidence']:.3g}", place, (4, 6), textcoords="offset points", color="grey")
         axes.set(xlabel="rows answered, %", ylabel="accuracy on those, %", xlim=(0, 103))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

@@ -10,7 +10,7 @@ from fnqlora.runs.page import paragraph, table
 
 _OPEN = 15  # classes that are shown without a click, the weakest first
 _LARGEST_MATRIX, _FEW = 100, 20  # classes
-_LONGEST_PROMPT, _LONGEST_LABEL = 400, 40  # characters
+_LONGEST_PROMPT, _LONGEST_LABEL = 400, 32  # characters
 
 
 def sections(found: dict[str, Any], whose: str) -> Iterator[str]:

@@ -67,9 +67,8 @@ class _Endpoints:
             self._take_places(1, stack)
             asked = await run_in_threadpool(protocol.parse, kind, body)
             served = self._named(asked.model)
-            ticket = Ticket(served, await run_in_threadpool(prepare, served, asked))
+            ticket = Ticket(served, await run_in_threadpool(prepare, served, asked), asked.stream)
             self._take_places(min(len(ticket.tasks), self._most) - 1, stack)
-            ticket.wants_each_token = asked.stream
             self._scheduler.submit(ticket)
             stack.callback(self._scheduler.cancel, ticket)
             stack.callback(asyncio.create_task(_until_it_leaves(request, ticket)).cancel)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import math
 import queue
 import time
 import traceback
@@ -17,17 +18,18 @@ from fnqlora.serve.refusal import Refusal
 from fnqlora.serve.served import Served, Task
 
 _TURN, _IDLE = 0.25, 0.1  # seconds: that a model goes on while another waits, and between looks at the time to stop
+_PAUSE, _LONGEST_PAUSE = 0.01, 0.1  # between a stream's events, for each other reply. Events take time from generation.
 
 
 class Ticket:
     """A request's tasks on their way. It is made on the event loop, which the scheduler wakes when there is news."""
 
-    def __init__(self, served: Served, tasks: list[Task]) -> None:
+    def __init__(self, served: Served, tasks: list[Task], streams: bool) -> None:
         self.served, self.tasks = served, tasks
         self.finished = [False] * len(tasks)
         self.counts = [0] * len(tasks)  # of the tokens that may be read
         self.error: Refusal | None = None
-        self.wants_each_token = False
+        self.streams, self._told = streams, [-math.inf] * len(tasks)
         self._news, self._loop = asyncio.Event(), asyncio.get_running_loop()
 
     async def news(self) -> None:
@@ -36,8 +38,10 @@ class Ticket:
         if self.error:
             raise self.error
 
-    def progress(self, number: int, count: int, finished: bool) -> None:
-        if finished or self.wants_each_token:
+    def progress(self, number: int, count: int, finished: bool, pause: float) -> None:
+        """A stream is told of new tokens at most every `pause` seconds."""
+        if finished or (self.streams and time.monotonic() - self._told[number] >= pause):
+            self._told[number] = time.monotonic()
             self._on_the_loop(self._note, number, count, finished)
 
     def fail(self, error: Refusal) -> None:
@@ -61,7 +65,7 @@ class _Lane:
 
     def emit(self, _: int, new: list[int], finished: bool) -> None:
         ticket, number = self.owners.pop(id(new)) if finished else self.owners[id(new)]
-        ticket.progress(number, len(new), finished)
+        ticket.progress(number, len(new), finished, min(_PAUSE * (len(self.owners) - 1), _LONGEST_PAUSE))
 
 
 class Scheduler:

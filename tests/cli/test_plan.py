@@ -226,15 +226,15 @@ def test_the_cache_of_grpo_is_planned_as_generation_bounds_it(plan, wide):
     flags += "--data.max-length", 16, "--grpo.max-new-tokens", 4000
     found, bounded, tight = (
         plan(*flags, "--gpu", "h100"),
-        plan(*flags, "--memory-gb", 16),
+        plan(*flags, "--memory-gb", 10),
         plan(*flags, "--memory-gb", 1),
     )
     cell, adapter = 3 * 2 * 8 * 128 * 2, 2 * found["trainable_parameters"]
     assert found["memory_bytes"]["cache"] == pytest.approx((8 * 16 + 64 * 4000) * cell + adapter, rel=2e-2)
-    assert bounded["memory_bytes"]["cache"] == pytest.approx(4 * GIB + adapter, rel=2e-2)
+    assert bounded["memory_bytes"]["cache"] == pytest.approx(2.5 * GIB + adapter, rel=2e-2)
     # It stays between steps, for the recordings, but only where the plan fits with it.
     assert (
-        bounded["phase_bytes"]["update"] > 4 * GIB
+        bounded["phase_bytes"]["update"] > 2.5 * GIB
         and tight["phase_bytes"]["update"] < tight["phase_bytes"]["sampling"] - GIB / 8
     )
 

@@ -38,7 +38,7 @@ def says(monkeypatch):
     def set_reply(tokenizer, text):
         tokens, seen = tokenizer.encode(text + "<|im_end|>", add_special_tokens=False), []
 
-        def decode(model, base, lora, requests, sampling, stop, emit):
+        def decode(model, base, lora, requests, sampling, stop, emit, reserve=None):
             for request in requests:
                 seen.append(request)
                 for count in range(1, len(tokens) + 1):

@@ -6,7 +6,7 @@ import torch
 
 import fnqlora as fq
 from fnqlora.core import choosing, continuations
-from fnqlora.core.choosing import readers
+from fnqlora.core.choosing import readers, search
 from tests import families, helpers
 
 END = 2
@@ -59,14 +59,16 @@ def test_of_many_the_choice_is_exact_and_the_confidence_close_for_less_work(step
     monkeypatch.setattr(readers.Cached, "read", lambda self, pieces: computed.extend(pieces) or read(self, pieces))
 
     found = chosen(model, base, state.lora, prompts, options)
+    assert sum(len(piece.nodes) for piece in computed) < 0.7 * len(prompts) * (choosing.Tree(options).size - 60)
+    monkeypatch.setattr(search, "_NODES", 0)
+    assert [each.reply for each in chosen(model, base, state.lora, prompts, options)] == [each.reply for each in found]
     free = fq.generate(model, base, state.lora, prompts, max_new_tokens=6, stop=[END])
     for prompt, each, said in zip(prompts, found, free, strict=True):
         batch = fq.pack([prompt + x for x in options], [[0] * 3 + [1] * len(x) for x in options])
         expected = fq.example_logprobs(model, base, state.lora, batch).softmax(0)
-        assert each.reply == expected.argmax() and -1e-4 < expected.max() - each.confidence < 0.01
+        assert each.reply == expected.argmax() and abs(expected.max() - each.confidence) < 0.005
         assert each.greedy == (options.index(said) if said in options else None)
     assert steps < 40 or any(each.greedy is not None for each in found)
-    assert sum(len(piece.nodes) for piece in computed) < 0.6 * len(prompts) * (choosing.Tree(options).size - 60)
 
 
 def test_a_small_cache_changes_nothing(monkeypatch):

@@ -173,5 +173,5 @@ def test_the_fused_kernel_has_the_bits_of_torch_s_matmul_at_the_extremes():
 @IN_C
 def test_in_generation_a_row_has_the_same_bits_alone():
     x, weight = draw(90, 576), formats.frozen(int8.encode(draw(192, 576)))
-    prepared = linear.prepare(FAST, [linear.Layer(weight, 192, draw(8, 576), draw(192, 8))] * 3, 576, x.dtype)
+    prepared = linear.prepare(FAST, [(weight, 192)] * 3, 576, x.dtype, draw(24, 576), *[draw(192, 8)] * 3)
     assert all(torch.equal(prepared(x[:rows]), prepared(x)[:rows]) for rows in (1, 2, 5, 17))

@@ -69,6 +69,7 @@ def test_operands_of_two_dtypes_never_reach_c(odd, dtypes):
     shapes = {"x": (5, 64), "a": (8, 64), "b": (64, 8)}
     x, a, b = (torch.ones(shape, dtype=dtypes[name == odd]) for name, shape in shapes.items())
     layers = [linear.Layer(formats.frozen(nf4.encode(torch.ones(64, 64))), 64, a, b)]
-    for product in lambda x: linear.project(FAST, x, layers), linear.prepare(FAST, layers, 64, x.dtype):
+    prepared = linear.prepare(FAST, [(layers[0][0], 64)], 64, x.dtype, a, b)
+    for product in lambda x: linear.project(FAST, x, layers), prepared:
         with pytest.raises(RuntimeError, match="dtype"):
             product(x)

@@ -24,6 +24,7 @@ from fnqlora.models.bound import Bound
 from fnqlora.models.model import Model
 
 _AT_ONCE = 128  # prompts
+_IN_CACHE = 8  # rows of logits, on a CPU
 
 
 def choose(
@@ -74,7 +75,8 @@ def _groups(prompts: Iterable[Any], nodes: int, budget: int) -> Iterator[list[np
 def _of_the_columns(logits: Iterable[torch.Tensor], columns: torch.Tensor) -> tuple[np.ndarray, list[int]]:
     """For each row, the log-probabilities of the tree's tokens, and the likeliest token of all."""
     logprobs, likeliest = [], []
-    for part in map(torch.Tensor.float, logits):
-        logprobs.append(part.log_softmax(1)[:, columns])
-        likeliest.append(part.argmax(1))
+    for chunk in logits:
+        for part in map(torch.Tensor.float, chunk.split(_IN_CACHE) if chunk.is_cpu else [chunk]):
+            logprobs.append(part.log_softmax(1)[:, columns])
+            likeliest.append(part.argmax(1))
     return torch.cat(logprobs).cpu().double().numpy(), torch.cat(likeliest).tolist()

@@ -1,7 +1,10 @@
 """Branch and bound over the tree of replies, for one prompt. It says what to compute, and computes nothing."""
 
 import dataclasses
+import functools
 import math
+import statistics
+import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +13,8 @@ import numpy as np
 from fnqlora.core.generation.sequence import Sequence as Path
 
 _FEW = 16  # replies, which are all computed
-_TOLERANCE = 0.01  # With more, a confidence may be too low by this much, and is never too high.
+_TOLERANCE = 0.005  # With more, work on a confidence ends when it is known this closely,
+_NODES = 56  # or when so many nodes have been computed, as they are under a model that has barely learned its labels.
 
 
 class Chosen(NamedTuple):
@@ -24,6 +28,19 @@ class Node:
     token: int
     children: dict[int, "Node"] = dataclasses.field(default_factory=dict)  # by token
     reply: int | None = None  # that ends here
+
+    @functools.cached_property
+    def run(self) -> list["Node"]:
+        """From this one up to a fork, or to the last before a reply's end."""
+        nodes = [self]
+        while len(nodes[-1].children) == 1 and (only := next(iter(nodes[-1].children.values()))).children:
+            nodes.append(only)
+        return nodes
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """The fewest runs to a reply's end."""
+        return 1 + min(child.depth for child in self.run[-1].children.values()) if self.children else 0
 
 
 class Tree:
@@ -62,6 +79,8 @@ class Search:
         self._open: list[_Branch] = []
         self._logprobs: dict[int, float] = {}  # by reply
         self._greedy: Node | None = tree.root  # how far greedy decoding is known to go. None is off the tree.
+        self._computed = 0  # nodes
+        self._kept: list[float] = []  # by piece, the share of its probability that stayed on the tree
 
     def next_pieces(self) -> list[Piece]:
         """None when the result is known."""
@@ -81,6 +100,9 @@ class Search:
                 self._greedy = node.children.get(likeliest)
             after = {child: logprob + logprobs[self._tree.columns[token]] for token, child in node.children.items()}
             logprob = next(iter(after.values()))
+        self._computed += len(piece.nodes)
+        if piece.nodes[0] is not self._tree.root:
+            self._kept.append(sum(math.exp(total - piece.logprob) for total in after.values()))
         for child, total in after.items():
             if child.reply is None:
                 self._open.append(_Branch(total, child, piece.path))
@@ -88,9 +110,11 @@ class Search:
                 self._logprobs[child.reply] = total
 
     def result(self) -> Chosen:
-        """What was not computed counts at its bound."""
+        """What was not computed is taken to keep as much of its probability as what was."""
         reply = max(sorted(self._logprobs), key=self._logprobs.__getitem__)
-        total = np.logaddexp.reduce([*self._logprobs.values(), *(branch.logprob for branch in self._open)])
+        kept = math.log(max(statistics.fmean(self._kept or [1]), sys.float_info.min))
+        rest = (branch.logprob + kept * branch.node.depth for branch in self._open)
+        total = np.logaddexp.reduce([*self._logprobs.values(), *rest])
         return Chosen(reply, math.exp(self._logprobs[reply] - total), self._greedy.reply if self._greedy else None)
 
     def _count_needed(self) -> int:
@@ -105,13 +129,13 @@ class Search:
             return int((bounds > bounds[0] / 2).sum())  # The first may well turn out to exclude the less likely.
         total = sum(math.exp(each - best) for each in self._logprobs.values()) + np.exp(bounds).sum()
         left_out = np.exp(bounds)[::-1].cumsum()[::-1]
-        return int((1 / (total - left_out) - 1 / total > self._tree.tolerance).sum())
+        needed = int((1 / (total - left_out) - 1 / total > self._tree.tolerance).sum())
+        nodes = np.cumsum([len(branch.node.run) for branch in self._open[:needed]])
+        return int((self._computed + nodes <= _NODES).sum())
 
 
 def _piece(branch: _Branch) -> Piece:
-    nodes = [branch.node]
-    while len(nodes[-1].children) == 1 and (only := next(iter(nodes[-1].children.values()))).children:
-        nodes.append(only)
+    nodes = branch.node.run
     tokens = np.concatenate([branch.before.prompt, [node.token for node in nodes]])
     path = Path(0, tokens, 0, cells=branch.before.cells, borrowed=branch.before.length)
     return Piece(path, nodes, branch.logprob)

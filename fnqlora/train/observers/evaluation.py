@@ -13,7 +13,7 @@ from fnqlora.train.loop import Observer, Step
 from fnqlora.train.stepper import Stepper
 
 _EVALUATIONS = 10  # in a run, after the one before its first step
-_SHARE = 0.2  # of training's work, that they may add
+_SHARE = 0.25  # of training's work, that they may add
 _FREE = 10_000  # and this much more, in trained tokens, which takes about as long as starting
 _SCORED, _GENERATED = 0.4, 1.0  # the work of a token, to that of one that is trained
 
@@ -65,5 +65,6 @@ def _interval(job: Job) -> int:
     cost = samples * (_SCORED * tokens + _GENERATED * sampled / 2)
     if job.metrics:
         cost += _SCORED * tokens + _GENERATED * (int(job.held_out.target_counts.sum()) + sampled)
-    affordable = (_SHARE * trained + _FREE) / cost
-    return max(1, round(job.steps / _EVALUATIONS), math.ceil(job.steps / max(affordable, 1)))
+    if (affordable := max(1, round((_SHARE * trained + _FREE) / cost))) < _EVALUATIONS:
+        return math.ceil(job.steps / affordable)
+    return max(1, round(job.steps / _EVALUATIONS))
