@@ -6,13 +6,16 @@ import math
 import re
 import statistics
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import fnqlora as fq
 from fnqlora.cli import check
-from fnqlora.core import generation
+from fnqlora.core import choosing, generation
+from fnqlora.core.generation.running import Standing
+from fnqlora.core.generation.sequence import Sequence
 from fnqlora.models import fused
 from fnqlora.ops import formats, recording
 from fnqlora.ops.cpu import CpuBackend
@@ -361,6 +364,23 @@ def test_a_token_is_one_graph_with_a_wait_in_eight_and_new_adapters_need_no_capt
         assert (activity.waits - first_token.waits).total() == 2
 
 
+def test_a_servers_constraints_and_log_probabilities_and_labels_equal_the_cpus(tiny):
+    def results(model, base, lora):
+        sampling, labels = generation.Sampling(repetition_penalty=1.3), []
+        held = Sequence(0, np.array([5, 6]), 3, sampling, lambda new: np.arange(259) % 7 == len(new), None, 2)
+        sequences = [held, Sequence(1, np.array([7]), 5)]
+        standing = Standing(model, base, lora, [], 1.0)
+        for sequence in sequences:
+            standing.batch.add(sequence)
+        while standing.run(lambda: standing.batch.advance(lambda *_: None)):
+            pass
+        choosing.choose(model, base, lora, [[5, 6]], [[7, 2], [7, 8, 2], [9, 2]], labels.append)
+        return [each.new for each in sequences], [labels[0].confidence, *(each.value for each in held.logprobs)]
+
+    found, expected = (results(*policy) for policy in on_both(tiny))
+    assert found == (expected[0], pytest.approx(expected[1], abs=1e-4))
+
+
 def test_sequences_that_stop_within_a_burst_leave_the_others_as_they_were(tiny):
     on_gpu, on_cpu = on_both(tiny)
     options = {"max_new_tokens": 12, "key": fq.key(0), "stop": range(0, 259, 7)}
@@ -386,5 +406,11 @@ def test_after_a_failed_capture_generation_goes_on_unrecorded(fault, tiny, monke
 @pytest.mark.parametrize("page", test_manual.PAGES, ids=lambda page: page.name)
 def test_the_manuals_examples_run(page, workspace, cli):
     """They name no device, and so take the GPU. Runs and replies are cut short."""
-    limits = {"train": ("--max-steps", 2), "sweep": ("--max-steps", 1), "generate": ("--max-new-tokens", 2)}
-    test_manual.test_examples_run(page, workspace, lambda name, *flags: cli(name, *flags, *limits.get(name, ())))
+
+    def shortened(name, *flags):
+        limits = {"train": ["--max-steps", 2], "sweep": ["--max-steps", 1], "chat": ["--max-new-tokens", 2]}
+        limits["train"] += ["--data.eval-fraction", 0.02] * ("--metric" in flags)
+        limits["generate"] = [] if "--choices" in flags else limits["chat"]
+        return cli(name, *flags, *limits.get(name, ()))
+
+    test_manual.test_examples_run(page, workspace, shortened)

@@ -52,6 +52,7 @@ PARTS = {
         Gpu(sm=80),
         *cuda(REPLAYING, "llama2", "qwen3.5-moe", "mxfp4"),
         *cuda("sequences_that_stop_within_a_burst_leave_the_others_as_they_were"),
+        *cuda("a_servers_constraints_and_log_probabilities_and_labels_equal_the_cpus"),
         *cuda("after_a_failed_capture_generation_goes_on_unrecorded"),
     ),
     "sm80-kernels": (Gpu(sm=80), "tests/ops"),

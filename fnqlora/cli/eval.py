@@ -36,12 +36,19 @@ def main(flags: EvalFlags) -> None:
         _run_tasks(flags, trained, adapters)
         return
 
-    metrics = _metrics(flags, trained)
-    rows = eval_data.read(flags.data, trained, keep_rows=bool(metrics))
-    scored = eval_data.with_replies(rows, flags.data, needed=not metrics)
+    asked = _asked_metrics(flags)
+    rows = eval_data.read(flags.data, trained, keep_rows=bool(asked))
+    inherited = () if flags.metric else _metrics_of_the_run(trained, rows, flags.data)
+    scored = eval_data.with_replies(rows, flags.data, needed=not (asked or inherited))
     check_length(trained.model, (scored or rows).longest)
     model, unread = trained.open_base()
-    judge = _judge(flags, trained, model, scored or rows, metrics)
+    try:
+        judge = _judge(flags, trained, model, scored or rows, inherited + asked)
+    except UserError as error:
+        if not (inherited and scored):
+            raise
+        judge = _judge(flags, trained, model, scored, asked)
+        CONSOLE.warn(f"The run's metrics are left out. {error}")
     base, results, details = unread.read(CONSOLE), dict[str, dict[str, float]](), dict[str, Any]()
     for name, lora in adapters.items():
         policy, is_last = Policy(model, base, lora), name == list(adapters)[-1]
@@ -67,18 +74,23 @@ def main(flags: EvalFlags) -> None:
         CONSOLE.show(f"Each row is in {flags.predictions}, with its prediction.")
 
 
-def _metrics(flags: EvalFlags, trained: Trained) -> tuple[rewards.Reward, ...]:
-    """By default the run's own. But a file is run only if the user names it: the run may be anyone's."""
-    of_the_run = trained.record.metrics if trained.record else {}
-    named = flags.metric or [name for name, identity in of_the_run.items() if identity in built_in.REWARDS]
-    if not flags.metric and (others := [name for name in of_the_run if name not in named]):
-        CONSOLE.warn(f"The run's metric {others[0]} is a function of yours. Pass --metric FILE.py:NAME to score it.")
-    metrics = rewards.resolve(named, "metric")
+def _asked_metrics(flags: EvalFlags) -> tuple[rewards.Reward, ...]:
+    metrics = rewards.resolve(flags.metric, "metric")
     if {"loss", "perplexity"} & {metric.name for metric in metrics}:
         raise UserError("--metric names a function loss or perplexity, which eval gives already. Rename it.")
     if flags.exact_match or flags.predictions or flags.choices:
         metrics += (rewards.resolve(["exact-match"], "metric")[0]._replace(name=EXACT_MATCH),)
     return metrics
+
+
+def _metrics_of_the_run(trained: Trained, rows: data.Dataset, config: data.DataConfig) -> tuple[rewards.Reward, ...]:
+    """For rows of the shape that it had. A file is run only if the user names it: the run may be anyone's."""
+    if trained.record is None or (config.path and not set(rows.stats.shapes) <= set(trained.notes["shapes"])):
+        return ()
+    of_the_run = trained.record.metrics
+    if others := [name for name, identity in of_the_run.items() if identity not in built_in.REWARDS]:
+        CONSOLE.warn(f"The run's metric {others[0]} is a function of yours. Pass --metric FILE.py:NAME to score it.")
+    return rewards.resolve([identity for identity in of_the_run.values() if identity in built_in.REWARDS], "metric")
 
 
 def _judge(

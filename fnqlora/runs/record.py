@@ -91,6 +91,7 @@ def _migrated(stored: dict[str, Any], version: int, folder: Path) -> Record:
     """From what any release stored."""
     if stored["settings"].get("compile") == "auto":  # which never compiled
         stored["settings"]["compile"] = "off"
+    stored["settings"].setdefault("metric", [])
     for values in filter(None, (stored["settings"], stored.get("defining"))):
         values.setdefault("matmul", "float")
     if version < 3 and "data" in stored["settings"] and not stored.get("from_python"):

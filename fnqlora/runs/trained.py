@@ -115,7 +115,8 @@ def is_a_model(path: Path) -> bool:
     """A model's folder, a preset or a hub id. A name within a folder that exists is a run that does not."""
     if path.exists():
         return (path / "config.json").is_file() and not (path / reader.CONFIG).exists() and Run(path).read() is None
-    return str(path) in PRESETS or (len(path.parts) == 2 and not path.is_absolute() and not path.parent.exists())
+    is_like_an_id = len(path.parts) == 2 and not path.is_absolute() and path.parts[0] != "runs"
+    return str(path) in PRESETS or (is_like_an_id and not path.parent.exists())
 
 
 def open_model(

@@ -72,6 +72,8 @@ class Scheduler:
     def __init__(self, models: list[Served], base: Any, console: Console) -> None:
         self._base, self._console = base, console
         self._lanes = {served: self._new_lane(served) for served in models}
+        for served, lane in self._lanes.items():
+            lane.standing.warm_up(served.context)
         self._orders: queue.SimpleQueue[tuple[Ticket, bool]] = queue.SimpleQueue()
 
     def submit(self, ticket: Ticket) -> None:

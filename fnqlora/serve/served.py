@@ -14,7 +14,7 @@ from fnqlora.data.messages import Chat
 from fnqlora.data.replies import Reply, stops
 from fnqlora.data.rows import BadRow, as_row
 from fnqlora.errors import UserError
-from fnqlora.evaluate.answers import ReplyFormat
+from fnqlora.evaluate.answers import ReplyFormat, as_text
 from fnqlora.evaluate.schemas import Constraint, Schemas
 from fnqlora.runs.trained import Trained
 from fnqlora.serve.protocol import ChatRequest, Common, CompletionRequest
@@ -66,11 +66,12 @@ class Served:
         usual = max(_CHAT_TOKENS, prompts.room_for_a_reply(self.trained.notes))
         room = self._room(prompt, request.max_completion_tokens or request.max_tokens, usual, "messages")
         alternatives = (request.top_logprobs or 0) if request.logprobs else None
-        most_calls = 0 if request.tool_choice == "none" else None if request.parallel_tool_calls else 1
 
         def read(tokens: list[int], partial: bool) -> Reply:
             reply = self.replies.parse_without_prefill(prompt, tokens, tools, partial, request.stop)
-            return reply._replace(tool_calls=reply.tool_calls[:most_calls])
+            if request.tool_choice == "none":  # A call that it makes all the same is text.
+                return Reply(reply.content if partial else as_text(reply), reply.reasoning, [])
+            return reply if request.parallel_tool_calls else reply._replace(tool_calls=reply.tool_calls[:1])
 
         return [self._task(request, 0, prompt, room, alternatives, read)]
 

@@ -113,3 +113,13 @@ def test_rewards_get_the_parsed_reply(template, prompt, text, completion, says):
     prompts = fq.data.load([{"prompt": prompt, "answer": "<ans>yes"}], tokenizer, prompts=True)
     assert objective.work(Policy(model, base, None), prompts, [0], Division(99)).metrics["reward"] == 1
     assert seen[0] == (completion if isinstance(prompt, str) else [{"role": "assistant"} | completion])
+
+
+def test_tool_calls_are_judged_in_every_reply_of_a_conversation(run, says, cli, tmp_path):
+    says(fq.load_tokenizer(run / "adapter"), THOUGHT + CALLED)
+    other = {"function": {"name": "f", "arguments": {"x": 2}}}
+    rest = [{"role": "tool", "content": "7"}, {"role": "assistant", "content": "Seven."}]
+    rows = [{"messages": [*chat("A"), {"role": "assistant", "tool_calls": [call]}, *rest]} for call in (CALL, other)]
+    flags = "--data.path", helpers.write_jsonl(tmp_path / "a.jsonl", rows), "--metric", "tool-calls", "--json"
+    found = json.loads(cli("eval", run, *flags))["adapter"]
+    assert [found[f"tool-calls{part}"] for part in ("", "/decision", "/name", "/arguments")] == [0.25, 0.5, 1, 0.5]

@@ -194,3 +194,14 @@ def test_sharded_ranks_give_one_process_s_metrics_optimizer_and_report(tiny, tmp
         len({page.partition("<h2>Classification")[2].partition("<h3>Accuracy")[0] or None for page in pages} - {None})
         == 1
     )
+
+
+def test_eval_leaves_the_run_s_metrics_out_where_they_cannot_apply(flags, cli, tmp_path):
+    cli("train", *flags, "--data.eval-fraction", 0.3, "--metric", "last-number", "--out", run := tmp_path / "run")
+    (tmp_path / "a.txt").write_text("Some prose.")
+    helpers.write_jsonl(tmp_path / "b.jsonl", [{"messages": chat("a", "1")}])
+    helpers.write_jsonl(tmp_path / "c.jsonl", [{"question": "a", "answer": "no number"}])
+    helpers.write_jsonl(tmp_path / "d.jsonl", [{"question": "a", "answer": "1"}])
+    outputs = [cli("eval", run, "--data.path", file) for file in sorted(tmp_path.glob("?.*"))]
+    assert ["last-number" in each.partition("Warning")[0] for each in outputs] == [False, False, False, True]
+    assert "metrics are left out" in outputs[2]

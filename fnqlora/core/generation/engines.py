@@ -37,7 +37,7 @@ class Batched:
         self.live: list[Sequence] = []
         self.bound, self.rows, self.recordings = bound, Rows(bound.model), Recordings(bound)
         self._device, self._cells = bound.model.device, Cells()
-        self._budget = int(share * cell_budget(bound.model, devices.total_memory(self._device)))
+        self.budget = int(share * cell_budget(bound.model, devices.total_memory(self._device)))
         self._cache = Cache(torch.empty(0), torch.empty(0))
         self._table = torch.zeros(1 + SLOTS, 0, dtype=torch.int32, device=self._device)  # each slot's cells
         self._switch = families.rope_switch(bound.model.config)
@@ -70,7 +70,7 @@ class Batched:
             sequence.borrowed = len(prefix)
             fresh = sequence.length - sequence.borrowed
             computed, in_full = computed + fresh, in_full + sequence.length
-            if (self.live and self._promised() + fresh + sequence.remaining > self._budget) or (
+            if (self.live and self._promised() + fresh + sequence.remaining > self.budget) or (
                 admitted and is_too_much(computed, in_full)
             ):
                 break
@@ -149,7 +149,7 @@ class Batched:
         needed = limits.Room(
             self._cells.extent, 1 + max(s.slot for s in self.live), max(len(s.cells) for s in sequences)
         )
-        self.make_room(limits.grown(self.bound.model, self.room, needed, self._budget))
+        self.make_room(limits.grown(self.bound.model, self.room, needed, self.budget))
         for sequence in sequences:
             self._table[sequence.slot, : len(sequence.cells)] = self._tensor(sequence.cells)
 

@@ -15,8 +15,10 @@ from fnqlora.models.skeleton import Site
 SLOTS = 64  # sequences at once
 PROMPT_TOKENS = 2048  # computed in one pass. With shared prefixes counted in full, eight times as many.
 LONGEST_BURST = 8  # steps that a recorder may start before the host looks
-_BUCKETS = 1, 2, 4, 8, 16, 24, 32, 48, SLOTS
+FEW = 1, 2, 4, 8  # the sizes of batch that a server records before it starts
+_BUCKETS = *FEW, 16, 24, 32, 48, SLOTS
 _LEAST_LENGTH = 1024
+_SERVED_CELLS = 2**14
 _KEPT_BYTES = 2**29  # from one call to the next
 _CPU_CACHE_BYTES = 2**31
 _SHARE_OF_A_GPU = 0.25
@@ -54,6 +56,11 @@ def grown(model: Model, room: Room, needed: Room, budget: int) -> Room:
     cells = max(needed.cells, min(2 * needed.cells, budget)) if needed.cells > room.cells else room.cells
     length = max(2 * needed.length, _LEAST_LENGTH) if needed.length > room.length else room.length
     return Room(cells, max(room.slots, _slots(model, needed.slots - 1)), length)
+
+
+def to_serve(model: Model, budget: int, length: int) -> Room:
+    """What a server begins with."""
+    return Room(min(budget, _SERVED_CELLS), _slots(model, FEW[-1]), length)
 
 
 def footprint(model: Model, prompts: np.ndarray, samples: int, max_new_tokens: int, budget: int) -> Footprint:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
@@ -12,10 +13,11 @@ import torch
 from tensordict import TensorDict
 
 from fnqlora import compat
-from fnqlora.core import operands
+from fnqlora.core import keys, operands
 from fnqlora.core.checks import checked_base
 from fnqlora.core.generation import limits
 from fnqlora.core.generation.engines import Batched, Engine, Single, Waiting
+from fnqlora.core.generation.sampling import Sampling
 from fnqlora.core.generation.sequence import Sequence
 from fnqlora.errors import warn
 from fnqlora.models import seam
@@ -126,6 +128,20 @@ class Standing:
         with torch.no_grad():
             self._values = seam.Values(model, checked, operands.prepare(model, lora).operands, {})
             self.batch = RunningBatch(_new_engine(model, share), checked, set(stop))
+
+    def warm_up(self, length: int) -> None:
+        """Take room for sequences of this length, and record the commonest steps, so that no client waits for that."""
+        if not isinstance(engine := self.batch.engine, Batched):
+            return
+        engine.make_room(limits.to_serve(engine.bound.model, engine.budget, length))
+        for sampling, count in itertools.product((Sampling(), Sampling(keys.key(0))), limits.FEW):
+            for index in range(count):
+                self.batch.add(Sequence(index, np.array([index]), 2, sampling))
+            self.run(self._finish)
+
+    def _finish(self) -> None:
+        while self.batch.advance(lambda *_: None):
+            pass
 
     def run(self, f: Callable[[], T]) -> T:
         """Only within `f` can the batch advance."""
