@@ -111,7 +111,8 @@ def test_rewards_get_the_parsed_reply(template, prompt, text, completion, says):
     says(tokenizer, text)
     objective = fq.grpo("exact-match", lambda completions: seen.extend(completions) or [0, 0], samples=2)
     prompts = fq.data.load([{"prompt": prompt, "answer": "<ans>yes"}], tokenizer, prompts=True)
-    assert objective.work(Policy(model, base, None), prompts, [0], Division(99)).metrics["reward"] == 1
+    reward = objective.work(Policy(model, base, None), prompts, [0], Division(99)).metrics["reward"]
+    assert reward == (CALLED not in text)  # The reference makes no call.
     assert seen[0] == (completion if isinstance(prompt, str) else [{"role": "assistant"} | completion])
 
 
