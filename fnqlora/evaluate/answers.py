@@ -43,12 +43,9 @@ class ReplyFormat:
         text = self.tokenizer.decode(said, clean_up_tokenization_spaces=False)
         return Reply(stops.before(text, until, partial).strip(), "", [])
 
-    def parse_without_prefill(
-        self, prompt: Sequence[int], tokens: Sequence[int], tools: list[DataRow] | None, partial: bool = False,
-        until: Sequence[str] = (),
-    ) -> Reply:  # fmt: skip
-        """What the prompt holds of the content is no part of a reference, nor of a server's reply."""
-        reply, prefill = self.parse(prompt, tokens, tools, partial, until), self.parse(prompt, []).content
+    def parse_without_prefill(self, prompt: Sequence[int], tokens: Sequence[int], tools: list[DataRow] | None) -> Reply:
+        """What the prompt holds of the content is no part of a reference."""
+        reply, prefill = self.parse(prompt, tokens, tools), self.parse(prompt, []).content
         return reply._replace(content=reply.content.removeprefix(prefill).strip())
 
 

@@ -92,7 +92,7 @@ class Run:
         return found.best(checkpoint.steps(self.checkpoints))
 
     def default_step(self, saved: record.Record) -> int | None:
-        """Of a run that has ended: the best, if it has metrics or ran out of patience. None is the last."""
+        """The best, if the run has metrics or ran out of patience. None is the last."""
         found = self.scores()
         is_best = saved.metrics or found.is_out_of_patience(saved.settings.get("patience"))
         return self.best_checkpoint(found) if is_best else None

@@ -179,6 +179,9 @@ def _step_to_read(run: Run, saved: Record, asked: Step) -> int | None:
     """None is the last."""
     if asked is None and saved.finished:  # A run that an earlier release wrote has its last step in `adapter/`.
         return run.default_step(saved) if saved.adapter_step is None else saved.adapter_step
+    if asked is None and saved.metrics and (best := run.default_step(saved)) is not None:
+        run.console.warn(f"{run.path} is unfinished. Using its best step so far, {best} of {saved.steps}.")
+        return best
     return _best(run) if asked == "best" else None if asked == "last" else asked
 
 

@@ -66,9 +66,12 @@ class Served:
         usual = max(_CHAT_TOKENS, prompts.room_for_a_reply(self.trained.notes))
         room = self._room(prompt, request.max_completion_tokens or request.max_tokens, usual, "messages")
         alternatives = (request.top_logprobs or 0) if request.logprobs else None
+        prefill, last = self.replies.parse(prompt, []).content, request.messages[-1].get("content")
+        begun = len(prefill) + (len(last) - len(last.rstrip()) if prefill and isinstance(last, str) else 0)
 
         def read(tokens: list[int], partial: bool) -> Reply:
-            reply = self.replies.parse_without_prefill(prompt, tokens, tools, partial, request.stop)
+            reply = self.replies.parse(prompt, tokens, tools, partial, request.stop)
+            reply = reply._replace(content=reply.content[begun:])
             if request.tool_choice == "none":  # A call that it makes all the same is text.
                 return Reply(reply.content if partial else as_text(reply), reply.reasoning, [])
             return reply if request.parallel_tool_calls else reply._replace(tool_calls=reply.tool_calls[:1])

@@ -75,7 +75,9 @@ def fit(
         remat: "auto" is the model's own if it was loaded with one, and otherwise planned.
         share_prefixes: "auto" is off with a `loss_fn`. Pass "on" if it needs only log-probabilities.
     """
-    judged = rewards.resolve([metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics), "metric")
+    judged = rewards.resolve(
+        [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics or ()), "metric"
+    )
     config = FitConfig(
         batch_size=batch_size,
         epochs=epochs,
@@ -93,7 +95,7 @@ def fit(
         profile=profile,
     )
     objective, chosen = objectives.of(loss_fn), optimizers.checked(optimizer)
-    observers = checked_callbacks(callbacks)
+    observers = checked_callbacks(callbacks or ())
     ranks = checked_base(model, base).ranks
     inputs.check_formats(model, base)
     inputs.check_dataset("dataset", dataset)

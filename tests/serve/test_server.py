@@ -164,6 +164,11 @@ def test_a_stop_ends_the_reply_before_it_and_a_near_miss_is_not_lost(client):
     assert ask(client, "A", stop="ë!?").choices[0].message.content == "yes, Zoë!"
 
 
+@pytest.mark.parametrize("begun", ["yes,", "yes, "])
+def test_a_reply_that_the_client_began_goes_on_from_there(begun, client):
+    assert begun + ask(client, chat("A", begun)).choices[0].message.content == "yes, Zoë!"
+
+
 def test_replies_fit_a_schema(client):
     wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA, "strict": True}}
     found = client.completions.create(model="two", prompt="a", max_tokens=400, extra_body={"response_format": wanted})

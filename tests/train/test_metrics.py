@@ -40,6 +40,12 @@ def test_the_first_metric_chooses_the_step_that_the_run_means(fit, cli, tmp_path
         assert scores["loss"] == pytest.approx(rows[step]["eval_loss"], rel=1e-5) and "valid-json" in scores
 
 
+def test_an_unfinished_run_means_its_best_step_so_far(fit, cli, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        fit(metrics=[scripted(0, 2, 1, 1)], callbacks=[lambda step: 1 / (3 - step.number)])
+    assert "best step so far, 1 of 6" in cli("eval", tmp_path / "run")
+
+
 def test_patience_goes_by_the_metric_and_the_loss_breaks_its_ties(fit, tmp_path):
     assert fit(metrics=[scripted(0, 0.5, 0.5, 0.5, 1)], patience=2).step == 3
     assert json.loads((tmp_path / "run" / "config.json").read_text())["adapter_step"] == 3
