@@ -65,7 +65,7 @@ def test_orpo_learns_a_preference(flags, cli, tmp_path):
 def test_distillation_brings_smollm2_closer_to_its_larger_sibling(sums, cli, tmp_path):
     own = "--loss", f"{EXAMPLES}/distill.py:distill", "--data.path", sums, "--data.eval-fraction", 0.2
     cli("train", *own, "--batch-size", 2, "--max-steps", 3, "--optim.lr", 1e-3, "--out", tmp_path)
-    before, after = helpers.metrics(tmp_path, "eval_loss")
+    before, *_, after = helpers.metrics(tmp_path, "eval_loss")
     assert after["eval_loss"] < 0.9 * before["eval_loss"]
 
 

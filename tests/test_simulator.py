@@ -18,7 +18,7 @@ def cuda(name, *cases):
 
 
 REPLAYING = "a_token_is_one_graph_with_a_wait_in_eight_and_new_adapters_need_no_capture"
-LONG_PAGES = "README.md", "cli.md"
+LONG_PAGES = "README.md", "cli.md"  # The first is left to the slow tests.
 OTHER_PAGES = [page.name for page in test_manual.PAGES if page.name not in LONG_PAGES]
 # Each has a process to itself, for two minutes at most.
 PARTS = {
@@ -82,7 +82,6 @@ PARTS = {
         *cuda("a_step_has_no_float64", "float16-nf4", "float32-int8"),
         *cuda("samples_equal_the_cpus", "llama2"),
     ),
-    "sm80-readme": (Gpu(sm=80), *cuda("the_manuals_examples_run", "README.md")),
     "sm90-command-line": (Gpu(sm=90), *cuda("the_manuals_examples_run", "cli.md")),
     "sm75-manual": (Gpu(sm=75), *cuda("the_manuals_examples_run", *OTHER_PAGES)),
 }

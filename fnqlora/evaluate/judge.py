@@ -143,6 +143,8 @@ class Judge:
             asked = [{"role": "user", "content": self.replies.tokenizer.decode(question.prompt)}]
             return row._replace(messages=asked, as_messages=False, reference=reference)
         replies = [i for i, turn in enumerate(row.messages) if turn["role"] == "assistant"]
+        if row.reference or not replies:  # It was a prompt, and has been given its reference as a reply.
+            return row._replace(reference=reference)
         end = next((i for i in reversed(replies) if row.messages[i]["content"].strip() == reference), replies[-1])
         as_messages = any(fold(name) in _OF_A_PROMPT and holds_messages(value) for name, value in row.columns.items())
         return row._replace(messages=row.messages[: end or 1], as_messages=as_messages, reference=reference)

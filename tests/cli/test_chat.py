@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -100,7 +101,13 @@ def test_a_terminal_has_editing_history_and_ctrl_c(model):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "fnqlora", "chat", str(model), "--max-new-tokens", "2"]
     process = subprocess.Popen(
-        command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=helpers.ROOT, env=os.environ | {"TERM": "xterm"}
+        command,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A job in the background ignores it.
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        cwd=helpers.ROOT,
+        env=os.environ | {"TERM": "xterm"},
     )
 
     def until(text):
@@ -119,7 +126,7 @@ def test_a_terminal_has_editing_history_and_ctrl_c(model):
         os.write(ours, b"unsent")
         until(b"> unsent")
         time.sleep(0.5)
-        process.send_signal(2)
+        process.send_signal(signal.SIGINT)
         until(b"> ")
         os.write(ours, b"\x04")
         assert process.wait(60) == 0

@@ -44,7 +44,7 @@ def test_a_run_moves_between_two_ranks_three_and_one(flags, tmp_path, cli):
             assert ours[name] == pytest.approx(expected[name], rel=1e-5)
     held_out = [row["eval_loss"] for row in helpers.metrics(whole, "eval_loss")]
     found = {row["step"]: row["eval_loss"] for row in helpers.metrics(moved, "eval_loss")}
-    assert found == pytest.approx({step: held_out[step] for step in (0, 2, 5, 7)}, rel=1e-5)
+    assert found == pytest.approx(dict(enumerate(held_out)), rel=1e-5)
 
 
 def test_two_nodes_train_stop_and_resume_as_one_process_does(flags, tmp_path, cli):

@@ -260,5 +260,5 @@ def said(*texts):
 
 def test_the_other_built_in_rewards():
     completions = [" a\n", [{"role": "assistant", "content": "A"}], "a"]
-    assert built_in.exact_match(completions, said("a", "A", "Prefill: a"), ["a"] * 3) == [1, 0, 1]
+    assert built_in.exact_match(completions, said("a", "A", "Prefill: a"), said("a", "a", "a")) == [1, 0, 1]
     assert built_in.valid_json(said('{"a": [1]}', "9" * 5000, "{a: 1}", "NaN", "", "[" * 10**5)) == [1, 1, 0, 0, 0, 0]
