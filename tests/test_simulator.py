@@ -18,7 +18,7 @@ def cuda(name, *cases):
 
 
 REPLAYING = "a_token_is_one_graph_with_a_wait_in_eight_and_new_adapters_need_no_capture"
-LONG_PAGES = "README.md", "cli.md"  # The first is left to the slow tests.
+LONG_PAGES = "cli.md", "README.md", "metrics.md", "python.md"  # All but the first are left to the slow tests.
 OTHER_PAGES = [page.name for page in test_manual.PAGES if page.name not in LONG_PAGES]
 # Each has a process to itself, for two minutes at most.
 PARTS = {
