@@ -54,7 +54,7 @@ def main(flags: EvalFlags) -> None:
         policy, is_last = Policy(model, base, lora), name == list(adapters)[-1]
         results[name] = _loss(policy, scored, name) if scored else {}
         if judge:
-            verdicts, scores = _answer(policy, judge, trained, flags.predictions if is_last else None)
+            verdicts, scores = _answer(policy, judge, flags.predictions if is_last else None)
             results[name] |= {metric: figures.mean(found) for metric, found in scores.items()}
             details = _details(judge, trained, verdicts, scores) if is_last else {}
 
@@ -114,7 +114,7 @@ def _loss(policy: Policy, dataset: data.Dataset, name: str) -> dict[str, float]:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
-def _answer(policy: Policy, judge: Judge, trained: Trained, to: Path | None) -> tuple[list[Verdict], Scores]:
+def _answer(policy: Policy, judge: Judge, to: Path | None) -> tuple[list[Verdict], Scores]:
     dataset, verdicts, scores = judge.dataset, list[Verdict](), list[Scores]()
     spellings = dict(reversed(dataset.stats.headers))
     with contextlib.ExitStack() as stack:

@@ -8,19 +8,9 @@ from typing import Any
 from fnqlora.data.rows import MAX_SIZE, SURROGATE
 from fnqlora.errors import UserError
 
-_PATHS: tuple[str, ...] = (
-    "config",
-    "model",
-    "original",
-    "out",
-    "init_from",
-    "path",
-    "eval_path",
-    "template",
-    "loss",
-    "reward",
-)
-_PATHS += ("metric",)
+_PATHS = (
+    "config", "model", "original", "out", "init_from", "path", "eval_path", "template", "loss", "reward", "metric",
+)  # fmt: skip
 _PROSE = ("prompt", "completion", "system", "template_kwargs")
 _LONGEST, _LONGEST_NAME, _DEEPEST, _MOST_VALUES = 4000, 240, 200, 100_000
 

@@ -108,8 +108,7 @@ def path(model: Model, base: TensorDict | Base, lora: TensorDict | None) -> str:
 
     def describe(batch: RunningBatch) -> str:
         batch.add(Sequence(0, np.array([1, 2, 3]), 3))
-        while batch.advance(lambda *_: None):
-            pass
+        batch.finish()
         if not isinstance(batch.engine, Batched):
             return "not recorded: it needs transformers' own cache"
         if obstacle := batch.engine.recordings.obstacle:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fnqlora.core.generation.limits import LONGEST_BURST, SLOTS
+from fnqlora.core.generation.prompt_pass import upload
 from fnqlora.core.generation.sequence import Sequence
 from fnqlora.models.model import Model
 from fnqlora.ops.portable.choice import Choice
@@ -64,7 +65,7 @@ class Rows:
         for sequence in (s for s in sequences if s.sampling.repetition_penalty != 1):
             if self._seen is None:
                 self._seen = self._goes_on.new_zeros(1 + SLOTS, len(self._goes_on))
-            tokens = torch.tensor(sequence.tokens, device="cpu").to(self._seen.device, non_blocking=True)
+            tokens = upload(sequence.tokens, self._seen.device)
             self._seen[sequence.slot].zero_().index_fill_(0, tokens, True)
 
     def load(self, sequences: list[Sequence]) -> None:

@@ -76,6 +76,11 @@ class RunningBatch:
                         emit(sequence.index, sequence.new, finished)
         return True
 
+    def finish(self) -> None:
+        """Advance until no sequence is left."""
+        while self.advance(lambda *_: None):
+            pass
+
     def _append(self, sequence: Sequence, token: int) -> bool:
         """Whether that was its last."""
         sequence.new.append(token)
@@ -137,11 +142,7 @@ class Standing:
         for sampling, count in itertools.product((Sampling(), Sampling(keys.key(0))), limits.FEW):
             for index in range(count):
                 self.batch.add(Sequence(index, np.array([index]), 2, sampling))
-            self.run(self._finish)
-
-    def _finish(self) -> None:
-        while self.batch.advance(lambda *_: None):
-            pass
+            self.run(self.batch.finish)
 
     def run(self, f: Callable[[], T]) -> T:
         """Only within `f` can the batch advance."""
