@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -110,22 +111,28 @@ def test_a_terminal_has_editing_history_and_ctrl_c(model):
         env=os.environ | {"TERM": "xterm"},
     )
 
-    def until(text):
-        seen, end = b"", time.monotonic() + 200
-        while text not in seen and time.monotonic() < end:
-            seen += os.read(ours, 1000) if select.select([ours], [], [], 1)[0] else b""
-        assert text in seen
-        return seen
+    unseen = b""
+
+    def until(*texts):
+        """What came in the same read as a text is kept for the next. Keys are typed only at a prompt."""
+        nonlocal unseen
+        for text in texts:
+            end = time.monotonic() + 200
+            while text not in unseen and time.monotonic() < end:
+                unseen += os.read(ours, 1000) if select.select([ours], [], [], 1)[0] else b""
+            assert text in unseen
+            unseen = unseen.partition(text)[2]
 
     try:
-        until(b"> ")
+        until(b"/reset forgets", b"> ")
         os.write(ours, b"elp\x01/h\r")  # Ctrl-A goes to the line's start.
-        until(b"/reset forgets")
+        until(b"/reset forgets", b"> ")
         os.write(ours, b"\x1b[A\r")  # the line before
-        until(b"/reset forgets")
+        until(b"/reset forgets", b"> ")
         os.write(ours, b"unsent")
-        until(b"> unsent")
-        time.sleep(0.5)
+        until(b"unsent")
+        while psutil.Process(process.pid).status() != psutil.STATUS_SLEEPING:  # Python sees a signal only as it waits.
+            time.sleep(0.1)
         process.send_signal(signal.SIGINT)
         until(b"> ")
         os.write(ours, b"\x04")
