@@ -15,11 +15,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
+from unittest import mock
 
 import harness
 import tyro
 
-ROWS, CLIENTS, NEW = 256, 8, 128
+ROWS, EXACT_ROWS, CLIENTS, NEW = 256, 32, 8, 128
 
 
 def main(what: Literal["labels", "server"], run: Path, data: Path, /, rounds: int = 5):
@@ -54,9 +55,18 @@ def labels(run, data, rounds):
     }
     times = [{name: timed(side)[0] for name, side in sides.items()} for _ in range(1 + rounds)][1:]
     each = {f"{name}, ms a row": 1000 * statistics.median(x[name] for x in times) / ROWS for name in sides}
-    return {
-        f"{len(choices.texts)} labels": each | {"ratio": statistics.median(x["choices"] / x["free"] for x in times)}
-    }
+    ratio = statistics.median(x["choices"] / x["free"] for x in times)
+
+    def confidences():
+        found = []
+        choices.choose(policy, prompts[:: ROWS // EXACT_ROWS], lambda label: found.append(label.confidence))
+        return found
+
+    estimated = confidences()
+    with mock.patch("fnqlora.core.choosing.search._FEW", len(choices.texts)):  # so that every label is computed
+        errors = [abs(a - b) for a, b in zip(estimated, confidences(), strict=True)]
+    each |= {"ratio": ratio, "error, in hundredths": 100 * statistics.fmean(errors), "largest": 100 * max(errors)}
+    return {f"{len(choices.texts)} labels": each}
 
 
 def server(run, data, rounds):

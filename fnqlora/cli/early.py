@@ -9,13 +9,14 @@ from fnqlora import settings
 from fnqlora.cli.flags.export import ExportFlags
 from fnqlora.cli.flags.inference import OF_QUESTIONS, DecodingFlags, EvalFlags, GenerateFlags, RunFlags, ServeFlags
 from fnqlora.cli.flags.quantize import QuantizeFlags
-from fnqlora.cli.flags.training import LOSSES, SWEPT, ShowDataFlags, SweepFlags, TrainFlags
+from fnqlora.cli.flags.training import LOSSES, ShowDataFlags, SweepFlags, TrainFlags
 from fnqlora.data import loading
 from fnqlora.data.config import DataConfig, Format2Config
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.export import predictions
 from fnqlora.runs import record, step_folders
+from fnqlora.runs.sweeps import AXES
 from fnqlora.serve import address
 
 _BINARY = (".parquet", ".xlsx")
@@ -115,4 +116,4 @@ def _unused_in_training(flags: TrainFlags) -> Iterator[tuple[str, str]]:
     if flags.data.encoding and not flags.data.sources and all(path.endswith(_BINARY) for path in paths):
         yield "data.encoding", "without a text file to read. Leave it out."
     if isinstance(flags, SweepFlags):
-        yield from ((name, f"beside --{axis}. Keep one.") for axis, name in SWEPT.items() if getattr(flags, axis))
+        yield from ((name, f"beside --{axis}. Keep one.") for axis, name in AXES.items() if getattr(flags, axis))

@@ -18,7 +18,6 @@ from fnqlora.evaluate import answers, built_in, figures, labels, rewards
 from fnqlora.evaluate.judge import Judge, Scores, Verdict, answerable, joined
 from fnqlora.evaluate.policy import Policy
 from fnqlora.io.export import predictions
-from fnqlora.models.model import Model
 from fnqlora.runs.trained import Trained
 from fnqlora.train import objectives
 
@@ -37,18 +36,18 @@ def main(flags: EvalFlags) -> None:
         return
 
     asked = _asked_metrics(flags)
-    rows = eval_data.read(flags.data, trained, keep_rows=bool(asked))
+    rows = eval_data.read(flags.data, trained, keep_rows=bool(asked or (trained.record and trained.record.metrics)))
     inherited = () if flags.metric else _metrics_of_the_run(trained, rows, flags.data)
     scored = eval_data.with_replies(rows, flags.data, needed=not (asked or inherited))
     check_length(trained.model, (scored or rows).longest)
-    model, unread = trained.open_base()
     try:
-        judge = _judge(flags, trained, model, scored or rows, inherited + asked)
+        judge = _judge(flags, trained, scored or rows, inherited + asked)
     except UserError as error:
         if not (inherited and scored):
             raise
-        judge = _judge(flags, trained, model, scored, asked)
+        judge = _judge(flags, trained, scored, asked)
         CONSOLE.warn(f"The run's metrics are left out. {error}")
+    model, unread = trained.open_base()
     base, results, details = unread.read(CONSOLE), dict[str, dict[str, float]](), dict[str, Any]()
     for name, lora in adapters.items():
         policy, is_last = Policy(model, base, lora), name == list(adapters)[-1]
@@ -94,16 +93,18 @@ def _metrics_of_the_run(trained: Trained, rows: data.Dataset, config: data.DataC
 
 
 def _judge(
-    flags: EvalFlags, trained: Trained, model: Model, dataset: data.Dataset, metrics: tuple[rewards.Reward, ...]
+    flags: EvalFlags, trained: Trained, dataset: data.Dataset, metrics: tuple[rewards.Reward, ...]
 ) -> Judge | None:
     if not metrics:
         return None
+    model = trained.model
     asked = {"predictions": flags.predictions, "choices": flags.choices, "exact_match": flags.exact_match}
     replies = answers.ReplyFormat.of(model, answers.trained_tokenizer(dataset), trained.chat or bool(dataset.template))
     choices = asking.choices(flags.choices, trained, replies) if flags.choices else None
     context = model.context and model.context - (choices.room if choices else 0)
     rows = answerable(dataset, context, next((name for name, value in asked.items() if value), "metrics"))
-    room = trained.notes["longest_reply"] if trained.notes.get("sampled") and flags.predictions is None else None
+    as_in_grpo = trained.notes.get("sampled") and not any(asked.values())  # so that a metric is the one it logged
+    room = trained.notes["longest_reply"] if as_in_grpo else None
     return Judge(rows, replies, metrics, choices, to_be_read=flags.predictions is not None, room=room)
 
 

@@ -27,23 +27,20 @@ def main(flags: GenerateFlags) -> None:
         prompt = asking.prompt(trained, prompter, [turn("user", flags.prompt)])
     elif not (prompt := prompter.of_text(flags.prompt)):
         raise UserError("--prompt is empty. Pass some text for the model to continue.")
-    check_length(trained.model, len(prompt), "Shorten --prompt.")
-    model, base = trained.open_base()
-    replies = ReplyFormat.of(model, trained.tokenizer, trained.chat)
+    replies = ReplyFormat.of(trained.model, trained.tokenizer, trained.chat)
     labels = asking.choices(flags.choices, trained, replies) if flags.choices else None
-    check_length(model, len(prompt) + (labels.room if labels else 0), "Shorten --prompt.")
-    schema = asking.schema(flags.json_schema, replies, model.vocab_size) if flags.json_schema else None
+    check_length(trained.model, len(prompt) + (labels.room if labels else 0), "Shorten --prompt.")
+    schema = asking.schema(flags.json_schema, replies, trained.model.vocab_size) if flags.json_schema else None
 
+    model, base = trained.open_base()
     for title, lora in [("Base", None), ("Adapter", trained.lora)] if flags.compare else [("", trained.lora)]:
         policy = Policy(model, base.read(CONSOLE), lora)
         CONSOLE.write(title and f"--- {title}\n")
         if labels:
             labels.choose(policy, [prompt], _show_label)
             continue
-        constraint, stream = (
-            schema(prompt) if schema else None,
-            asking.Stream(replies, prompt, trained.notes.get("tools")),
-        )
+        constraint = schema(prompt) if schema else None
+        stream = asking.Stream(replies, prompt, trained.notes.get("tools"))
         request = generation.Request(0, prompt, room, constraint)
         generation.decode(*policy[:3], [request], sampling, replies.stop, stream)
         if constraint and (constraint.fault or stream.is_cut_off):

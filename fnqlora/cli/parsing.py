@@ -16,7 +16,7 @@ from fnqlora import settings
 from fnqlora.cli import config_file, hints, inheritance, plain_values
 from fnqlora.cli.flags import COMMANDS
 from fnqlora.cli.flags.inference import EvalFlags, RunFlags
-from fnqlora.cli.flags.training import LOSSES, RECORDS, SWEPT, TrainFlags
+from fnqlora.cli.flags.training import LOSSES, RECORDS, TrainFlags
 from fnqlora.cli.spelling import as_flags
 from fnqlora.console import Console
 from fnqlora.data import loading
@@ -24,6 +24,7 @@ from fnqlora.data.config import DataConfig
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError, warn
 from fnqlora.runs import record, sweeps
+from fnqlora.runs.sweeps import AXES
 
 R = TypeVar("R", bound=RunFlags)
 _LONGEST_COMPLAINT = 4000
@@ -113,8 +114,8 @@ def _layered(command: str, words: Sequence[str]) -> Any:
     kind, early = COMMANDS[command], _early(words)
     given = {_name(word) for word in words if word.startswith("--")}
     stored, lines = _config(_path("--config", early.config), kind) if early.config else ({}, {})
-    for axis in given & SWEPT.keys():  # A list of values overrides the file's one.
-        lines.pop(SWEPT[axis], None)
+    for axis in given & AXES.keys():  # A list of values overrides the file's one.
+        lines.pop(AXES[axis], None)
     out, resume = early.out or stored.get("out"), stored.get("resume") if early.resume is None else early.resume
     resumed = _resumed(_path("--out", out) / RECORDS[command]) if resume and out and command in RECORDS else {}
     from_a_record = bool(resumed or (stored and not lines))  # which has its own model and templates

@@ -53,13 +53,13 @@ def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: g
                     raise UserError(f"{question.place}: {fault} {hint}") from None
                 yield Row(question, f"bad input, such as: {fault}")
 
-    model, unread = trained.open_base()
-    replies = answers.ReplyFormat.of(model, trained.tokenizer, trained.chat)
+    replies = answers.ReplyFormat.of(trained.model, trained.tokenizer, trained.chat)
     labels = asking.choices(flags.choices, trained, replies) if flags.choices else None
-    schema = asking.schema(flags.json_schema, replies, model.vocab_size) if flags.json_schema else None
+    schema = asking.schema(flags.json_schema, replies, trained.model.vocab_size) if flags.json_schema else None
     how = repr(sampling), room, labels and labels.texts, flags.json_schema and checksums.of_file(flags.json_schema)
     count, digest = _survey(rows(CONSOLE.warn))  # so that a bad row costs no work
 
+    model, unread = trained.open_base()
     with predictions.writing(flags.to, checksums.of_json([digest, _of_the_policy(model, trained), *how])) as progress:
         done = progress.count
         if done:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fnqlora import settings
 from fnqlora.cli import train
-from fnqlora.cli.flags.training import RECORDS, SWEPT, SweepFlags, TrainFlags
+from fnqlora.cli.flags.training import RECORDS, SweepFlags, TrainFlags
 from fnqlora.errors import UserError
 from fnqlora.runs import record, report, sweeps
 from fnqlora.runs.run import Run
@@ -51,7 +51,7 @@ def main(flags: SweepFlags) -> None:
 
 def _combinations(flags: SweepFlags) -> dict[str, TrainFlags]:
     """Each run's flags, by the name of its folder."""
-    if not any(getattr(flags, axis) for axis in SWEPT):
+    if not any(getattr(flags, axis) for axis in sweeps.AXES):
         raise UserError("There is nothing to sweep. Pass lists such as --lrs 1e-4 3e-4 or --ranks 4 16.")
     runs, common = {}, TrainFlags(**settings.fields_of(flags, TrainFlags))
     for folder, point in sweeps.grid(vars(flags)).items():

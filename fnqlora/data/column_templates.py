@@ -14,6 +14,21 @@ def placeholders(template: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(fold(name) for name in PLACEHOLDER.findall(template or "") if name))
 
 
+def split(template: str) -> tuple[list[str], list[str]]:
+    """The texts around its placeholders, and the placeholders' names as they are spelled."""
+    texts, names, position = [""], [], 0
+    for match in PLACEHOLDER.finditer(template):
+        texts[-1] += template[position : match.start()]
+        if match[1]:
+            names.append(match[1])
+            texts.append("")
+        else:
+            texts[-1] += match[0][0]
+        position = match.end()
+    texts[-1] += template[position:]
+    return texts, names
+
+
 def column_of(placeholder: str) -> str:
     """The one that it reaches into."""
     return re.split(r"[.\[]", placeholder)[0] or placeholder

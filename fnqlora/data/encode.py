@@ -2,10 +2,8 @@
 
 import json
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -187,11 +185,8 @@ class Encoder:
         """A token is a target when it overlaps a span."""
         ids, offsets = np.array(encoding.ids, np.int32), encoding.offsets
         mask = np.zeros(len(ids), bool)
-        for start, end in rendered.spans:
-            first = bisect_right(offsets, start, key=itemgetter(1))
-            if first < len(ids) and offsets[first][0] < start and ids[first] in self.vocabulary.control_ids:
-                first += 1  # a header token that swallows the white space after it
-            mask[first : bisect_left(offsets, end, key=itemgetter(0))] = True
+        for span in rendered.spans:
+            mask[self.vocabulary.overlapping(ids, offsets, *span)] = True
         return Example(ids, mask)
 
     def _fit(self, examples: list[Example], where: Where) -> Item | None:

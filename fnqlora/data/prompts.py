@@ -22,13 +22,7 @@ _EXCHANGE = Chat([turn("user", "a"), turn("assistant", _REPLY)])
 
 def has_the_form(text: str, prompt_template: str) -> bool:
     """Whether `text` could have come from the template, which has some text of its own."""
-    between, position = [""], 0  # the texts around the placeholders
-    for match in column_templates.PLACEHOLDER.finditer(prompt_template):
-        between[-1] += prompt_template[position : match.start()] + ("" if match[1] else match[0][0])
-        between += [""] * bool(match[1])
-        position = match.end()
-    between[-1] += prompt_template[position:]
-    first, *rest = map(re.escape, between)
+    first, *rest = map(re.escape, column_templates.split(prompt_template)[0])
     # Each is taken where it first occurs, so that no text takes long.
     pattern = first + "".join(f"(?>.+?{each})" for each in rest[:-1]) + "".join(f".+{last}" for last in rest[-1:])
     return _has_words(prompt_template) and bool(re.fullmatch(pattern, text, re.DOTALL))

@@ -2,6 +2,9 @@
 
 import json
 import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from fnqlora import checksums
@@ -29,6 +32,7 @@ class Vocabulary:
         self.control_ids = {index for index, token in added.items() if token.special}
         names = {added[index].content for index in self.control_ids} | {tokenizer.eos_token}
         self.control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
+        self._a_word: list[int] = self.encode(["a"])[0].ids
 
     def digest(self) -> str:
         return checksums.of_bytes([json.dumps([self.backend.to_str(), self.named, self.context], default=str).encode()])
@@ -36,5 +40,15 @@ class Vocabulary:
     def encode(self, texts: list[str]) -> list[Any]:
         return self.backend.encode_batch(texts, add_special_tokens=False)
 
-    def decode(self, ids: list[int]) -> str:
+    def overlapping(self, ids: Any, offsets: list[tuple[int, int]], start: int, end: int) -> slice:
+        """The tokens of a span of the text, but for a header token that swallows the white space after it."""
+        first = bisect_right(offsets, start, key=itemgetter(1))
+        first += first < len(offsets) and offsets[first][0] < start and ids[first] in self.control_ids
+        return slice(first, bisect_left(offsets, end, key=itemgetter(0)))
+
+    def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([token for token in ids if 0 <= token < self.size], skip_special_tokens=False)
+
+    def decode_within(self, ids: Sequence[int]) -> str:
+        """As they read after others. Some tokenizers drop a space that starts a text."""
+        return self.decode([*self._a_word, *ids]).removeprefix(self.decode(self._a_word))

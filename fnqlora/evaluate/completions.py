@@ -39,11 +39,12 @@ class Completions:
 
     def reference(self, row: KeptRow) -> Reply | None:
         """Without any reasoning that opens it."""
-        if (text := with_reference(row).reference) is None:
+        text, calls = row.reference or "", _reference_calls(row)
+        if not (text or calls):
             return None
         if "</think>" in text:
             text = self.replies.parse([], self.replies.tokenizer.encode(text, add_special_tokens=False)).content or text
-        return Reply(text, "", _reference_calls(row))
+        return Reply(text, "", calls)
 
     def _message(self, text: str, prefill: Reply, reply: Reply, said: list[int]) -> dict[str, Any]:
         """Where the template has no place for reasoning, its tags are the user's own format, and stay in the text."""

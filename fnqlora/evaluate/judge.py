@@ -1,6 +1,7 @@
 """Answering rows that have their own replies, and scoring the answers."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class Judge:
         self.dataset, self.replies, self.metrics, self.labels = dataset, replies, tuple(metrics), labels
         self._completions = completions.Completions(replies)
         self._every_reply = any(metric.function is built_in.tool_calls for metric in metrics) and not labels
+        self._questions = functools.lru_cache(_AT_ONCE)(self._read_questions)  # A run asks them at each evaluation.
         longest = max(len(question.reference) for item in range(len(dataset)) for question in self._questions(item))
         may_reason = reasoning.has_a_place(template.settled(replies.tokenizer))
         is_open = to_be_read or may_reason or any(metric.function is not built_in.exact_match for metric in metrics)
@@ -96,7 +98,7 @@ class Judge:
         turns = reversed(self._as_a_prompt(verdict.item, verdict.answer.question).messages)
         return next((turn["content"] for turn in turns if turn["role"] == "user"), "")
 
-    def _questions(self, item: int) -> list[Question]:
+    def _read_questions(self, item: int) -> list[Question]:
         row = self.dataset.row(item)
         if self.dataset.holds_prompts:
             expected = self._completions.reference(row) or Reply("", "", [])

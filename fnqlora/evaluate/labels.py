@@ -2,9 +2,7 @@
 
 import collections
 import itertools
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -111,8 +109,7 @@ def _rendered(label: str, renderer: Renderer, replies: answers.ReplyFormat) -> t
     except BadRow as fault:
         raise UserError(f"`choices` has {label!r}, which cannot be a reply: {fault}") from None
     encoding = vocabulary.encode([rendered.text])[0]
-    first = bisect_right(encoding.offsets, rendered.spans[0][0], key=itemgetter(1))
-    first += encoding.offsets[first][0] < rendered.spans[0][0] and encoding.ids[first] in vocabulary.control_ids
+    first = vocabulary.overlapping(encoding.ids, encoding.offsets, *rendered.spans[0]).start
     tokens = [*encoding.ids[first:], vocabulary.eos_id]
     end = next(i for i, token in enumerate(tokens) if token in replies.stop)
     return encoding.ids[first - 1], tokens[: end + 1]

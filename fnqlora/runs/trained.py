@@ -99,6 +99,7 @@ def open_run(
         name, config, LoraConfig(), quantize, device, dtype, skip_kernels=skip_kernels, matmul=matmul
     )
     model = dataclasses.replace(model, revision=revision)
+    model = model if random_weights else _with_its_stops(model)
 
     if saved is None or (saved.finished and step == saved.adapter_step and run.adapter.exists()):
         model, lora = reader.load_adapter(path, model)
@@ -133,7 +134,12 @@ def open_model(
     its_tokenizer = tokenizer.load_tokenizer(name, revision=revision)
     if isinstance(its_tokenizer.chat_template, str):  # An export's holds the prompts of its training.
         its_tokenizer.chat_template = exported_template.as_its_own(its_tokenizer.chat_template)
-    return Trained(run, dataclasses.replace(model, revision=revision), None, its_tokenizer, None, {})
+    return Trained(run, _with_its_stops(dataclasses.replace(model, revision=revision)), None, its_tokenizer, None, {})
+
+
+def _with_its_stops(model: Model) -> Model:
+    """So that prompts, labels and rows can be checked before any weight is downloaded."""
+    return dataclasses.replace(model, stop=hub.generation_stops(hub.folder(model.name, model.revision)))
 
 
 def dtype_for(asked: str, trained_in: Any, device: torch.device) -> str:

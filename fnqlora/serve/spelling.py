@@ -10,12 +10,7 @@ from fnqlora.data.vocabulary import Vocabulary
 
 class Spelling:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._context = vocabulary, vocabulary.encode(["a"])[0].ids
-
-    def text(self, tokens: list[int]) -> str:
-        """As they read after others. Some tokenizers drop a space that starts a text."""
-        decode = self._vocabulary.decode
-        return decode([*self._context, *tokens]).removeprefix(decode(self._context))
+        self._vocabulary, self.text = vocabulary, vocabulary.decode_within
 
     def bytes(self, token: int) -> list[int]:
         """A token may be a part of a character."""

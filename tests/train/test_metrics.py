@@ -1,11 +1,14 @@
 """Task metrics and callbacks in a run."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 
 import fnqlora as fq
+from fnqlora.evaluate import answers
+from fnqlora.io.load import loader
 from tests import helpers
 from tests.data.tiny import chat
 
@@ -178,8 +181,11 @@ def run(folder, out, **placement):
     dataset = fq.data.load(rows, fq.load_tokenizer(folder))
     size = lambda completions: [len(text) for text in completions]
     stop = lambda step: step.number == 3 and os.environ.get("RANK", "1") == "1"
-    options = {"optimizer": fq.optim.from_torch(torch.optim.Adafactor), "metrics": [size], "callbacks": [stop]}
+    adafactor, muon = fq.optim.from_torch(torch.optim.Adafactor), fq.optim.from_torch(torch.optim.Muon, lr=0.02)
+    options = {"optimizer": adafactor, "metrics": [size], "callbacks": [stop]}
     fq.fit(model, base, dataset, out, held_out=dataset.select(range(3)), max_steps=9, eval_every=2, **options)
+    for steps in 1, 2:
+        fq.fit(model, base, dataset, f"{out}-muon", optimizer=muon, max_steps=steps, resume=True)
 
 if __name__ == "__main__":
     run(*sys.argv[1:], placement=fq.Placement(adapters="shard"))
@@ -195,11 +201,11 @@ def test_sharded_ranks_give_one_process_s_metrics_optimizer_and_report(tiny, tmp
     found, expected = (helpers.metrics(tmp_path / name, "eval_loss") for name in ("ranks", "alone"))
     assert found == [pytest.approx(row, rel=1e-4) for row in expected] and found[-1]["step"] == 3
     helpers.assert_close(helpers.adapter_file(tmp_path / "ranks"), helpers.adapter_file(tmp_path / "alone"), 1e-4)
+    with_muon = (helpers.adapter_file(tmp_path / f"{name}-muon") for name in ("ranks", "alone"))
+    helpers.assert_close(*with_muon, 0.05)  # It orthogonalises in bfloat16.
     pages = [(tmp_path / name / "report.html").read_text() for name in ("ranks", "alone")]
-    assert (
-        len({page.partition("<h2>Classification")[2].partition("<h3>Accuracy")[0] or None for page in pages} - {None})
-        == 1
-    )
+    of_ranks, alone = (page.partition("<h2>Classification")[2].partition("<h3>Accuracy")[0] for page in pages)
+    assert of_ranks == alone != ""
 
 
 def test_eval_leaves_the_run_s_metrics_out_where_they_cannot_apply(flags, cli, tmp_path):
@@ -211,3 +217,22 @@ def test_eval_leaves_the_run_s_metrics_out_where_they_cannot_apply(flags, cli, t
     outputs = [cli("eval", run, "--data.path", file) for file in sorted(tmp_path.glob("?.*"))]
     assert ["last-number" in each.partition("Warning")[0] for each in outputs] == [False, False, False, True]
     assert "metrics are left out" in outputs[2]
+
+
+def test_exact_match_on_a_grpo_run_has_room_for_the_reference(tiny, cli, tmp_path, monkeypatch):
+    rows = helpers.write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"q{n}", "answer": "1234567"} for n in range(6)])
+    flags = ["--loss", "grpo", "--grpo.reward", "last-number", "--grpo.max-new-tokens", 2, "--metric", "last-number"]
+    cli("train", "--model", tiny, "--data.path", rows, *flags, "--data.eval-fraction", 0.4, "--out", tmp_path / "run")
+    monkeypatch.setattr(answers, "answer", spy := mock.Mock(wraps=answers.answer))
+    for asked in [], ["--exact-match"]:
+        cli("eval", tmp_path / "run", "--no-base", *asked)
+    as_trained, to_match = (call.args[3] for call in spy.call_args_list)
+    assert as_trained == 2 and to_match > len("1234567")
+
+
+def test_a_bad_row_or_schema_is_refused_before_the_weights_are_opened(flags, cli, tmp_path, monkeypatch):
+    cli("train", *flags, "--out", run := tmp_path / "run")
+    monkeypatch.setattr(loader, "open_weights", mock.Mock(side_effect=AssertionError))
+    rows = helpers.write_jsonl(tmp_path / "a.jsonl", [{"question": "a"}, {"question": {"b": 1}}])
+    assert "line 2" in cli("generate", run, "--data.path", rows, "--to", tmp_path / "b.jsonl", fails=True)
+    assert "as JSON" in cli("generate", run, "--prompt", "a", "--json-schema", rows, fails=True)

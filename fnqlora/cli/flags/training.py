@@ -22,7 +22,6 @@ Quantize = Literal["nf4", "int8", "none"]
 Matmul = Literal["float", "int8"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 LOSSES: dict[str, Kind] = {"sft": "examples", "dpo": "pairs", "grpo": "prompts"}  # and what each reads
-SWEPT = sweeps.AXES
 RECORDS = {"train": record.NAME, "sweep": sweeps.NAME}  # where each command that resumes keeps its flags
 
 
@@ -203,9 +202,9 @@ class SweepFlags(TrainFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (count := math.prod(len(set(getattr(self, axis))) or 1 for axis in SWEPT)) > 1000:
+        if (count := math.prod(len(set(getattr(self, axis))) or 1 for axis in sweeps.AXES)) > 1000:
             raise UserError(f"The lists make {count:,} runs, over the limit of 1,000. Shorten them.")
-        for axis, name in SWEPT.items():
+        for axis, name in sweeps.AXES.items():
             section, _, field = name.partition(".")
             for value in getattr(self, axis):
                 dataclasses.replace(getattr(self, section), **{field: value})  # which checks it

@@ -24,10 +24,9 @@ class ReplyParser:
     def __init__(self, tokenizer: Any) -> None:
         layout = _layout(tokenizer)
         self._reader = _choose(layout, tokenizer)
-        self._backend = layout.template.vocabulary.backend
-        self._context = layout.template.vocabulary.encode(["a"])[0].ids
+        self._vocabulary = vocabulary = layout.template.vocabulary
         # A group of samples shares its prompt, and so does each prefix of a streamed reply.
-        self._prefill = functools.lru_cache(maxsize=64)(lambda tokens: self._reader.prefill(self._decode(tokens)))
+        self._prefill = functools.lru_cache(maxsize=64)(lambda tokens: self._reader.prefill(vocabulary.decode(tokens)))
 
     def parse(
         self,
@@ -44,13 +43,8 @@ class ReplyParser:
         writes unquoted. With `partial`, more tokens are to come: text that may yet become markup is held back, so
         that each field only ever grows. The reply ends before any text of `until`.
         """
-        # Some tokenizers drop a space that starts a text.
-        text = self._decode([*self._context, *reply_tokens]).removeprefix(self._decode(self._context))
-        text = stops.before(text, until, partial)
+        text = stops.before(self._vocabulary.decode_within(reply_tokens), until, partial)
         return self._reader.read(self._prefill(tuple(prompt_tokens)) + text, tools, partial=partial)
-
-    def _decode(self, tokens: Sequence[int]) -> str:
-        return self._backend.decode(list(tokens), skip_special_tokens=False)
 
 
 def response_template(tokenizer: Any) -> dict[str, Any] | None:

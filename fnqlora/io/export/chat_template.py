@@ -50,7 +50,7 @@ def with_defaults(tokenizer: Any, notes: Mapping[str, Any]) -> str:
 def prompt_template(notes: Mapping[str, Any]) -> str | None:
     """The one that all the run's sources had, unless it is a bare column."""
     templates = notes.get("prompts") or [None]
-    if len(templates) > 1 or templates[0] is None or split(templates[0])[0] == ["", ""]:
+    if len(templates) > 1 or templates[0] is None or column_templates.split(templates[0])[0] == ["", ""]:
         return None
     return templates[0]
 
@@ -64,21 +64,6 @@ def thinks_by_default(tokenizer: Any, source: str) -> bool | None:
 
     alike = [value for value in (True, False) if prompt(enable_thinking=value) == prompt()]
     return alike[0] if len(alike) == 1 else None
-
-
-def split(prompt: str) -> tuple[list[str], list[str]]:
-    """The texts around a prompt template's placeholders, and the placeholders' names as they are spelled."""
-    texts, names, position = [""], [], 0
-    for match in column_templates.PLACEHOLDER.finditer(prompt):
-        texts[-1] += prompt[position : match.start()]
-        if match[1]:
-            names.append(match[1])
-            texts.append("")
-        else:
-            texts[-1] += match[0][0]
-        position = match.end()
-    texts[-1] += prompt[position:]
-    return texts, names
 
 
 def _default_system(system: str) -> list[str]:
@@ -99,7 +84,7 @@ def _default_system(system: str) -> list[str]:
 
 def _filling(prompt: str, takes_parts: bool) -> list[str]:
     """Each user turn fills the prompt template: with its text, or if there are several columns with an object."""
-    texts, names = split(prompt)
+    texts, names = column_templates.split(prompt)
     statements = [
         "set fnq = namespace(turns=[], text='', rest='', has_the_form=false)",
         "for fnq_turn in messages",

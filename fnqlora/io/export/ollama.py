@@ -57,7 +57,7 @@ def _user_turn(prompt: str | None) -> str:
     """A prompt template of one column is filled, unless the turn already starts and ends as it does."""
     if prompt is None or len(column_templates.placeholders(prompt)) > 1:
         return "{{ .Content }}"
-    texts = chat_template.split(prompt)[0]
+    texts = column_templates.split(prompt)[0]
     filled = "{{ .Content }}".join(map(_text, texts))
     if not "".join(texts).strip():
         return filled

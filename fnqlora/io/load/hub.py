@@ -118,9 +118,12 @@ def generation_config(path: Path) -> dict[str, Any]:
     return read_json(path / GENERATION_CONFIG) if (path / GENERATION_CONFIG).exists() else {}
 
 
-def generation_stops(path: Path) -> list[int]:
-    ends = generation_config(path).get("eos_token_id")
-    return [token for token in (ends if isinstance(ends, list) else [ends]) if token is not None]
+def generation_stops(path: Path) -> tuple[int, ...]:
+    return listed_tokens(generation_config(path).get("eos_token_id"))
+
+
+def listed_tokens(setting: int | list[int] | None) -> tuple[int, ...]:
+    return tuple(token for token in (setting if isinstance(setting, list) else [setting]) if token is not None)
 
 
 def load_config(name: str, revision: str | None = None, *, shapes_suffice: bool = False) -> Any:

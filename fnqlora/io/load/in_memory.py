@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fnqlora import checksums
 from fnqlora.errors import UserError
+from fnqlora.io.load import hub
 from fnqlora.io.load.quantized import kinds
 from fnqlora.io.load.weights import spellings, stock_names, to_leaf
 from fnqlora.models.model import Model
@@ -44,8 +45,7 @@ class InMemory:
             raise UserError(f"A {type(module).__name__} has no head. Load it with AutoModelForCausalLM.")
         if not (head.weight is embedding.weight or torch.equal(head.weight.cpu(), embedding.weight.cpu())):
             self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
-        ends = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
-        self.stop = tuple(token for token in (ends if isinstance(ends, list) else [ends]) if token is not None)
+        self.stop = hub.listed_tokens(getattr(getattr(module, "generation_config", None), "eos_token_id", None))
 
     def sources(self, skeleton: Skeleton) -> dict[str, Tensor]:
         """For each leaf, once all are known to be there and in shape."""

@@ -24,7 +24,7 @@ def check_prompt(folder: Path, trained: Trained) -> tuple[str, list[int]] | None
 
     question = filled = _QUESTION
     if (template := chat_template.prompt_template(trained.notes)) is not None:
-        filled = _QUESTION.join(chat_template.split(template)[0])
+        filled = _QUESTION.join(column_templates.split(template)[0])
         question = _QUESTION if len(column_templates.placeholders(template)) == 1 else filled
         filled = prompts.user_turn(question, template)
     # Where no text has just the tokens that stood before a reply, the generation prompt is the nearest.
