@@ -46,8 +46,8 @@ def labels(run, data, rounds):
     policy, replies = Policy(model, base.read(), trained.lora), ReplyFormat.of(model, trained.tokenizer, True)
     with data.open(newline="") as file:
         texts, prompter = [row["text"] for row in csv.DictReader(file)], trained.prompter()
-    prompts = [prompter.of_chat(trained.filled(Chat([turn("user", x)]))) for x in texts[:: len(texts) // ROWS][:ROWS]]
-    requests = [generation.Request(i, prompt, 256) for i, prompt in enumerate(prompts)]
+    prompts = [prompter.input_of(trained.filled(Chat([turn("user", x)]))) for x in texts[:: len(texts) // ROWS][:ROWS]]
+    requests = [generation.Request(i, prompt.tokens, 256) for i, prompt in enumerate(prompts)]
     choices = Labels(trained.notes["labels"], replies)
     sides = {
         "free": lambda: generation.complete(*policy[:3], requests, generation.Sampling(), replies.stop),

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +40,7 @@ are_aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
 in_transform = torch._C._are_functorch_transforms_active
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 in_autocast = torch._C._is_any_autocast_enabled
+without_transforms = torch._C._DisableFuncTorch
 without_autocast = torch._C._DisableAutocast
 without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 
@@ -210,3 +213,22 @@ def kept_in_float32(model: Any) -> list[str]:
 def never_quantized(model: Any) -> list[str]:
     """Patterns for the modules that transformers does not hand to a quantiser, whatever the config says."""
     return list(model._keep_in_fp32_modules or ())
+
+
+def processor_class(name: str | None, folder: Any) -> Any:
+    """By its name, or else by the type of the folder's model.
+
+    Without torchvision transformers hides Pixtral's, which takes one function from a module that needs that. The
+    module's twin for Pillow has the same function.
+    """
+    import transformers
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    name = name or PROCESSOR_MAPPING_NAMES[transformers.AutoConfig.from_pretrained(folder).model_type]
+    if name != "PixtralProcessor" or transformers.utils.is_torchvision_available():
+        return getattr(transformers, name)
+    package = "transformers.models.pixtral"
+    sys.modules[f"{package}.image_processing_pixtral"] = importlib.import_module(
+        f"{package}.image_processing_pil_pixtral"
+    )
+    return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor

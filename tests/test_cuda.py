@@ -374,7 +374,7 @@ def test_a_servers_constraints_and_log_probabilities_and_labels_equal_the_cpus(t
             standing.batch.add(sequence)
         while standing.run(lambda: standing.batch.advance(lambda *_: None)):
             pass
-        choosing.choose(model, base, lora, [[5, 6]], [[7, 2], [7, 8, 2], [9, 2]], labels.append)
+        choosing.choose(model, base, lora, [([5, 6], ())], [[7, 2], [7, 8, 2], [9, 2]], labels.append)
         return [each.new for each in sequences], [labels[0].confidence, *(each.value for each in held.logprobs)]
 
     found, expected = (results(*policy) for policy in on_both(tiny))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,15 @@ from fnqlora.cli.flags.training import DataFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation, keys
 from fnqlora.data import prompts
-from fnqlora.data.messages import Chat, Turn
+from fnqlora.data.images import marks, pictures
+from fnqlora.data.messages import Chat, Turn, turn
 from fnqlora.data.replies import Reply
 from fnqlora.data.rows import BadRow
 from fnqlora.errors import UserError
 from fnqlora.evaluate import answers, labels
 from fnqlora.evaluate.schemas import Constraint, Schemas
+from fnqlora.models.vision import sight
+from fnqlora.models.vision.image import Input
 from fnqlora.runs.record import kind_of_rows
 from fnqlora.runs.trained import Trained
 
@@ -33,9 +36,18 @@ def room(flags: DecodingFlags, trained: Trained) -> int:
     return flags.max_new_tokens or prompts.room_for_a_reply(trained.notes)
 
 
-def prompt(trained: Trained, prompter: prompts.Prompter, turns: list[Turn]) -> list[int]:
+def user_turn(trained: Trained, text: str, images: Sequence[Path]) -> Turn:
+    if images:
+        sight.check(trained.model)
     try:
-        return prompter.of_chat(trained.filled(Chat(turns)))
+        return marks.with_pictures(turn("user", text), [pictures.at(path) for path in images])
+    except BadRow as fault:
+        raise UserError(f"The prompt cannot be built: {fault}") from None
+
+
+def prompt(trained: Trained, prompter: prompts.Prompter, turns: list[Turn]) -> Input:
+    try:
+        return prompter.input_of(trained.filled(Chat(turns)))
     except BadRow as fault:
         cure = " Leave the system turn out." if "system" in str(fault) else ""
         raise UserError(f"The prompt cannot be built: {str(fault).partition(' Pass `')[0]}{cure}") from None

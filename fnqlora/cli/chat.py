@@ -3,20 +3,28 @@
 import contextlib
 import importlib
 import math
+import os
 import sys
+from pathlib import Path
 
 from fnqlora.cli import asking, values
 from fnqlora.cli.flags.inference import ChatFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation
-from fnqlora.data.messages import Turn, turn
+from fnqlora.data.images import pictures
+from fnqlora.data.messages import Turn
 from fnqlora.data.prompts import Prompter
-from fnqlora.data.rows import SURROGATE
+from fnqlora.data.rows import SURROGATE, BadRow
 from fnqlora.errors import UserError
 from fnqlora.evaluate.answers import ReplyFormat
+from fnqlora.models.vision import sight
+from fnqlora.models.vision.image import Input
 from fnqlora.runs.trained import Trained
 
-_HELP = "/reset forgets the conversation, and /exit or Ctrl-D leaves. Ctrl-C stops a reply. End a line in \\ to go on."
+_HELP = (
+    "/reset forgets the conversation, and /exit or Ctrl-D leaves. Ctrl-C stops a reply. End a line in \\ to go on.\n"
+    "/image FILE shows a picture in your next turn, which may be an empty line."
+)
 _LEAST_ROOM = 1024  # tokens for a reply, by default
 
 
@@ -34,18 +42,23 @@ def main(flags: ChatFlags) -> None:
         CONSOLE.show(_HELP)
 
     history: list[Turn] = []
+    images: list[Path] = []  # for the next turn
     answered = 0
-    while (text := _read()) not in (None, "/exit", "/quit"):
+    while (text := _read()) is not None and text not in ("/exit", "/quit"):
         if text in ("/reset", "/clear"):
-            history = []
+            history, images = [], []
         elif text == "/help":
             CONSOLE.show(_HELP)
-        elif text:
+        elif text.partition(" ")[0] == "/image":
+            images += _image(trained, prompter, text.removeprefix("/image"))
+        elif text or images:
             try:
-                kept, prompt = _fitting(trained, prompter, [*history, turn("user", text)], room)
+                shown, images = images, []
+                asked = asking.user_turn(trained, text, shown)
+                kept, (prompt, seen) = _fitting(trained, prompter, [*history, asked], room)
                 left = min(room, (model.context or math.inf) - len(prompt))
                 stream = asking.Stream(replies, prompt, trained.notes.get("tools"))
-                request = generation.Request(answered, prompt, int(left))
+                request = generation.Request(answered, prompt, int(left), images=seen)
                 generation.decode(model, base, trained.lora, [request], sampling, replies.stop, stream)
             except UserError as error:
                 CONSOLE.warn(str(error))
@@ -74,16 +87,29 @@ def _read() -> str | None:
     return "\n".join(line.removesuffix("\\") for line in lines).strip()
 
 
-def _fitting(trained: Trained, prompter: Prompter, turns: list[Turn], room: int) -> tuple[list[Turn], list[int]]:
+def _image(trained: Trained, prompter: Prompter, name: str) -> list[Path]:
+    """If it can be seen. A terminal quotes a file that is dropped on it."""
+    path = Path(os.path.expanduser(name.strip().strip("'\"")))
+    try:
+        sight.check(trained.model)
+        prompter.processor.measure(pictures.at(path))
+    except (BadRow, UserError) as fault:
+        CONSOLE.warn(str(fault) if name.strip() else "Write /image and the path of a picture.")
+        return []
+    return [path]
+
+
+def _fitting(trained: Trained, prompter: Prompter, turns: list[Turn], room: int) -> tuple[list[Turn], Input]:
     """The latest exchanges that leave room for a reply, and their prompt."""
     if SURROGATE.search(turns[-1].message["content"]):
         raise UserError("That holds a broken character. Set the terminal to UTF-8.")
     context = trained.model.context or math.inf
     for first in range(0, len(turns), 2):
-        if len(prompt := asking.prompt(trained, prompter, turns[first:])) + min(room, context / 4) <= context:
+        prompt = asking.prompt(trained, prompter, turns[first:])
+        if (length := len(prompt.tokens)) + min(room, context / 4) <= context:
             break
-    if len(prompt) >= context:
-        raise UserError(f"That makes {len(prompt):,} tokens, and the model's context is {context:,}. Shorten it.")
+    if length >= context:
+        raise UserError(f"That makes {length:,} tokens, and the model's context is {context:,}. Shorten it.")
     if first:
         CONSOLE.warn("The conversation is over the model's context, so its beginning is forgotten.")
     return turns[first:], prompt

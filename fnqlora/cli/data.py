@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from fnqlora.cli.flags.training import ShowDataFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import printable
 from fnqlora.data import Dataset, Example
+from fnqlora.data.images import showing
 from fnqlora.data.report import counted, of_held_out, summary
 from fnqlora.io.export import predictions
 
@@ -35,12 +37,14 @@ def show_data(train: Dataset, held_out: Dataset | None, tokenizer: Any, *, sampl
     CONSOLE.say(*summary(train), *of_held_out(train, held_out), "", *_histogram(train.lengths))
 
     for index in np.linspace(0, len(train) - 1, min(samples, len(train))).round().astype(int):
-        item = train[index]
+        item, images = train[index], train.images(index)
         for side, example in zip(SIDES if len(item) == 2 else [""], item, strict=True):
             title = f"Example {index + 1} {side}".strip()
             counts = f"{counted(len(example.mask), 'token')}, {counted(example.mask.sum(), 'target')}"
             console.print(f"\n{title}: {counts}, shown between [[ and ]]", style="bold")
-            console.print(_highlighted(example, tokenizer))
+            for image in images:
+                console.print(printable(f"{image.tokens:,} image tokens for {image.picture.name}"))
+            console.print(_highlighted(example, images, tokenizer))
     if dump is not None:
         CONSOLE.show(f"\nWrote {counted(_dump(train, split, Path(dump)), 'example')} to {dump}")
 
@@ -56,13 +60,13 @@ def _histogram(lengths: np.ndarray) -> list[str]:
     return lines
 
 
-def _highlighted(example: Example, tokenizer: Any) -> Text:
+def _highlighted(example: Example, images: Sequence[Any], tokenizer: Any) -> Text:
     text, end, before = Text(), 0, ""
     for target, run in itertools.groupby(example.mask):
         end += len(list(run))
         # Decoded from the start each time: on its own, a stretch can lose its leading space.
         so_far = tokenizer.decode(example.input_ids[:end].tolist(), clean_up_tokenization_spaces=False)
-        piece, before = printable(so_far[len(before) :]), so_far
+        piece, before = printable(showing.shortened(so_far[len(before) :], images, tokenizer)), so_far
         if len(piece) > SHOWN:
             piece = f"{piece[: SHOWN // 2]} (... {len(piece) - SHOWN:,} characters ...) {piece[-SHOWN // 2 :]}"
         text.append(f"[[{piece}]]" if target else piece, style="bold green" if target else "dim")
@@ -75,10 +79,8 @@ def _dump(train: Dataset, split: Dataset | None, path: Path) -> int:
     order = sorted((at, side, i) for side, view in enumerate(views) for i, at in enumerate(view.positions))
     with predictions.whole_file(path) as file:
         for _, held, index in order:
-            item = views[held][index]
-            for side, (ids, mask) in zip(SIDES, item, strict=False):
-                row: dict[str, Any] = {"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()}
-                row |= {"side": side} if len(item) == 2 else {}
+            for side, row in zip(SIDES, views[held].token_rows(index), strict=False):
+                row |= {"side": side} if train.holds_pairs else {}
                 row |= {"held_out": bool(held)} if split is not None else {}
                 print(json.dumps(row), file=file)
     return len(order) * len(train[0])

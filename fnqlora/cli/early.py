@@ -81,7 +81,7 @@ def _without_effect(flags: Any) -> Iterator[tuple[str, str]]:
         for name in ("json_schema", "temperature", "max_new_tokens", "repetition_penalty") if flags.choices else ():
             if getattr(flags, name) != getattr(GenerateFlags, name):
                 yield name, "beside --choices, which takes the likeliest label. Keep one."
-        used = OF_QUESTIONS if flags.data.path else ()
+        used = OF_QUESTIONS if flags.data.path else ("processor_kwargs",) if flags.image else ()
         for name, value in vars(flags.data).items():
             if name not in used and value != getattr(DataConfig, name):
                 yield f"data.{name}", f"on generate{' --prompt' * (name in OF_QUESTIONS)}. Leave it out."

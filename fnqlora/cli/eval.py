@@ -1,6 +1,7 @@
 """`fnqlora eval`."""
 
 import contextlib
+import dataclasses
 import json
 import math
 from pathlib import Path
@@ -12,6 +13,7 @@ from fnqlora.cli.flags.inference import EvalFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core.checks import check_length
 from fnqlora.data import report
+from fnqlora.data.images.features import FeatureCache
 from fnqlora.data.steps import Division
 from fnqlora.errors import UserError
 from fnqlora.evaluate import answers, built_in, figures, labels, rewards
@@ -19,7 +21,7 @@ from fnqlora.evaluate.judge import Judge, Scores, Verdict, answerable, joined
 from fnqlora.evaluate.policy import Policy
 from fnqlora.io.export import predictions
 from fnqlora.runs.trained import Trained
-from fnqlora.train import objectives
+from fnqlora.train import inputs, objectives
 
 _AT_ONCE, _MICRO_TOKENS = 32, 4096  # examples and tokens in a pass
 EXACT_MATCH = "exact_match"  # its name in the results, where a flag other than --metric asks for it
@@ -40,6 +42,9 @@ def main(flags: EvalFlags) -> None:
     inherited = () if flags.metric else _metrics_of_the_run(trained, rows, flags.data)
     scored = eval_data.with_replies(rows, flags.data, needed=not (asked or inherited))
     check_length(trained.model, (scored or rows).longest)
+    inputs.check_images(trained.model, rows)
+    features = FeatureCache()
+    rows, scored = features.serving(rows), scored and features.serving(scored)
     try:
         judge = _judge(flags, trained, scored or rows, inherited + asked)
     except UserError as error:
@@ -48,6 +53,7 @@ def main(flags: EvalFlags) -> None:
         judge = _judge(flags, trained, scored, asked)
         CONSOLE.warn(f"The run's metrics are left out. {error}")
     model, unread = trained.open_base()
+    features.fill(model, [(rows, range(len(rows)))], dataclasses.replace(CONSOLE, quiet=flags.json))
     base, results, details = unread.read(CONSOLE), dict[str, dict[str, float]](), dict[str, Any]()
     for name, lora in adapters.items():
         policy, is_last = Policy(model, base, lora), name == list(adapters)[-1]

@@ -19,7 +19,8 @@ def with_replies(dataset: data.Dataset, config: data.DataConfig, needed: bool) -
     """Of a preference pair, the chosen reply. The rows of a GRPO run are scored on their references."""
     if not dataset.holds_prompts:
         return dataclasses.replace(dataset, store=dataclasses.replace(dataset.store, index=dataset.store.index[:, :1]))
-    reading = data.DataConfig(max_length=config.max_length, overlong=config.overlong, template=config.template)
+    kept = {name: getattr(config, name) for name in ("max_length", "overlong", "template")}
+    reading = data.DataConfig(**kept, processor_kwargs=dataset.config.processor_kwargs)
     if (scored := loading.with_references(dataset, reading)) is None and not needed:
         return None
     if scored is None:
@@ -41,7 +42,7 @@ def read(config: data.DataConfig, trained: Trained, keep_rows: bool) -> data.Dat
             config = dataclasses.replace(config, encoding=config.encoding or stored.get("encoding"))
         return loading.read(config.path, trained.tokenizer, config, kind, True, keep_rows)
     if (saved := trained.record) and saved.from_python and saved.held_out:
-        held_out_config = data.DataConfig(max_length=config.max_length)
+        held_out_config = data.DataConfig(max_length=config.max_length, processor_kwargs=config.processor_kwargs)
         return loading.read(trained.run.held_out, trained.tokenizer, held_out_config, "examples", keep_rows=keep_rows)
     if saved and not saved.from_python and settings.from_json(DataFlags, saved.settings["data"]).holds_out:
         return _held_out(config, trained, saved, keep_rows)

@@ -19,6 +19,7 @@ from fnqlora.io.export.merge import Target, write_merged
 from fnqlora.io.load import hub, loader, tensor_files
 from fnqlora.io.load.tokenizer import load_tokenizer, stop_tokens
 from fnqlora.runs import export_check
+from fnqlora.runs.record import notes_of
 from fnqlora.runs.trained import Trained
 from fnqlora.train import process
 
@@ -34,6 +35,11 @@ class _Merged(NamedTuple):
 
 
 def main(flags: ExportFlags) -> None:
+    if flags.format == "gguf" and "image_columns" in notes_of(flags.run):
+        raise UserError(
+            f"{flags.run} was trained on images, and this GGUF file would have no vision tower. Pass --format merged, "
+            "and convert that with llama.cpp's convert_hf_to_gguf.py, once as it is and once with --mmproj."
+        )
     tools = llama_cpp.find(flags.llama_cpp, _gguf_type(flags)) if flags.format == "gguf" else None
     trained = values.trained(flags)
     with process.exiting_on_sigterm(), files.new_folder(flags.to) as folder:
@@ -44,6 +50,9 @@ def main(flags: ExportFlags) -> None:
             lines = [f"The merged model is in {flags.to}", *_merge(flags, trained, folder, dtype).lines]
         else:
             lines = [f"The adapter is in {flags.to}", *_to_peft(trained, folder)]
+        if trained.sees and not export_check.has_the_image_settings(folder, trained):
+            given = trained.notes["data"]["processor_kwargs"]
+            lines += [f"This model's processor overrides its saved settings. Pass it {given} in each call."]
     CONSOLE.show(*lines, *_about_prompts(trained.notes))
 
 

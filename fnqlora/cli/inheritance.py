@@ -31,6 +31,7 @@ def of_the_data(start: Path) -> list[dict[str, Any]]:
     saved = [folder / _TEMPLATE for folder in (start / "adapter", start / "tokenizer", start)]
     if notes.get("chat", True) and (template := next(filter(Path.exists, saved), None)):
         common["template"] = str(template)
+    common |= {name: trained_with[name] for name in ("image", "processor_kwargs") if trained_with.get(name)}
     if (prompt := trained_with.get("prompt")) is None:
         return [common]
     asked = common | {"prompt": prompt}

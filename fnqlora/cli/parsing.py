@@ -28,7 +28,7 @@ from fnqlora.runs.sweeps import AXES
 
 R = TypeVar("R", bound=RunFlags)
 _LONGEST_COMPLAINT = 4000
-_ADDING = ("data.ignore", "data.extras", "add_tokens", "metric", "choices", "tasks")
+_ADDING = ("image", "data.image", "data.ignore", "data.extras", "add_tokens", "metric", "choices", "tasks")
 
 
 class BadFlags(Exception):

@@ -79,6 +79,7 @@ def _workload(flags: PlanFlags, model: Model) -> Workload:
         return planning.workload(model, objective, lengths, None, flags)
     tokenizer = values.model_tokenizer(flags)
     dataset, held_out = values.training_data(flags, tokenizer, objective, CONSOLE)
+    inputs.check_images(model, dataset, held_out)
     return planning.workload(model, objective, dataset, held_out, flags)
 
 

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fnqlora import checksums
 from fnqlora.cli import asking
 from fnqlora.cli.flags.inference import OF_QUESTIONS, GenerateFlags
@@ -16,6 +18,8 @@ from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation
 from fnqlora.data import column_templates, questions, shapes
 from fnqlora.data.config import DataConfig
+from fnqlora.data.images import marks
+from fnqlora.data.images.processor import check_placeholders
 from fnqlora.data.prompts import Prompter
 from fnqlora.data.replies import Reply
 from fnqlora.data.report import counted
@@ -27,20 +31,26 @@ from fnqlora.evaluate.policy import Policy
 from fnqlora.evaluate.schemas import Constraint
 from fnqlora.io.export import predictions
 from fnqlora.models.model import Model
+from fnqlora.models.vision import sight
+from fnqlora.models.vision.image import Input, within
 from fnqlora.runs.trained import Trained
 from fnqlora.train import fingerprints
 
 
 class Row(NamedTuple):
     question: questions.Question
-    prompt: list[int] | str  # or why it has none
+    prompt: Input | str  # or why it has none
 
 
 def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: generation.Sampling, room: int) -> None:
     """`room` is the most tokens in a reply."""
     assert flags.to is not None
-    config = _with_run_prompt(DataConfig(**{name: getattr(flags.data, name) for name in OF_QUESTIONS}), trained)
-    left_out = set(trained.notes.get("data", {}).get("ignore", ())) - set(column_templates.placeholders(config.prompt))
+    config = DataConfig(**{name: getattr(flags.data, name) for name in OF_QUESTIONS})
+    if not config.image:
+        as_trained = trained.notes.get("data", {}).get("image", ())
+        config = dataclasses.replace(config, image=tuple(name for name in as_trained if name not in config.ignore))
+    config = _with_run_prompt(config, trained)
+    left_out = set(trained.notes.get("data", {}).get("ignore", ())) - {*config.named, *config.image}
     config = dataclasses.replace(config, ignore=(*config.ignore, *sorted(left_out)))
 
     def rows(note: Callable[[str], None]) -> Iterator[Row]:
@@ -92,7 +102,7 @@ class _InOrder:
         self.pending: dict[int, Row] = {}  # those that have been read and not written
         self._ready: dict[int, dict[str, Any]] = {}
 
-    def prompts(self) -> Iterator[tuple[int, list[int]]]:
+    def prompts(self) -> Iterator[tuple[int, Input]]:
         for index, row in self._rows:
             self.pending[index] = row
             if isinstance(row.prompt, str):
@@ -113,7 +123,7 @@ class _InOrder:
 def _label(policy: Policy, labels: Labels, rows: _InOrder) -> None:
     indices = collections.deque[int]()
 
-    def prompts() -> Iterator[list[int]]:
+    def prompts() -> Iterator[Input]:
         for index, prompt in rows.prompts():
             indices.append(index)
             yield prompt
@@ -130,9 +140,9 @@ def _generate(
     cut_off = 0
 
     def requests() -> Iterator[generation.Request]:
-        for index, prompt in rows.prompts():
+        for index, (prompt, images) in rows.prompts():
             constraints[index] = schema(prompt) if schema else None
-            yield generation.Request(index, prompt, room, constraints[index])
+            yield generation.Request(index, prompt, room, constraints[index], images=images)
 
     def emit(index: int, tokens: list[int], finished: bool) -> None:
         nonlocal cut_off
@@ -141,7 +151,7 @@ def _generate(
         (question, prompt), constraint = rows.pending[index], constraints.pop(index)
         is_whole = tokens[-1] in replies.stop and not (constraint and constraint.fault)
         cut_off += not is_whole
-        reply = replies.parse(prompt, tokens, getattr(question.asked, "tools", None) or tools)  # type: ignore[arg-type]
+        reply = replies.parse(prompt[0], tokens, getattr(question.asked, "tools", None) or tools)  # type: ignore[arg-type]
         rows.finish(index, reply if is_whole or not constraint else None)
 
     generation.decode(*policy[:3], requests(), sampling, replies.stop, emit)
@@ -161,10 +171,11 @@ def _with_run_prompt(config: DataConfig, trained: Trained) -> DataConfig:
 
     def fits(template: str) -> bool:
         rows = itertools.islice(questions.read(dataclasses.replace(config, prompt=template)), 100)
-        needs, columns = column_templates.placeholders(template), (set(map(fold, row.columns)) for row in rows)
+        needs = set(column_templates.placeholders(template)) - set(config.image)
+        columns = (set(map(fold, row.columns)) for row in rows)
         return any(all(column_templates.is_among(name, names) for name in needs) for names in columns)
 
-    if len(fitting := [template for template in templates if template and fits(template)]) > 1:
+    if len(fitting := [template for template in templates if template is not None and fits(template)]) > 1:
         raise UserError(
             f"The run's sources had the prompts {' and '.join(map(repr, fitting))}. Pass one as --data.prompt."
         )
@@ -178,25 +189,34 @@ def _with_run_prompt(config: DataConfig, trained: Trained) -> DataConfig:
 
 def _prompt(
     question: questions.Question, trained: Trained, prompter: Prompter, replace_system: bool, labels: Labels | None
-) -> list[int] | str:
+) -> Input | str:
     """With `replace_system`, the prompter's system turn replaces the row's."""
     asked, model = question.asked, trained.model
     if isinstance(asked, BadRow):
         raise asked
+    if shown := marks.pictures_of(asked):
+        sight.check(model)
     if isinstance(asked, shapes.TokenIds):
         tokens = answers.prompt_tokens(asked.ids, asked.mask)
         if not all(0 <= token < model.vocab_size for token in tokens):
             raise BadRow("field 'input_ids' holds a token that the model lacks. Tokenise with its own tokenizer.")
+        images = within(tokens, every := list(map(prompter.processor.measure, shown)))
+        if every:
+            check_placeholders(np.array(asked.ids), every)
     else:
         turns = [turn for turn in asked.turns if not (replace_system and turn.message["role"] == "system")]
         if not turns or not turns[-1].message["content"].strip():
             return "the prompt is empty"
-        text = turns[-1].message["content"]
-        tokens = prompter.of_chat(asked._replace(turns=turns)) if trained.chat else prompter.of_text(text)
+        if prompter.processor.exists and marks.has_a_bare_mark(asked, anywhere=trained.sees):
+            raise BadRow(marks.BARE)
+        if trained.chat or shown:
+            tokens, images = prompter.input_of(asked._replace(turns=turns))
+        else:
+            tokens, images = prompter.of_text(turns[-1].message["content"]), ()
     limit = (model.context or math.inf) - (labels.room if labels else 0)
     if len(tokens) > limit:
         return f"the prompt is over the model's {limit:,} tokens"
-    return tokens or "the prompt is empty"
+    return Input(tokens, images) if tokens else "the prompt is empty"
 
 
 def _survey(rows: Iterator[Row]) -> tuple[int, str]:
@@ -204,7 +224,8 @@ def _survey(rows: Iterator[Row]) -> tuple[int, str]:
     digest = hashlib.sha256()
     counts, first = collections.Counter[str](), {}  # type: ignore[var-annotated]
     for question, prompt in rows:
-        digest.update(json.dumps([list(question.columns.items()), prompt], default=as_plain).encode())
+        asked = prompt if isinstance(prompt, str) else [*prompt.tokens, *(image.key for image in prompt.images)]
+        digest.update(json.dumps([list(question.columns.items()), asked], default=as_plain).encode())
         kind = prompt.partition(":")[0] if isinstance(prompt, str) else ""
         counts[kind] += 1
         first.setdefault(kind, f"{prompt} (first at {question.place})")

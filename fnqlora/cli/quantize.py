@@ -13,7 +13,7 @@ from fnqlora.cli.flags.quantize import QuantizeFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import format_bytes
 from fnqlora.core.batch import Batch
-from fnqlora.core.checks import check_length, check_tokens
+from fnqlora.core.checks import check_images, check_length, check_tokens
 from fnqlora.data import loading, report
 from fnqlora.errors import UserError
 from fnqlora.io.export import quantized_folder
@@ -67,6 +67,7 @@ def _batches(flags: QuantizeFlags, model: Model) -> tuple[Batch, Batch]:
     batches = examples.choose(dataset, held_out, tokens, flags.seed, model.can_share_prefixes)
     for batch in batches:
         check_tokens(model, batch.tokens)
+        check_images(model, batch.tokens, bool(batch.images))
         check_length(model, int(batch.positions.max()) + 1)
     CONSOLE.show(f"Calibrating on {_size(batches[0], len(batches[0].tokens), 'token')}.")
     return batches

@@ -21,6 +21,9 @@ def main(flags: ServeFlags) -> None:
         runs = [dataclasses.replace(trained, model=model) for trained, model, _ in opened]
         for run in runs[1:]:
             _refuse_another_base(runs[0], run)
+        runs = [
+            dataclasses.replace(run, model=dataclasses.replace(run.model, tower=runs[0].model.tower)) for run in runs
+        ]
         served = [
             Served(name, run, flags.system, 1 / len(runs)) for name, run in zip(_names(flags.runs), runs, strict=True)
         ]

@@ -88,8 +88,10 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     config = values.fit_config(flags)
     steps = config.total_steps(len(dataset))
     faults = inputs.faulty_settings(model, options[-1], config, flags.optim, steps, bool(held_out))
+    faults |= {} if flags.lora.init_from else inputs.idle_without_images(model, dataset)
     inputs.refuse_new(faults, values.request(flags), saved)
     check_length(model, dataset.longest)  # before the weights are downloaded
+    inputs.check_images(model, dataset, held_out)
     objective.check(model, dataset)
     inputs.judge_of(model, objective, held_out, judged)
     if flags.random_weights:

@@ -72,7 +72,7 @@ def adapter(all_flags: TrainFlags, model: Model) -> tuple[Model, TensorDict | No
     if flags.init_from is None:
         return with_trained_rows(asked, added), None
     model, start = starting_adapter(Run(Path(flags.init_from), startup.CONSOLE), model)
-    for name in "rank", "alpha", "targets", "dora", "rslora", "modules_to_save", "ensure_weight_tying":
+    for name in "rank", "alpha", "targets", "dora", "rslora", "vision", "modules_to_save", "ensure_weight_tying":
         wanted, stored = (_resolved(each)[name] for each in (asked, model))
         given = f"lora.{name}" in all_flags.given or getattr(flags, name) != getattr(LoraConfig(), name)
         if given and getattr(flags, name) is not None and wanted != stored:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fnqlora import compat
 from fnqlora.errors import UserError
+from fnqlora.models.vision import image, sight
 
 LEAST_SHARED = 4  # a shorter prefix does not repay gathering keys and values
 
@@ -44,6 +45,8 @@ class Batch(NamedTuple):
     """By target: the index of its example in this batch."""
     extras: dict[str, Tensor] = {}  # noqa: RUF012
     """By example: float32 values for a loss of your own, by name. They are 0 for padding."""
+    images: tuple[sight.Placed, ...] = ()
+    """By image: its example, its positions there, and its pixels or its features."""
 
 
 class Extra(Tensor):
@@ -74,6 +77,7 @@ def pack(
     pad_to: int | None = None,
     share_prefixes: bool = False,
     extras: Mapping[str, Any] | None = None,
+    images: Sequence[Any] | None = None,
 ) -> Batch:
     """Pack sequences of token ids into one batch.
 
@@ -87,11 +91,12 @@ def pack(
         pad_to: pads with weightless tokens to this many, so that batches have one shape and stack.
         share_prefixes: computes a beginning that several examples have in common only once.
         extras: by name, a number for each example. A loss reads them from `batch.extras`.
+        images: for each example, what a dataset's `images(item)` gives.
     """
     examples = [integers(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
     if not examples:
         raise UserError("There is nothing to pack. Pass at least one sequence of token ids.")
-    for name, values in ("masks", masks), ("ids", ids), ("groups", groups):
+    for name, values in ("masks", masks), ("ids", ids), ("groups", groups), ("lists of images", images):
         if values is not None and len(values) != len(examples):
             raise UserError(f"There are {len(values)} {name} for {len(examples)} sequences. Pass one each.")
     names, labels = (
@@ -111,8 +116,10 @@ def pack(
         examples += [np.zeros(spare, np.int64)] + [np.zeros(0, np.int64)] * (pad_to - len(examples))
         names, labels = _pad(names, len(examples), 0), _pad(labels, len(examples), -1)
 
-    paths, computed = _rows(examples, share_prefixes)
+    shown = [*(images or ()), *[()] * (len(examples) - len(images or ()))]
+    paths, computed = _rows(list(map(image.identity, examples, shown)), share_prefixes)
     lengths = [len(e) for e in examples]
+    placed = sight.place(examples, shown, [length - n for length, n in zip(lengths, computed, strict=True)])
     target_count = sum(counts) if pad_to is None else pad_to
     fields = (
         np.concatenate([e[len(e) - n :] for e, n in zip(examples, computed, strict=True)]),
@@ -127,14 +134,19 @@ def pack(
         _pad(np.repeat(np.arange(len(counts)), counts), target_count, 0),
     )
     padded = {name: torch.from_numpy(_pad(x, len(examples), 0)).as_subclass(Extra) for name, x in columns.items()}
-    return Batch._make([*map(torch.from_numpy, fields), padded])
+    return Batch._make([*map(torch.from_numpy, fields), padded, placed])
 
 
 def shared_length(example: np.ndarray, earlier: np.ndarray) -> int:
-    """How many of its first tokens `example` can take from `earlier`. It keeps at least one of its own."""
+    """How many of its first tokens `example` can take from `earlier`. It keeps at least one of its own.
+
+    Both are as `image.identity` gives them. An image is taken whole or not at all.
+    """
     limit = min(len(example) - 1, len(earlier))
     different = np.flatnonzero(example[:limit] != earlier[:limit])
     length = int(different[0]) if len(different) else limit
+    if len(seen := np.flatnonzero(example[:length] < 0)) and (last := example[seen[-1]]) in example[length:]:
+        length = int((example == last).argmax())
     return length if length >= LEAST_SHARED else 0
 
 

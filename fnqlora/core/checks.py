@@ -11,7 +11,10 @@ from fnqlora.core.batch import Batch
 from fnqlora.errors import UserError
 from fnqlora.models.base import Base, PlainBase
 from fnqlora.models.model import Model
+from fnqlora.models.vision import sight
 from fnqlora.ops import dtensors, formats
+
+_AN_IMAGE = 4  # placeholders in a row. Fewer may be a text that names the token.
 
 
 def checked_batch(batch: Batch) -> Batch:
@@ -33,6 +36,17 @@ def check_tokens(model: Model, tokens: Tensor) -> None:
             f"Token {largest} is outside the vocabulary of {model.name}, which has {vocabulary} entries. "
             "Tokenise with the model's own tokenizer. In Python, name any tokens that you added in trainable_tokens."
         )
+
+
+def check_images(model: Model, tokens: Tensor, has_images: bool) -> None:
+    """Placeholders without their images would be read as text."""
+    if has_images:
+        return sight.check(model)
+    token = getattr(model.skeleton.config, "image_token_id", None)
+    if token is None or not tokens.is_cpu or len(tokens) < _AN_IMAGE:
+        return
+    if (tokens == token).unfold(0, _AN_IMAGE, 1).all(1).any():
+        raise UserError("A sequence has an image's tokens, but no image. Pass its dataset's images(item) with it.")
 
 
 def check_length(model: Model, tokens: int, cure: str = "Shorten it, as `max_length={}` does.") -> None:

@@ -16,18 +16,19 @@ from fnqlora.models.model import Model
 
 
 def logits_of_last(
-    model: Model, base: TensorDict | Base, lora: TensorDict | None, sequences: Sequence[tuple[np.ndarray, int]]
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, sequences: Sequence[tuple[Path, int]]
 ) -> Iterator[Tensor]:
-    """For each pair of tokens and a count, the logits after so many of the last, end to end and in parts.
+    """For each pair of a sequence and a count, the logits after so many of its last tokens, end to end and in parts.
 
     A beginning that neighbours share is computed once.
     """
     counts: dict[Path, int] = {}
-    for i, (tokens, count) in enumerate(sequences):
-        borrowed = shared_length(tokens, sequences[i - 1][0]) if i and model.can_share_prefixes else 0
-        counts[Path(i, tokens, 0, borrowed=borrowed)] = count
+    for i, (path, count) in enumerate(sequences):
+        shared = shared_length(path.identity, sequences[i - 1][0].identity) if i and model.can_share_prefixes else 0
+        counts[Path(i, path.prompt, 0, images=path.images, borrowed=shared)] = count
     for paths in in_passes(counts) if model.skeleton.packed else ([path] for path in counts):
-        batch = pack([path.prompt for path in paths], share_prefixes=model.can_share_prefixes)
+        images = [path.images for path in paths]
+        batch = pack([path.prompt for path in paths], share_prefixes=model.can_share_prefixes, images=images)
         ends = zip(paths, batch.bounds[1, 1:].tolist(), strict=True)
         places = torch.tensor([place for path, end in ends for place in range(end - counts[path], end)])
         yield from logits_at(model, base, lora, batch, batch.rows[places] if len(batch.rows) else places)
@@ -39,7 +40,7 @@ def score(
     """For each pair of tokens and a count: the log-probability of so many of the last, and whether they are greedy."""
     targets = torch.from_numpy(np.concatenate([tokens[len(tokens) - count :] for tokens, count in sequences]))
     logprobs, greedy, done = [], [], 0
-    for logits in logits_of_last(model, base, lora, [(tokens[:-1], count) for tokens, count in sequences]):
+    for logits in logits_of_last(model, base, lora, [(Path(0, tokens[:-1], 0), count) for tokens, count in sequences]):
         wanted, done = to_device(model, targets[done : done + len(logits)]), done + len(logits)
         logprobs.append(logits.float().log_softmax(1).gather(1, wanted[:, None])[:, 0])
         greedy.append(logits.argmax(1) == wanted)

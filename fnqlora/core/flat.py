@@ -31,9 +31,9 @@ class Buckets:
         shapes = [model.lora_shapes[name].shape for name in names]
         groups: list[list[int]] = []
         unfilled: dict[tuple[Any, ...], tuple[list[int], int]] = {}  # by kind: the latest group, and its elements
-        order = {module: n for n, module in enumerate(model.skeleton.adaptable)}  # in which q, k and v are neighbours
+        order = {module: n for n, module in enumerate(model.adaptable)}  # in which q, k and v are neighbours
         for i, (module, operand) in sorted(enumerate(self.leaves), key=lambda each: order.get(each[1][0], -1)):
-            kind = operand, shapes[i][1:], model.configs[module].scale, type(model.skeleton.adaptable[module])
+            kind = operand, shapes[i][1:], model.configs[module].scale, type(model.adaptable[module])
             members, size = unfilled.get(kind, ([], 0))
             if not members or module in model.skeleton.experts or size + shapes[i].numel() > BUCKET:
                 members, size = [], 0

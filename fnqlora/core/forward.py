@@ -9,9 +9,9 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.core import keys, operands
 from fnqlora.core.batch import Batch
-from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_batch
+from fnqlora.core.checks import check_images, check_length, check_tokens, checked_base, checked_batch
 from fnqlora.errors import UserError
-from fnqlora.models import backbone, head, layers, seam
+from fnqlora.models import backbone, families, head, layers, seam
 from fnqlora.models.base import Base, PlainBase
 from fnqlora.models.model import Model
 from fnqlora.ops import hashing, logprobs
@@ -115,8 +115,11 @@ def _prepare(
             "torch.func cannot transform a model that uses remat, compile or a placement. "
             "Use fq.value_and_grad, or load the model without them."
         )
+    if transforms and batch.images and ("Vmap" in transforms or families.two_way_layers(model.skeleton.config)):
+        raise UserError(f"torch.func cannot transform {model.name} in that way over images. Use fq.value_and_grad.")
     if not compat.is_transformed(batch.tokens):
         check_tokens(model, batch.tokens)
+        check_images(model, batch.tokens, bool(batch.images))
         if model.skeleton.position_limit and model.device.type != "meta":  # The planner has lengths of its own.
             check_length(model, int(batch.positions.max()) + 1)
     elif "Vmap" in transforms and (model.skeleton.recurrent or not model.can_share_prefixes):
@@ -128,13 +131,12 @@ def _prepare(
 def _hidden(values: seam.Values, batch: Batch) -> Tensor:
     model = values.model
     tokens, positions = to_device(model, batch.tokens), to_device(model, batch.positions)
-    return backbone.hidden_states(values, tokens, positions, layout_of(model, batch))
+    return backbone.hidden_states(values, tokens, positions, layout_of(model, batch), batch.images)
 
 
 def _seeds(model: Model, batch: Batch, key: Tensor) -> dict[str, Tensor]:
     """A random word for each adapted linear layer and token, from the key, the example and the position."""
-    modules = model.skeleton.adaptable
-    names = [name for name in model.targets if isinstance(modules[name], layers.Linear)]
+    names = [name for name in model.targets if isinstance(model.adaptable[name], layers.Linear)]
     low, high = (to_device(model, w) for w in hashing.threefry(key, batch.ids & hashing.WORD, batch.positions))
     salts = hashing.mix(torch.arange(1, len(names) + 1, device=model.device))
     return dict(zip(names, hashing.mix(hashing.mix(low ^ salts[:, None]) ^ high), strict=True))

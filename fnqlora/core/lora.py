@@ -26,7 +26,7 @@ def init_lora(key: Tensor, model: Model, base: TensorDict | Base) -> TensorDict:
     """
     source, generator = checked_base(model, base, to_run=model.lora.dora), keys.generator(key)
     leaves = {name: torch.zeros(x.shape, dtype=x.dtype) for name, x in model.lora_shapes.items()}
-    modules = model.skeleton.adaptable
+    modules = model.adaptable
     for name in model.targets:
         if isinstance(modules[name], Embedding):
             leaves[f"{name}.lora_B"].normal_(generator=generator)
@@ -35,13 +35,14 @@ def init_lora(key: Tensor, model: Model, base: TensorDict | Base) -> TensorDict:
             leaves[f"{name}.lora_A"].uniform_(-bound, bound, generator=generator)
     leaves = {name: leaf.to(model.device) for name, leaf in leaves.items()}
 
+    def set_magnitude(name: str, weight: Tensor) -> None:
+        weight = weight.to(model.device).T if isinstance(modules[name], Embedding) else weight
+        a, b = leaves[f"{name}.lora_A"], leaves[f"{name}.lora_B"]  # B A is still 0.
+        leaves[f"{name}.lora_magnitude"] = linear.row_norms(model.backend, formats.frozen(weight), a, b)
+
     def set_magnitudes(site: Site, weights: Mapping[str, Tensor]) -> None:
         for name in site.adaptable.keys() & model.targets:
-            weight = weights[site.leaves[f"{name}.weight"]]
-            weight = weight.to(model.device).T if isinstance(modules[name], Embedding) else weight
-            a, b = leaves[f"{name}.lora_A"], leaves[f"{name}.lora_B"]
-            # B A is still 0.
-            leaves[f"{name}.lora_magnitude"] = linear.row_norms(model.backend, formats.frozen(weight), a, b)
+            set_magnitude(name, weights[site.leaves[f"{name}.weight"]])
 
     def set_rows(site: Site, weights: Mapping[str, Tensor]) -> None:
         tokens = {"rows": model.trained_rows[site.name].tokens, "trained_bias": range(model.vocab_size)}
@@ -55,6 +56,8 @@ def init_lora(key: Tensor, model: Model, base: TensorDict | Base) -> TensorDict:
             source.use(site.name, functools.partial(set_magnitudes, site))
         if site.name in model.trained_rows:
             source.use(site.name, functools.partial(set_rows, site))
+    for name in model.tower_targets if model.lora.dora else ():
+        set_magnitude(name, model.read_tower()[f"{name}.weight"])
     return source.place_adapter(tree.nest(leaves))
 
 

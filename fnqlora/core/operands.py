@@ -14,6 +14,7 @@ from fnqlora.models.experts import ExpertLinear
 from fnqlora.models.layers import Linear
 from fnqlora.models.model import Model
 from fnqlora.models.seam import Operands
+from fnqlora.models.vision.tower import TowerLinear
 
 
 class Prepared(NamedTuple):
@@ -27,10 +28,10 @@ def prepare(model: Model, lora: TensorDict | None) -> Prepared:
     buckets, (joined, finish) = adapter.buckets, loss_scaling.enclose(model, adapter.tensors)
     for name, members in buckets.members.items():
         module, role = buckets.leaves[members[0]]
-        kind = model.skeleton.adaptable[module]
+        kind = model.adaptable[module]
         if role == "lora_A" and not isinstance(kind, ExpertLinear):
             joined[name] = joined[name] * model.configs[module].scale
-        if role in ("lora_A", "lora_B") and type(kind) is Linear:
+        if role in ("lora_A", "lora_B") and type(kind) in (Linear, TowerLinear):
             joined[name] = joined[name].to(model.dtype)
 
     operands: dict[str, dict[str, Tensor]] = {}

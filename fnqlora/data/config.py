@@ -19,7 +19,7 @@ ShapeName = Literal[
 WINDOW = 2048  # tokens of plain text, by default. A model's whole context would not fit in memory.
 _KINDS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("prompt", "completion", "encoding"), (str | None, "text")),
-    **dict.fromkeys(("ignore", "extras"), (Iterable, "the names of columns")),
+    **dict.fromkeys(("ignore", "extras", "image"), (Iterable, "the names of columns")),
     "template": (str | os.PathLike | None, "a name or a path"),
     "eval_fraction": (numbers.Real, "a number"),
 }
@@ -59,6 +59,10 @@ class DataConfig:
     """Columns that are meant to go unread."""
     template_kwargs: str | None = None
     """Keywords for the chat template as JSON, such as '{"enable_thinking": false}'."""
+    image: tuple[str, ...] = ()
+    """The columns that hold a row's images. The default is one with a usual name, such as image or file_name."""
+    processor_kwargs: str | None = None
+    """Keywords for the model's image processor as JSON, such as '{"do_image_splitting": false}'."""
 
     as_in_format_2: ClassVar[bool] = False
 
@@ -73,9 +77,11 @@ class DataConfig:
         object.__setattr__(self, "extras", (self.extras,) if isinstance(self.extras, str) else tuple(self.extras))
         ignore = (self.ignore,) if isinstance(self.ignore, str) else self.ignore
         object.__setattr__(self, "ignore", tuple(without_indices(fold(name)) for name in ignore))
-        if isinstance(self.template_kwargs, Mapping):
-            with contextlib.suppress(TypeError, ValueError):  # which `keywords` then refuses
-                object.__setattr__(self, "template_kwargs", json.dumps(self.template_kwargs))
+        object.__setattr__(self, "image", tuple(map(fold, [self.image] if isinstance(self.image, str) else self.image)))
+        for name in ("template_kwargs", "processor_kwargs"):
+            if isinstance(getattr(self, name), Mapping):
+                with contextlib.suppress(TypeError, ValueError):  # which `_parsed` then refuses
+                    object.__setattr__(self, name, json.dumps(getattr(self, name)))
         if self.template is not None:
             object.__setattr__(self, "template", os.fspath(self.template))
 
@@ -95,23 +101,23 @@ class DataConfig:
             raise UserError(f"`overlong` must be cut or drop, not {self.overlong!r}.")
         if self.shape not in (shapes := get_args(ShapeName)):
             raise UserError(f"`shape` must be one of {', '.join(shapes)}, not {self.shape!r}.")
-        if self.completion is not None and self.prompt is None:
-            raise UserError("`completion` needs `prompt`, such as `prompt='{text}'`.")
+        if self.completion is not None and self.prompt is None:  # The user's turn is then the image alone.
+            object.__setattr__(self, "prompt", "")
+        if both := set(self.image) & {*self.ignore, *placeholders(self.completion)}:
+            raise UserError(f"`image` names {min(both)!r}, as `ignore` or `completion` does. Keep one.")
         if self.prompt is not None and self.shape != "auto":
             raise UserError("Pass `shape` or `prompt`, not both.")
-        _ = self.keywords
+        _ = self.keywords, self.processor_keywords
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """`template_kwargs`, parsed."""
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            if isinstance(found := json.loads(self.template_kwargs or "{}", parse_constant=int), dict):
-                json.dumps(found, ensure_ascii=False).encode()  # which refuses a broken character
-                return found
-        raise UserError(
-            f"`template_kwargs` is {self.template_kwargs!r:.80}. Pass a JSON object, such as "
-            """'{"enable_thinking": false}'."""
-        )
+        return _parsed("template_kwargs", self.template_kwargs, '{"enable_thinking": false}')
+
+    @property
+    def processor_keywords(self) -> dict[str, Any]:
+        """They may be nested as transformers has them."""
+        found = _parsed("processor_kwargs", self.processor_kwargs, '{"do_image_splitting": false}')
+        return found.pop("images_kwargs") | found if isinstance(found.get("images_kwargs"), dict) else found
 
     def window(self, context: int | None) -> int:
         """The tokens in an example of plain text, for a model of this context."""
@@ -142,3 +148,11 @@ class Format2Config(DataConfig):
     """
 
     as_in_format_2: ClassVar[bool] = True
+
+
+def _parsed(name: str, text: str | None, example: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        if isinstance(found := json.loads(text or "{}", parse_constant=int), dict):
+            json.dumps(found, ensure_ascii=False).encode()  # which refuses a broken character
+            return found
+    raise UserError(f"`{name}` is {text!r:.80}. Pass a JSON object, such as '{example}'.")

@@ -12,6 +12,7 @@ from fnqlora.data.config import DataConfig
 from fnqlora.data.rows import as_plain, fold
 from fnqlora.data.stats import Stats
 from fnqlora.errors import UserError
+from fnqlora.models.vision.image import Image
 
 
 class Example(NamedTuple):
@@ -55,6 +56,8 @@ class Store:
     extras: dict[str, np.ndarray]  # (items,) float32, by column
     rows: tuple[np.ndarray, np.ndarray] | None  # each `KeptRow`'s bytes, and where they end
     prompts: bool
+    image_sizes: np.ndarray | None = None  # (items, 4): images, their tokens, their pixels' values, and the largest's
+    image_places: str = ""  # a checksum of where they lie
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,6 +76,7 @@ class Dataset:
     sources: Sequence[str] = ()  # the names of those that the store's rows are from
     removed: Mapping[str, int] = field(default_factory=dict)  # how many items this view lacks, by reason
     reread: Callable[[], "Dataset"] | None = None  # gives the whole store again, with its rows
+    find_images: Callable[[int], tuple[Image, ...]] | None = None  # by position in the store
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -120,6 +124,24 @@ class Dataset:
     def holds_prompts(self) -> bool:
         return self.store.prompts
 
+    @property
+    def has_images(self) -> bool:
+        return self.store.image_sizes is not None
+
+    @property
+    def image_sizes(self) -> np.ndarray:
+        sizes = self.store.image_sizes
+        return np.zeros((len(self), 4), np.int64) if sizes is None else sizes[self.positions]
+
+    def images(self, item: int) -> tuple[Any, ...]:
+        """Those of each of the item's examples, for `fq.pack` and `fq.generate`. No pixel is read yet."""
+        return self.find_images(int(self.positions[item])) if self.find_images else ()
+
+    def with_images(self, change: Callable[[Image], Image]) -> "Dataset":
+        if (find := self.find_images) is None:
+            return self
+        return replace(self, find_images=lambda position: tuple(map(change, find(position))))
+
     def with_rows(self) -> "Dataset":
         """The same items, with their rows. Those are large, and so are read again if they were not kept."""
         if self.store.rows is not None:
@@ -148,13 +170,19 @@ class Dataset:
     def place_of(self, row: KeptRow) -> str:
         return f"{self.sources[row.source]}, {row.place}"
 
+    def token_rows(self, item: int) -> Iterator[dict[str, Any]]:
+        """Each of its examples, as a row that reads back the same."""
+        shown = {"images": [image.picture.as_text() for image in self.images(item)]} if self.has_images else {}
+        return ({"input_ids": ids.tolist(), "mask": mask.astype(int).tolist(), **shown} for ids, mask in self[item])
+
     def conversations(self) -> list[dict[str, Any]]:
         """Of a dataset of prompts: those that have a reference, as rows that end in it."""
-        return [row.as_exchange() for row in map(self.row, range(len(self))) if row.reference]
+        rows = ((self.row(item), [image.picture for image in self.images(item)]) for item in range(len(self)))
+        return [row.as_exchange() | ({"images": shown} if shown else {}) for row, shown in rows if row.reference]
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the token ids, masks and extras, and of which items this view holds in which order."""
+        """A hash of the token ids, masks, images and extras, and of which items this view holds in which order."""
         return checksums.of_bytes([self.store.digest.encode(), self.positions.astype("<i8").tobytes()])
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Dataset":

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,9 @@ from fnqlora.data import records
 from fnqlora.data.cache import Entry, hash_of
 from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Example, KeptRow
+from fnqlora.data.images import marks, pictures
+from fnqlora.data.images.processor import Processed, Processor, check_placeholders
+from fnqlora.data.images.stored import Watched
 from fnqlora.data.messages import Chat
 from fnqlora.data.rendering import Renderer
 from fnqlora.data.rows import BadColumn, BadRow, ColumnName, Passage
@@ -21,12 +24,13 @@ from fnqlora.data.spans import Rendered
 from fnqlora.data.stats import Stats, Where, count
 from fnqlora.data.template import Template, settle, with_defaults
 from fnqlora.errors import UserError
+from fnqlora.models.vision.image import Image, within
 
 BATCH_ROWS, BATCH_CHARACTERS = 512, 1 << 19
 _MAX_NAMED = 50  # unused fields, whose names may be data themselves
 
 Item = tuple[Example, ...]
-Pending = tuple[Where, records.ParsedRow, list[Rendered]]
+Pending = tuple[Where, records.ParsedRow, list[Rendered], Sequence[Processed]]
 
 
 def over_the_context(tokens: int) -> str:
@@ -36,10 +40,13 @@ def over_the_context(tokens: int) -> str:
 class Encoder:
     """One pass over the sources. `stats` is complete when `items` is exhausted."""
 
-    def __init__(self, template: Template, config: DataConfig, kind: Kind, keep_rows: bool) -> None:
+    def __init__(
+        self, template: Template, processor: Processor, config: DataConfig, kind: Kind, keep_rows: bool
+    ) -> None:
         self.template, self.vocabulary, self.config = template, template.vocabulary, config
         self.kind, self.keep_rows = kind, keep_rows
-        self.stats = Stats()
+        self.stats, self._processor = Stats(), processor
+        self._has_met_an_image = False
         self._skipped = ""  # the reason under which bad rows are counted
         self._document: list[int] = []  # the tokens of plain text that are in no window yet
         context = self.vocabulary.context
@@ -54,21 +61,25 @@ class Encoder:
         self.stats.template, self.stats.template_source = template.name, template.source
         return Renderer(template)
 
-    def items(self, sources: list[DataSource]) -> Iterator[Entry]:
+    def items(self, sources: list[DataSource]) -> Iterator[Entry | Watched]:
         self.stats.sources = [source.name for source in sources]
         batch: list[Pending] = []
         size = 0
         for index, source in enumerate(sources):
             for pending in self._read(index, source):
+                if isinstance(pending, Watched):
+                    yield pending
+                    continue
                 batch.append(pending)
-                _, (_, record, *_), rendered = pending
+                _, (_, record, *_), rendered, images = pending
+                size += sum(BATCH_CHARACTERS for image in images if image.picture.path is None)
                 size += len(record.ids) if isinstance(record, TokenIds) else sum(len(r.text) for r in rendered)
                 if len(batch) >= BATCH_ROWS or size >= BATCH_CHARACTERS:
                     yield from self._tokenise(batch)
                     batch, size = [], 0
         yield from self._tokenise(batch)
 
-    def _read(self, index: int, source: DataSource) -> Iterator[Pending]:
+    def _read(self, index: int, source: DataSource) -> Iterator[Pending | Watched]:
         def note(text: str) -> None:
             count(self.stats.file_notes, text, Where(index, ""))
 
@@ -88,7 +99,10 @@ class Encoder:
                 if reason := row.dropped or _reason_without_targets(row.record):
                     count(self.stats.dropped, reason, where)
                 else:
-                    yield where, row, self._render(row.record, where)
+                    shown = marks.pictures_of(row.record)
+                    yield from (Watched.of(picture.path) for picture in shown if picture.path)
+                    images = self._measure(row.record, shown)
+                    yield where, row, self._with_images(row.record, self._render(row.record, where), images), images
             except BadRow as fault:
                 if isinstance(fault, BadColumn):
                     raise UserError(f"{source.name}, {place}: {fault}") from None
@@ -104,6 +118,7 @@ class Encoder:
     def _count_fields(self, row: records.ParsedRow, where: Where) -> None:
         stats = self.stats
         stats.ignored += [name for name in row.ignored if name not in stats.ignored]
+        stats.image_columns += [name for name in row.image_columns if name not in stats.image_columns]
         for name in row.unused:
             count(stats.unused, name if name in stats.unused or len(stats.unused) < _MAX_NAMED else "...", where)
         for column, fault in row.unless_read.items():
@@ -131,6 +146,24 @@ class Encoder:
             count(self.stats.noted, note, where)
         return rendered
 
+    def _measure(self, record: Content, shown: Sequence[pictures.Picture]) -> list[Processed]:
+        self._has_met_an_image |= bool(shown)
+        may_see = self._processor.exists and not self.config.as_in_format_2
+        if may_see and marks.has_a_bare_mark(record, anywhere=self._has_met_an_image):
+            raise BadRow(marks.BARE)
+        return list(map(self._processor.measure, shown))
+
+    def _with_images(self, record: Content, rendered: list[Rendered], images: Sequence[Processed]) -> list[Rendered]:
+        if not images:
+            return rendered
+        if isinstance(record, TokenIds):
+            check_placeholders(np.array(record.ids), images)
+        in_stages = isinstance(record, Chat) and len(rendered) > 1
+        expanded = [self._processor.expand(each, images, may_end_early=in_stages) for each in rendered]
+        for encoding in self.vocabulary.encode([each.text for each in expanded[-1:]]):
+            check_placeholders(ids := np.array(encoding.ids), within(ids, images) or images if in_stages else images)
+        return expanded
+
     def _texts_without_markup(self, record: Content) -> list[str]:
         texts = records.texts(record)
         has_any = any(map(self.vocabulary.control.search, texts)) and not self.config.as_in_format_2
@@ -146,10 +179,11 @@ class Encoder:
         return [Rendered(renderer.prompt(chat), [], [])] if as_prompt else renderer.examples(chat, every_token)
 
     def _tokenise(self, batch: list[Pending]) -> Iterator[Entry]:
-        encodings = iter(self.vocabulary.encode([each.text for *_, rendered in batch for each in rendered]))
-        for where, parsed, rendered in batch:
+        encodings = iter(self.vocabulary.encode([each.text for _, _, rendered, _ in batch for each in rendered]))
+        for where, parsed, rendered, images in batch:
             record = parsed.record
-            row = _kept(record, parsed.columns, where) if self.keep_rows else None
+            columns = pictures.without_content(parsed.columns) if images and self.keep_rows else parsed.columns
+            row = _kept(record, columns, where) if self.keep_rows else None
             if isinstance(record, Passage):
                 windows = self._windows(next(encodings).ids, record.last)
                 yield from (Entry(window, parsed.extras, row) for window in windows)
@@ -158,17 +192,27 @@ class Encoder:
                 mask = np.array(record.mask, bool) | self.config.train_on_all
                 examples, key = [Example(np.array(record.ids, np.int32), mask)], None
             else:
-                examples, key = [self._masked(next(encodings), each) for each in rendered], _key(parsed.content)
-            fit = self._fit_prompt if isinstance(record, Prompt) else self._fit
+                examples = [self._masked(next(encodings), each) for each in rendered]
+                key = _key([*parsed.content, *(image.digest for image in images)])
+            for ids, mask in examples if images else ():
+                mask[ids == images[0].token] = False
             for number, group in enumerate([examples] if isinstance(record, Pair) else [[each] for each in examples]):
-                if item := fit(group, where):
-                    kept = row and self._with_whole(row, record, number, group[0], item[0])
-                    yield Entry(item, parsed.extras, kept, key)
+                shown = within(group[0].input_ids, images)
+                if (
+                    item := self._fit_prompt(group, where)
+                    if isinstance(record, Prompt)
+                    else self._fit(group, shown, where)
+                ):
+                    kept = row and self._with_whole(row, record, images, number, group[0], item[0])
+                    yield Entry(item, parsed.extras, kept, key, images[: len(shown)])
 
-    def _with_whole(self, row: KeptRow, record: Content, number: int, whole: Example, example: Example) -> KeptRow:
+    def _with_whole(
+        self, row: KeptRow, record: Content, images: Sequence[Processed], number: int, whole: Example, example: Example
+    ) -> KeptRow:
         """A reference is never cut, and is told from its prompt."""
         if self.config.train_on_all and isinstance(record, Chat):
             rendered = self._renderer.with_keywords(record.keywords).examples(record)[number]
+            rendered = self._processor.expand(rendered, images, may_end_early=True) if images else rendered
             whole = self._masked(self.vocabulary.encode([rendered.text])[0], rendered)
         elif len(whole.mask) == len(example.mask):
             return row
@@ -189,7 +233,7 @@ class Encoder:
             mask[self.vocabulary.overlapping(ids, offsets, *span)] = True
         return Example(ids, mask)
 
-    def _fit(self, examples: list[Example], where: Where) -> Item | None:
+    def _fit(self, examples: list[Example], images: Sequence[Image], where: Where) -> Item | None:
         limit, over = self.config.max_length, self._over
         for example in examples:
             example.mask[:1] = False
@@ -200,6 +244,8 @@ class Encoder:
             reason = "no target"
         elif overlong and not self._cuts:
             reason = over
+        elif overlong and len(within(item[0].input_ids, images)) < len(images):
+            reason = f"{over}, and an image is never cut"
         elif overlong and not all(example.mask.any() for example in item):
             reason = f"no target within `max_length={limit}`"
         elif len(item) == 2 and np.array_equal(item[0].input_ids, item[1].input_ids):
@@ -233,7 +279,8 @@ class Encoder:
 def _kept(record: Content, columns: Mapping[Any, Any], where: Where) -> KeptRow:
     chat = next(iter(chats_of(record)), Chat([]))
     as_messages, reference = record[1:] if isinstance(record, Prompt) else (True, None)
-    messages, named = [turn.message for turn in chat.turns], {str(name): value for name, value in columns.items()}
+    messages = [{name: value for name, value in turn.message.items() if name != "images"} for turn in chat.turns]
+    named = {str(name): value for name, value in columns.items()}
     return KeptRow(messages, chat.tools, as_messages, reference, named, *where)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -13,9 +14,11 @@ from fnqlora.data import cache, records, sources, splitting, task, template
 from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Dataset
 from fnqlora.data.encode import Encoder
+from fnqlora.data.images.processor import Processor
 from fnqlora.data.report import tallies
 from fnqlora.data.rows import BadColumn, BadRow
 from fnqlora.data.shapes import Kind
+from fnqlora.data.stats import Stats
 from fnqlora.errors import UserError, warn
 
 _FILES_CHECKED, _ROWS_CHECKED = 20, 10_000
@@ -67,18 +70,26 @@ def read(
     found = sources.resolve(source, config.eval_path)
     chosen = template.find(config.template, tokenizer)
     kind = kind or records.kind_of(found[0], config)
-    form = cache.Form(2 if kind == "pairs" else 1, config.extras, keep_rows or kind == "prompts", kind == "prompts")
-    encoder = Encoder(chosen, config, kind, form.rows)
+    processor, folders = Processor(tokenizer, config.processor_keywords), [os.path.abspath(x.folder) for x in found]
+    rows = keep_rows or kind == "prompts"
+    form = cache.Form(2 if kind == "pairs" else 1, config.extras, rows, kind == "prompts", processor, folders)
     digests = [each.digest and each.digest() for each in found]
     reading = config.of_the_rows
-    with contextlib.closing(_entries(encoder, found, progress)) as entries:  # so that its bar never outlasts an error
+    with contextlib.ExitStack() as stack:  # so that a bar never outlasts an error
+
+        def make() -> tuple[cache.Entries, Stats]:
+            stack.close()
+            encoder = Encoder(chosen, processor, config, kind, form.rows)
+            return stack.enter_context(contextlib.closing(_entries(encoder, found, progress))), encoder.stats
+
         if None in digests:
-            dataset = cache.in_memory(entries, form, encoder.stats)
+            entries, stats = make()
+            dataset = cache.in_memory(entries, form, stats)
         else:
             libraries = version("transformers"), version("tokenizers")
-            settings = asdict(reading), config.as_in_format_2
-            name = cache.key(digests, chosen.vocabulary.digest(), chosen.source, settings, form, libraries)
-            dataset = _renamed(cache.cached(name, entries, form, encoder.stats), [each.name for each in found])
+            settings = asdict(reading), config.as_in_format_2, processor.settings
+            name = cache.key(digests, chosen.vocabulary.digest(), chosen.source, settings, form[:4], libraries)
+            dataset = _renamed(cache.cached(name, make, form), [each.name for each in found])
     reread = functools.partial(read, source, tokenizer, config, kind, keep_rows=True)
     return replace(dataset, tokenizer=tokenizer, config=reading, reread=reread)
 
@@ -122,6 +133,10 @@ def idle_settings(config: DataConfig, datasets: Sequence[Dataset]) -> dict[str, 
         idle["ignore"] = f"`ignore` names {min(both)!r}, which a template or `extras` reads. Keep one."
     if missing := [name for name in config.ignore if name not in found]:
         idle["ignore"] = f"`ignore` names {missing[0]!r}, which no row has. Check its spelling, or leave it out."
+    if not any(dataset.has_images for dataset in datasets) and config.processor_kwargs is not None:
+        idle["processor_kwargs"] = "`processor_kwargs` has no effect, as no row has an image. Leave it out."
+    if missing := [name for name in config.image if not any(name in part.stats.image_columns for part in datasets)]:
+        idle["image"] = f"`image` names {missing[0]!r}, which no row has. Check its spelling, or leave it out."
     if not any(dataset.template for dataset in datasets):
         idle |= {
             name: f"`{name}` has no effect on text or token ids. Leave it out."
@@ -145,8 +160,9 @@ def with_references(prompts: Dataset, config: DataConfig) -> Dataset | None:
     numbered = [conversation | {"id": number} for number, conversation in enumerate(conversations)]
     examples = read(numbered, prompts.tokenizer, config, "examples", keep_rows=True)
     kept = (rows[row.columns["id"]]._replace(whole=row.whole) for row in map(examples.row, range(len(examples))))
-    entries = (cache.Entry(item, (), row) for item, row in zip(examples, kept, strict=True))
-    dataset = cache.in_memory(entries, cache.Form(1, (), rows=True), replace(examples.stats, unused={}))
+    entries = (cache.Entry(examples[i], (), row, images=examples.images(i)) for i, row in enumerate(kept))
+    form = cache.Form(1, (), rows=True, processor=Processor(prompts.tokenizer, config.processor_keywords))
+    dataset = cache.in_memory(entries, form, replace(examples.stats, unused={}))
     return replace(dataset, sources=prompts.sources, tokenizer=prompts.tokenizer)
 
 
@@ -154,17 +170,21 @@ def _renamed(dataset: Dataset, names: list[str]) -> Dataset:
     return replace(dataset, sources=names, stats=replace(dataset.stats, sources=names))
 
 
-def _entries(encoder: Encoder, found: list[sources.DataSource], progress: bool) -> Generator[cache.Entry, None, None]:
-    """At least one."""
-    entry, stats = None, encoder.stats
+def _entries(encoder: Encoder, found: list[sources.DataSource], progress: bool) -> Generator[Any, None, None]:
+    """At least one `Entry`."""
+    count, stats = 0, encoder.stats
     with Console(quiet=not progress).counting("Tokenising", None) as advance:
         for entry in encoder.items(found):
-            advance()
+            if isinstance(entry, cache.Entry):
+                count += 1
+                advance()
             yield entry
-    if entry is None:
+    if not count:
         lines = [f"No row of {', '.join(stats.sources)} is left to train on.", *tallies(stats)]
         if any("max_length" in reason for reason in stats.dropped):
             lines.append("Raise `max_length`.")
+        if stats.image_columns and any("over" in reason for reason in stats.dropped):
+            lines.append("Fewer tiles or pixels, set in `processor_kwargs`, give an image fewer tokens.")
         if any("context" in reason for reason in stats.dropped):
             lines.append("Shorten the rows, or pass a `max_length` to cut them at.")
         if "no target" in stats.dropped:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fnqlora.data import unread, verdicts
 from fnqlora.data.rows import (
+    IMAGE_MARK,
     REASONING,
     BadRow,
     DataRow,
@@ -38,11 +39,20 @@ ROLES = {
     "observation": "tool",
 }
 _TEXT = ("text", "input_text", "output_text")  # types of a part
-_NOT_TEXT = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url")
+_IMAGE = ("image", "image_url", "input_image")
+_NOT_TEXT = (*_IMAGE, "audio", "input_audio", "video", "video_url")
+
+
+class ImagePart(NamedTuple):
+    """An image of a turn, as it is written."""
+
+    value: Any  # None if it is in a column
+    field: str
+    index: int | None = None  # type: ignore[assignment]  # among the column's
 
 
 class Turn(NamedTuple):
-    message: DataRow  # role and content, and where present tool_calls, reasoning_content, name, tool_call_id
+    message: DataRow  # role and content, and where present images, tool_calls, reasoning_content, name, tool_call_id
     target: bool
     flag: bool | None = None  # whether the data itself says to learn it
     prefill: str = ""  # the start of its content that the prompt gave, which is no target
@@ -109,7 +119,7 @@ def _turn(item: Fields) -> Turn:
     if calls and role != "assistant":
         raise BadRow(f"field {item.name('tool_calls')!r} is in a {role} turn. Only the assistant calls tools.")
 
-    message: DataRow = {"role": role, "content": _content(content, path, role, item)}
+    message: DataRow = {"role": role, **_content(content, path, role, item)}
     if calls:
         message["tool_calls"] = [_call(Fields(call, path, item)) for call, path in calls]
     if reasoning := item.text(item.first(*REASONING), default=""):
@@ -138,15 +148,33 @@ def _flag(item: Fields) -> bool | None:
     return all(said) if said else None
 
 
-def _content(value: Any, path: str, role: str, parent: Fields) -> str:
+def _content(value: Any, path: str, role: str, parent: Fields) -> DataRow:
+    """Its text, and any images. Marks that the text has already stand for those."""
+    pieces = _pieces(value, path, role, parent)
+    pieces[:0] = [ImagePart(*each) for each in parent.items("images")]  # as Ollama has them
+    images = [piece for piece in pieces if isinstance(piece, ImagePart)]
+    text = "".join(piece for piece in pieces if isinstance(piece, str))
+    if not images:
+        return {"content": text}
+    if role == "assistant":
+        raise BadRow(
+            f"field {images[0].field!r} is an image in the assistant's turn. A model cannot learn to give one."
+        )
+    if (marks := text.count(IMAGE_MARK)) not in (0, len(images)):
+        raise BadRow(f"field {path!r} has {marks:,} of {IMAGE_MARK}, and its images number {len(images):,}. Mend that.")
+    marked = "".join(piece if isinstance(piece, str) else IMAGE_MARK for piece in pieces)
+    return {"content": text if marks else marked, "images": images}
+
+
+def _pieces(value: Any, path: str, role: str, parent: Fields) -> list[str | ImagePart]:
     if role == "tool" and (is_list(value) or isinstance(value, Mapping)) and not _are_parts(value):
-        return json.dumps(value, ensure_ascii=False, default=lambda x: x.tolist() if is_list(x) else as_text(x, path))
+        return [json.dumps(value, ensure_ascii=False, default=lambda x: x.tolist() if is_list(x) else as_text(x, path))]
     if not is_list(value):
-        return as_text(value, path, default="" if role == "assistant" else None)
+        return [as_text(value, path, default="" if role == "assistant" else None)]
     if len(value) > 1 and all(isinstance(part, str) for part in value):
         raise BadRow(f"field {path!r} is a list of texts, which would run together. Write it as one string.")
     parts = ((part, f"{path}[{index}]") for index, part in enumerate(value))
-    return "".join(part if isinstance(part, str) else _part(Fields(part, place, parent)) for part, place in parts)
+    return [part if isinstance(part, str) else _part(Fields(part, place, parent)) for part, place in parts]
 
 
 def _are_parts(result: Any) -> bool:
@@ -160,10 +188,30 @@ def _are_parts(result: Any) -> bool:
     return is_list(result) and len(result) > 0 and (media or all(map(is_part, result)))
 
 
-def _part(part: Fields) -> str:
-    if fold(kind := part.text("type", default="") or "text") not in _TEXT:
-        raise BadRow(f"{part.title} is a part of type {kind!r}. Only text can be trained on.")
+def _part(part: Fields) -> str | ImagePart:
+    kind = part.text("type", default="") or ("image" if "image" in part else "text")
+    if fold(kind) in _IMAGE:
+        return _image(part)
+    if fold(kind) not in _TEXT:
+        raise BadRow(f"{part.title} is a part of type {kind!r}. Only text and images can be read.")
     return part.text(part.first("text", "value"))
+
+
+def _image(part: Fields) -> ImagePart:
+    """As transformers, OpenAI, Anthropic and Hugging Face's datasets write one."""
+    value = part.get(
+        key := part.first("image", "image_url", "url", "bytes", "path", "base64", "source", "data", "value")
+    )
+    for name in "path", "media_type":  # Beside its bytes, these only describe it.
+        part.get(name)
+    if part.values.get("detail") in ("auto", "high"):
+        part.get("detail")
+    if isinstance(value, Mapping):
+        inner = Fields(value, part.name(key), part)
+        inner.get("type")
+        return _image(inner)
+    index = part.get("index")
+    return ImagePart(None if is_empty(value) else value, part.name(key), index if isinstance(index, int) else None)
 
 
 def _function(outer: Fields) -> Fields:

@@ -10,6 +10,7 @@ import numpy as np
 from fnqlora import checksums
 from fnqlora.data import cache
 from fnqlora.data.dataset import Dataset
+from fnqlora.data.images.processor import Processor
 from fnqlora.data.stats import Stats, Tally, joined
 from fnqlora.errors import UserError
 
@@ -48,11 +49,16 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
         if (part.holds_pairs, list(part.extras)) != (first.holds_pairs, list(first.extras)):
             both = f"{first.stats.sources[0]} and {part.stats.sources[0]}"
             raise UserError(f"{both} cannot be mixed. All sources or none must hold pairs, with the same `extras`.")
-    form = cache.Form(len(first[0]), tuple(first.extras), first.store.rows is not None, first.holds_prompts)
+    seeing = [part.config for part in parts if part.has_images] or [first.config]
+    if any(config.processor_keywords != seeing[0].processor_keywords for config in seeing):
+        raise UserError("The sources have different `processor_kwargs`, and a model learns under one. Set them once.")
+    processor = Processor(first.tokenizer, seeing[0].processor_keywords)
+    form = cache.Form(len(first[0]), tuple(first.extras), first.store.rows is not None, first.holds_prompts, processor)
     rows = [(len(p.sources), checksums.of_bytes([p.store.rows[0].data])) for p in parts if p.store.rows]
     contents = [(part.fingerprint, part.template, checksums.of_bytes([part.keys.tobytes()])) for part in parts]
-    name = cache.key(contents, rows)
-    whole = cache.cached(name, _entries(parts), form, Stats(template_source=next(iter(templates), None)))
+    name = cache.key(contents, rows, [part.store.image_places for part in parts])
+    whole = cache.cached(name, lambda: (_entries(parts), Stats(template_source=next(iter(templates), None))), form)
+    whole = replace(whole, config=replace(whole.config, processor_kwargs=seeing[0].processor_kwargs))
     names = [source for part in parts for source in part.sources]
     return replace(whole, sources=names, tokenizer=first.tokenizer, reread=functools.partial(_with_rows, parts))
 
@@ -68,5 +74,5 @@ def _entries(parts: Sequence[Dataset]) -> Iterator[cache.Entry]:
         for i, item in enumerate(part):
             row = part.row(i) if part.store.rows else None
             row = row and row._replace(source=sources_before + row.source)
-            yield cache.Entry(item, [column[i] for column in columns], row, int(keys[i, 0]))
+            yield cache.Entry(item, [column[i] for column in columns], row, int(keys[i, 0]), part.images(i))
         sources_before += len(part.sources)

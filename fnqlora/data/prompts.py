@@ -4,17 +4,23 @@ import contextlib
 import functools
 import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 from fnqlora.data import column_templates, template
+from fnqlora.data.config import DataConfig
+from fnqlora.data.images import marks
+from fnqlora.data.images.processor import Processed, Processor, check_placeholders
 from fnqlora.data.messages import Chat, as_context, turn
 from fnqlora.data.rendering import Renderer
-from fnqlora.data.rows import JSON, BadRow, as_row
+from fnqlora.data.rows import IMAGE_MARK, JSON, BadRow, as_row, fold
 from fnqlora.data.spans import Rendered, SpanFinder
 from fnqlora.data.vocabulary import Vocabulary
 from fnqlora.errors import UserError
+from fnqlora.models.vision.image import Input
 
 _REPLY = "Hello"
 _EXCHANGE = Chat([turn("user", "a"), turn("assistant", _REPLY)])
@@ -32,6 +38,26 @@ def _has_words(prompt_template: str) -> bool:
     return bool(column_templates.PLACEHOLDER.sub("", prompt_template).strip())
 
 
+def with_marks(prompt_template: str, image_columns: Collection[str]) -> str:
+    """With an image's mark in the place of each of those columns."""
+    return column_templates.PLACEHOLDER.sub(
+        lambda match: IMAGE_MARK if match[1] and fold(match[1]) in image_columns else match[0], prompt_template
+    )
+
+
+def filled_beside_images(text: str, count: int, templates: Sequence[str | None]) -> str:
+    """`filled`, for a text with so many images' marks. They stand where the template has as many, or else first."""
+    words, only = text.replace(IMAGE_MARK, ""), templates[0] if len(templates) == 1 else None
+    whole = filled(words, [each and each.replace(IMAGE_MARK, "") for each in templates])
+    if only and count and only.count(IMAGE_MARK) == count:
+        texts = column_templates.split(only)[0]
+        if len(texts) == 1 and whole.strip() == texts[0].replace(IMAGE_MARK, "").strip():
+            return texts[0]
+        if len(texts) > 1 and (whole != words or not _has_words(only.replace(IMAGE_MARK, ""))):
+            return user_turn(words, only)
+    return text if whole == words else IMAGE_MARK * count + whole
+
+
 def filled(text: str, templates: Sequence[str | None]) -> str:
     """A user's turn, for a run whose sources had these. None is for one whose rows needed no template."""
     if len(templates) == 1:
@@ -47,6 +73,8 @@ def filled(text: str, templates: Sequence[str | None]) -> str:
 def user_turn(text: str, prompt_template: str) -> str:
     """`text` is the template's one column, a JSON object of its several columns, or the filled template."""
     columns = column_templates.placeholders(prompt_template)
+    if not columns:  # It is fixed words beside an image, in whose place the user may ask something else.
+        return text if text.strip() else column_templates.split(prompt_template)[0][0]
     if len(columns) == 1:
         filled = has_the_form(text, prompt_template)
         return text if filled else column_templates.fill(prompt_template, as_row({columns[0]: text}))
@@ -61,13 +89,16 @@ def user_turn(text: str, prompt_template: str) -> str:
 class Prompter:
     """Prompts as a run's model knows them."""
 
-    def __init__(self, tokenizer: Any, as_trained: bool, system: str | None = None, tools: Any = None) -> None:
+    def __init__(
+        self, tokenizer: Any, as_trained: bool, system: str | None = None, tools: Any = None,
+        processor_keywords: Mapping[str, Any] | None = None,
+    ) -> None:  # fmt: skip
         """With `as_trained`, a chat ends in what stood before a reply in training, which a generation prompt may not.
 
         `system` and `tools` are for chats that have none.
         """
         self._tokenizer, self._as_trained, self._system, self._tools = tokenizer, as_trained, system, tools
-        self.vocabulary = Vocabulary(tokenizer)
+        self.vocabulary, self.processor = Vocabulary(tokenizer), Processor(tokenizer, processor_keywords or {})
 
     @functools.cached_property
     def _renderer(self) -> Renderer:
@@ -90,8 +121,18 @@ class Prompter:
         ids, bos = self.vocabulary.encode([text])[0].ids, self.vocabulary.bos_id
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
-    def of_chat(self, chat: Chat) -> list[int]:
+    def input_of(self, chat: Chat) -> Input:
+        images = tuple(map(self.processor.measure, marks.pictures_of(chat)))
+        tokens = self.of_chat(chat, images)
+        if images:
+            check_placeholders(np.array(tokens), images)
+        return Input(tokens, images)
+
+    def of_chat(self, chat: Chat, images: Sequence[Processed] = ()) -> list[int]:
         whole, prompted = self._render(chat)
+        if images:
+            whole = whole and self.processor.expand(whole, images)
+            prompted = self.processor.expand(Rendered(prompted, [], []), images).text
         if whole is None:
             return self.vocabulary.encode([prompted])[0].ids
         trained, asked = self.vocabulary.encode([whole.text, prompted])
@@ -133,3 +174,12 @@ def end_of_turn(tokenizer: Any) -> list[int]:
     added = {id_ for id_, token in vocabulary.backend.get_added_tokens_decoder().items() if token.content.strip()}
     after = vocabulary.encode([text.rpartition(_REPLY)[2]])[0].ids
     return ([id_ for id_ in after if id_ in vocabulary.control_ids] or [id_ for id_ in after if id_ in added])[:1]
+
+
+def templates_of(notes: Mapping[str, Any]) -> list[str | None]:
+    """Those of a run's sources, with a mark for each column of images."""
+    return [each and with_marks(each, notes.get("image_columns", ())) for each in notes.get("prompts") or [None]]
+
+
+def processor_keywords(notes: Mapping[str, Any]) -> dict[str, Any]:
+    return DataConfig(processor_kwargs=notes.get("data", {}).get("processor_kwargs")).processor_keywords

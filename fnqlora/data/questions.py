@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fnqlora.data import column_templates, companions, recognition, shapes, sources, unread
 from fnqlora.data.config import DataConfig
+from fnqlora.data.images import columns, marks, pictures
 from fnqlora.data.messages import Chat, turn
 from fnqlora.data.readers.common import PlacedRows, ReadOptions
 from fnqlora.data.rows import BadRow, Fields, Passage, as_row
@@ -34,19 +35,35 @@ def read(
     hidden = config.hidden
     for source in sources.resolve(config.path):
         shape = None
-        rows = source.read(ReadOptions(recognition.headers(candidates), config.encoding, note))
+        rows = source.read(ReadOptions(recognition.headers(candidates, config), config.encoding, note))
         for place, value in _by_line(rows, column):
             asked: Any = value
             try:
                 if not isinstance(value, BadRow):
                     row = as_row(value, hidden)
-                    shape = shape or recognition.first_fitting(row, _by_preference(candidates, row, trained_on))
-                    asked = companions.add(shape.read(row), row, shape)
+                    images = columns.take(row, config)
+                    shape = shape or _shape(row, images, candidates, config, trained_on)
+                    asked = marks.attach(companions.add(shape.read(row), row, shape), images, source.folder)
                     unread.refuse_media(row, config.ignore)
             except BadRow as fault:
                 asked = fault
-            columns = value if isinstance(value, Mapping) else {}
-            yield Question(f"{source.name}, {place}", columns, asked.chat if isinstance(asked, Prompt) else asked)
+            fields = pictures.without_content(value, keep_urls=True) if isinstance(value, Mapping) else {}
+            yield Question(f"{source.name}, {place}", fields, asked.chat if isinstance(asked, Prompt) else asked)
+
+
+def _shape(
+    row: Fields,
+    images: columns.ImageColumns,
+    candidates: list[RowShape],
+    config: DataConfig,
+    trained_on: Collection[str],
+) -> RowShape:
+    recognition.check_prompt(config, images.declared)
+    if images.names and config.prompt is None and config.shape == "auto":
+        is_asked = any(all(name in row for name in shape.needs) for shape in candidates)
+        if recognition.CAPTIONS in trained_on or (not is_asked and recognition.of_captions(row, config, "prompts")):
+            return RowShape(recognition.CAPTIONS, (), partial(shapes.uncaptioned, None))
+    return recognition.first_fitting(row, _by_preference(candidates, row, trained_on))
 
 
 def _by_preference(candidates: list[RowShape], row: Fields, trained_on: Collection[str]) -> list[RowShape]:

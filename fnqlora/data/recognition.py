@@ -1,31 +1,39 @@
 """Which shape a file's rows have, from the settings and the first row's columns."""
 
+import itertools
 from collections.abc import Collection
 from functools import partial
 
 from fnqlora.data import suggestions
 from fnqlora.data.column_templates import column_of, is_among, placeholders
 from fnqlora.data.config import DataConfig
-from fnqlora.data.rows import BadRow, Fields, fold
+from fnqlora.data.images.columns import USUAL as USUAL_IMAGE_COLUMNS
+from fnqlora.data.rows import BadColumn, BadRow, Fields, fold
 from fnqlora.data.shapes import (
     PROMPT_SHAPES,
+    SETTING,
     SHAPES,
     SIDES,
     Kind,
     RowShape,
+    captioned,
     filled,
     filled_prompt,
     pair,
+    uncaptioned,
 )
-from fnqlora.data.unread import METADATA
+from fnqlora.data.unread import ASKS, METADATA
 from fnqlora.errors import UserError
+
+CAPTIONS = "captions"  # the shape of a row that is an image and its reply
+_NAMES_NO_COLUMN = '`{}` {!r} names no column. Put one in braces, as in "{{text}}".'
+_USUAL_CAPTIONS = ("text", "caption", "label")
 
 
 def candidates(config: DataConfig, kind: Kind) -> list[RowShape]:
     """The shapes that the settings allow."""
-    for name, template in (("prompt", config.prompt), ("completion", config.completion)):
-        if template is not None and not placeholders(template):
-            raise UserError(f'`{name}` {template!r} names no column. Put one in braces, as in "{{text}}".')
+    if config.completion is not None and not placeholders(config.completion):
+        raise UserError(_NAMES_NO_COLUMN.format("completion", config.completion))
     named = tuple(dict.fromkeys(placeholders(config.prompt) + placeholders(config.completion)))
     if kind == "prompts":
         if config.train_on_all or config.shape in ("text", "token-ids"):
@@ -45,10 +53,38 @@ def candidates(config: DataConfig, kind: Kind) -> list[RowShape]:
     return [RowShape("table", named, partial(filled, config.prompt, config.completion))]
 
 
-def headers(shapes: list[RowShape]) -> list[tuple[str, ...]]:
+def headers(shapes: list[RowShape], config: DataConfig) -> list[tuple[str, ...]]:
     """The columns that each needs. A name with dots is a column's, or reaches into one."""
-    both = (names for shape in shapes for names in (shape.needs, tuple(dict.fromkeys(map(column_of, shape.needs)))))
+    needs = [tuple(dict.fromkeys((*config.image, *shape.needs))) for shape in shapes] * bool(config.image)
+    needs += [shape.needs for shape in shapes]
+    if config.prompt is None and config.shape == "auto":
+        needs += [config.image] if config.image else itertools.product(USUAL_IMAGE_COLUMNS, _USUAL_CAPTIONS)
+    elif () in needs:  # A prompt of fixed words needs only an image.
+        needs += [(name,) for name in USUAL_IMAGE_COLUMNS]
+    both = (names for each in needs if each for names in (each, tuple(dict.fromkeys(map(column_of, each)))))
     return list(dict.fromkeys(both))
+
+
+def check_prompt(config: DataConfig, may_have_images: bool) -> None:
+    """One that names no column makes sense only beside an image."""
+    if config.prompt is not None and not placeholders(config.prompt) and not may_have_images:
+        if not config.prompt and config.completion:
+            raise BadColumn("`completion` needs `prompt`, such as `prompt='{text}'`, or a column named in `image`.")
+        raise BadColumn(f"{_NAMES_NO_COLUMN.format('prompt', config.prompt)} Or name a column in `image`.")
+
+
+def of_captions(row: Fields, config: DataConfig, kind: Kind) -> RowShape | None:
+    """For a row with images, whose one other column, if it has any, asks nothing."""
+    if config.prompt is not None or config.shape != "auto" or kind == "pairs":
+        return None
+    spare = {*map(fold, config.extras), *SETTING}
+    content = [name for name in row.values if name not in spare and not METADATA.fullmatch(name)]
+    asking = {*ASKS, *(shape.needs[0] for shape in (*SHAPES, *PROMPT_SHAPES))} - {"text"}
+    if len(content) > 1 or asking.intersection(content) or (not content and kind == "examples"):
+        return None
+    name = next(iter(content), None)
+    read = partial(uncaptioned, name) if kind == "prompts" else partial(captioned, content[0])
+    return RowShape(CAPTIONS, tuple(content), read)
 
 
 def holds_pairs(columns: Collection[str]) -> bool:

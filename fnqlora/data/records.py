@@ -3,13 +3,26 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fnqlora.data import column_templates, companions, recognition, shapes, suggestions, unread, verdicts
 from fnqlora.data.config import DataConfig
+from fnqlora.data.images import columns, marks
 from fnqlora.data.messages import Chat
 from fnqlora.data.readers.common import ReadOptions
-from fnqlora.data.rows import BadColumn, BadRow, Fields, Passage, as_number, as_row, fold, is_null, without_indices
+from fnqlora.data.rows import (
+    IMAGE_MARK,
+    BadColumn,
+    BadRow,
+    Fields,
+    Passage,
+    as_number,
+    as_row,
+    fold,
+    is_null,
+    without_indices,
+)
 from fnqlora.data.shapes import Content, Prompt, RowShape, TokenIds
 from fnqlora.data.sources import DataSource
 
@@ -27,6 +40,7 @@ class ParsedRow(NamedTuple):
     unused: Collection[str] = ()  # the names of fields
     dropped: str | None = None  # why it is not to be learned
     unless_read: Mapping[str, str] = {}  # a fault by column, which a loss or a reward that reads the column clears
+    image_columns: Collection[str] = ()
 
 
 def read(
@@ -34,15 +48,19 @@ def read(
 ) -> Iterator[tuple[str, ParsedRow | BadRow]]:
     """Each row with its place. The first that has a shape gives it to the rest."""
     candidates, shape, hidden = recognition.candidates(config, kind), None, config.hidden
-    for place, value in source.read(ReadOptions(recognition.headers(candidates), config.encoding, note)):
+    for place, value in source.read(ReadOptions(recognition.headers(candidates, config), config.encoding, note)):
         try:
             if isinstance(value, BadRow):
                 raise value
             row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value, hidden)
+            images = columns.NONE if config.as_in_format_2 else columns.take(row, config)
+            shape = shape or (recognition.of_captions(row, config, kind) if images.names else None)
+            if shape is None:
+                recognition.check_prompt(config, images.declared)
             if kind == "prompts":
                 shape = shape or recognition.first_fitting(row, candidates)
             shape = shape or recognition.recognise(row, candidates, config.extras)
-            yield place, _parse(value, row, shape, config, decode)
+            yield place, _parse(value, row, shape, images, source.folder, config, decode)
         except BadRow as fault:
             yield place, fault
 
@@ -65,7 +83,8 @@ def texts(record: Content) -> list[str]:
     found = []
     for chat in shapes.chats_of(record):
         for message, *_ in chat.turns:
-            found += [message["content"], message.get("reasoning_content"), _json(message.get("tool_calls"))]
+            content = message["content"].replace(IMAGE_MARK, " ") if "images" in message else message["content"]
+            found += [content, message.get("reasoning_content"), _json(message.get("tool_calls"))]
         found.append(_json(chat.tools))
     return [text for text in (*found, record.reference if isinstance(record, Prompt) else None) if text]
 
@@ -83,12 +102,17 @@ def _json(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False, default=str) if value else None
 
 
-def _parse(value: Any, row: Fields, shape: RowShape, config: DataConfig, decode: Decode | None) -> ParsedRow:
+def _parse(
+    value: Any, row: Fields, shape: RowShape, images: columns.ImageColumns, folder: Path, config: DataConfig,
+    decode: Decode | None,
+) -> ParsedRow:  # fmt: skip
     record = shape.read(row)
     if isinstance(value, Passage) and shape.name == "text":
         record = value
     if not config.as_in_format_2:
-        record = companions.add(record, row, shape)
+        record = marks.attach(companions.add(record, row, shape), images, folder)
+    elif marks.pictures_of(record):
+        raise BadRow("the row has an image, and its run was begun without such rows.")
     _check_flags(record, config)
     extras = [as_number(row.require(fold(name)), name) for name in config.extras]
     if shape.name == "table":
@@ -96,7 +120,7 @@ def _parse(value: Any, row: Fields, shape: RowShape, config: DataConfig, decode:
     else:
         content = texts(record.chosen if isinstance(record, shapes.Pair) else record)
     parsed = ParsedRow(shape.name, record, extras, {} if isinstance(value, Passage) else value, content, row.ignored)
-    return _with_leftovers(parsed, row, shape, config, decode)
+    return _with_leftovers(parsed._replace(image_columns=images.names), row, shape, config, decode)
 
 
 def _with_leftovers(
@@ -114,7 +138,7 @@ def _with_leftovers(
         if config.skip_bad_rows and layout_is_known:
             _refuse_doubtful(unread.of(row, config.ignore, used, layout_is_known).doubtful, config)
         return parsed
-    if column_templates.is_blank(config.prompt, row):
+    if column_templates.is_blank(config.prompt, row) and not marks.pictures_of(record):
         parsed = parsed._replace(dropped="an empty user turn")
     elif not is_prompt and column_templates.is_blank(config.completion, row):
         parsed = parsed._replace(dropped="an empty assistant turn")
@@ -123,8 +147,8 @@ def _with_leftovers(
     if isinstance(record, Prompt):
         for name in row.values:
             row.get(name)  # which refuses a cell that cannot be read
-        marks = [*left.bad, *(field.path for field in left.doubtful)] if record.reference else []
-        faults = {path: f"field {path!r} marks the reference as bad. Take such rows out" for path in marks}
+        judging = [*left.bad, *(field.path for field in left.doubtful)] if record.reference else []
+        faults = {path: f"field {path!r} marks the reference as bad. Take such rows out" for path in judging}
         faults |= {path: suggestions.how_to_use([path], row, shape, config, is_prompt) for path in left.prose}
         return parsed._replace(unless_read={column_templates.column_of(path): faults[path] for path in faults})
     if left.bad:
@@ -136,10 +160,10 @@ def _with_leftovers(
     return parsed._replace(unless_read=dict(_bad_among_extras(row, config)))
 
 
-def _refuse_doubtful(marks: list[unread.Field], config: DataConfig) -> None:
-    if marks:
-        fault = f"{_MARKS_A_BAD_REPLY.format(marks[0].value)}. Take such rows out, as `skip_bad_rows` does"
-        raise unread.refusal(marks[0].path, fault, config.ignore)
+def _refuse_doubtful(fields: list[unread.Field], config: DataConfig) -> None:
+    if fields:
+        fault = f"{_MARKS_A_BAD_REPLY.format(fields[0].value)}. Take such rows out, as `skip_bad_rows` does"
+        raise unread.refusal(fields[0].path, fault, config.ignore)
 
 
 def _numeric_verdicts(row: Fields, config: DataConfig) -> list[unread.Field]:

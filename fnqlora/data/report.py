@@ -9,11 +9,13 @@ def counted(number: int, noun: str) -> str:
 
 
 def size(dataset: Dataset) -> str:
+    images, image_tokens = dataset.image_sizes[:, :2].sum(0).tolist()
+    shown = f", {counted(images, 'image')} in {counted(image_tokens, 'token')}" * dataset.has_images
     if dataset.holds_prompts:
-        return f"{counted(len(dataset), 'prompt')}, {counted(int(dataset.lengths.sum()), 'token')}"
+        return f"{counted(len(dataset), 'prompt')}, {counted(int(dataset.lengths.sum()), 'token')}{shown}"
     noun = "pair" if dataset.holds_pairs else "example"
     tokens, targets = int(dataset.lengths.sum()), int(dataset.target_counts.sum())
-    return f"{counted(len(dataset), noun)}, {counted(tokens, 'token')}, {counted(targets, 'target')}"
+    return f"{counted(len(dataset), noun)}, {counted(tokens, 'token')}, {counted(targets, 'target')}{shown}"
 
 
 def tallies(stats: Stats) -> list[str]:

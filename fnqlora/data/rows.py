@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 MAX_SIZE = 4_000_000  # characters and values in one row: about a million tokens
+MAX_WITH_IMAGES = 64_000_000  # characters of a row in JSON, with its data URLs
 MAX_DEPTH = 64
+DATA_URL, IMAGE_MARK = "data:image/", "<image>"
 TOO_LARGE = f"the row is over the limit of {MAX_SIZE:,} characters. Split it into several rows."
 TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels. Flatten it."
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -189,7 +191,7 @@ def as_row(value: object, hidden: Collection[str] = ()) -> Fields:
         while stack:
             item, depth = stack.pop()
             if isinstance(item, str):
-                size += len(item)
+                size += 0 if item.startswith(DATA_URL) else len(item)
                 if not item.isascii() and SURROGATE.search(item):
                     raise BadRow(f"field {name!r} holds a broken character. Mend it, or pass the true `encoding`.")
             elif isinstance(item, Unreadable) and depth > 1:

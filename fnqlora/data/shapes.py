@@ -8,6 +8,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from fnqlora.data.column_templates import fill
+from fnqlora.data.images.pictures import Picture
 from fnqlora.data.messages import Chat, Turn, as_context, read_history, read_tools, read_turns, turn
 from fnqlora.data.rows import BadRow, Fields, Passage, as_list, fold, is_list, parse_cell
 
@@ -20,6 +21,7 @@ class Pair(NamedTuple):
 class TokenIds(NamedTuple):
     ids: list[int]
     mask: list[bool]
+    images: tuple[Picture, ...] = ()
 
 
 class Prompt(NamedTuple):
@@ -126,6 +128,15 @@ def _tokens(row: Fields) -> TokenIds:
 
 def filled(prompt: str, completion: str, row: Fields) -> Chat:
     return Chat([turn("user", fill(prompt, row)), turn("assistant", fill(completion, row, lists=False))])
+
+
+def captioned(name: str, row: Fields) -> Chat:
+    """The user's turn is the row's images alone."""
+    return in_setting(row, [turn("user", ""), turn("assistant", row.text(name))])
+
+
+def uncaptioned(name: str | None, row: Fields) -> Prompt:
+    return Prompt(in_setting(row, [turn("user", "")]), False, name and row.text(name, default=""))
 
 
 def pair(sides: tuple[str, str], template: str | None, row: Fields) -> Pair:

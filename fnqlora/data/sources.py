@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fnqlora import checksums
+from fnqlora.data.images import folders
 from fnqlora.data.readers import FORMATS, arrow, read
 from fnqlora.data.readers.common import PlacedRows, ReadOptions, suffix
 from fnqlora.errors import UserError
@@ -26,6 +27,7 @@ class DataSource(NamedTuple):
     name: str
     digest: Callable[[], str] | None  # of the content. None for rows in memory, which are not cached.
     read: Callable[[ReadOptions], PlacedRows]
+    folder: Path = Path()  # that the paths of its images are relative to
 
 
 def resolve(source: Any, held_out: Sequence[str] = ()) -> list[DataSource]:
@@ -53,7 +55,7 @@ def _named(name: str, held_out: Sequence[str]) -> list[DataSource]:
     if name and os.path.isdir(path):
         return _folder(path, held_out)
     if os.path.isfile(path):
-        return [_file(path)]
+        return [_pictures(path.parent, [path], []) if folders.is_a_picture(path) else _file(path)]
     if not is_local(name) and (match := HUB_NAME.fullmatch(name)):
         return [_hub(name, match["name"], match["subset"], match["split"] or "train")]
     near = difflib.get_close_matches(path.name, os.listdir(path.parent) if os.path.isdir(path.parent) else [], n=1)
@@ -67,16 +69,29 @@ def _folder(folder: Path, held_out: Sequence[str]) -> list[DataSource]:
     known = [path for path in every if suffix(path) in FORMATS]
     exported = {_stem(path) for path in known if suffix(path) != ".xlsx"}  # A workbook of that name is their source.
     files = [path for path in known if suffix(path) != ".xlsx" or _stem(path) not in exported]
+    shown = list(filter(folders.is_a_picture, every))
+    apart = [Path(os.path.expanduser(name)).resolve() for name in held_out]
+    if shown and folders.are_captions(files, shown):
+        shown = [path for path in shown if not any(map(path.resolve().is_relative_to, apart))]
+        _refuse_several_splits(folder, sorted({path.parent / "pictures.png" for path in shown}))
+        return [_pictures(folder, shown, files)]
     if not files:
-        raise UserError(f"The folder {folder} holds no data file ({KINDS}).")
+        raise UserError(f"The folder {folder} holds no data file ({KINDS}), and no picture.")
     texts = [path for path in files if suffix(path) == ".txt"]
     if 0 < len(texts) < len(files):  # more likely a README or a licence than data
         raise UserError(f"The folder {folder} holds both rows and plain text ({texts[0]}). Name the files.")
-    apart = [Path(os.path.expanduser(name)).resolve() for name in held_out]
     _refuse_several_splits(folder, [path for path in files if not any(map(path.resolve().is_relative_to, apart))])
-    others = [repr(str(path.relative_to(folder))) for path in sorted(set(every) - set(files))]
+    others = [repr(str(path.relative_to(folder))) for path in sorted(set(every) - {*files, *shown})]
     left_out = f"{len(others):,} of its folder's files are not read: {', '.join(others[:5])}" if others else ""
     return [_file(files[0], left_out), *map(_file, files[1:])]
+
+
+def _pictures(folder: Path, shown: list[Path], captions: list[Path]) -> DataSource:
+    def digest() -> str:
+        names = [str(path.relative_to(folder)) for path in (*shown, *captions)]
+        return checksums.of_json([names, list(map(checksums.of_file, captions))])
+
+    return DataSource(str(folder), digest, partial(folders.rows, folder, shown, captions), folder)
 
 
 def _stem(path: Path) -> Path:
@@ -129,7 +144,7 @@ def _file(path: Path, note: str = "") -> DataSource:
 
     if suffix(path) not in FORMATS:
         raise UserError(f"{path} is not a kind of file that can be read. Save it as one of {KINDS}.")
-    return DataSource(str(path), digest, rows)
+    return DataSource(str(path), digest, rows, path.parent)
 
 
 def _hub(given: str, name: str, subset: str | None, split: str) -> DataSource:

@@ -10,7 +10,7 @@ import re
 from typing import NamedTuple
 
 from fnqlora.data.messages import Chat, Turn
-from fnqlora.data.rows import BadRow, DataRow
+from fnqlora.data.rows import IMAGE_MARK, BadRow, DataRow
 from fnqlora.data.template import Span, Template
 
 MARK = re.compile(r"fnq(\d+)qnf")
@@ -56,7 +56,8 @@ class Probe:
         if calls := message.get("tool_calls"):
             return message | {"tool_calls": [self._function(c, f"the tool calls of turn {index}") for c in calls]}
         content, role = message["content"], message["role"]
-        if not (word := FIRST_WORD.match(content)):
+        words = content.replace(IMAGE_MARK, " " * len(IMAGE_MARK)) if "images" in message else content
+        if not (word := FIRST_WORD.match(words)):
             return message
         # Templates trim text and test how it starts and ends, so a mark stays off the edges where it can.
         at = len(content.rstrip()) if role == "assistant" else word.end()
@@ -83,7 +84,8 @@ def _left_out(chat: Chat, text: str) -> list[str]:
     """Notes on what the template does not write as it stands in the data."""
     notes = []
     for message, *_ in chat.turns:
-        if message["role"] != "assistant" and message["content"].strip() not in text:
+        pieces = message["content"].split(IMAGE_MARK) if "images" in message else [message["content"]]
+        if message["role"] != "assistant" and any(piece.strip() not in text for piece in pieces):
             notes.append(f"the template rewrites part of a {message['role']} turn")
         labels: list[tuple[str, object]] = [(key, message[key]) for key in ("name", "tool_call_id") if key in message]
         labels += [("id", call["id"]) for call in message.get("tool_calls", ()) if "id" in call]

@@ -34,6 +34,7 @@ class Stats:
     file_notes: dict[str, Tally] = field(default_factory=dict)
     headers: list[list[str]] = field(default_factory=list)  # each column's folded name, and how a table wrote it
     ignored: list[str] = field(default_factory=list)  # the names of `DataConfig.ignore` that some row had
+    image_columns: list[str] = field(default_factory=list)
     # What is wrong unless the objective reads a column. A key is the column, a line break, and the fault.
     unless_read: dict[str, Tally] = field(default_factory=dict)
 
@@ -59,6 +60,7 @@ def joined(parts: Sequence[Stats]) -> Stats:
         whole.shapes = list(dict.fromkeys(whole.shapes + part.shapes))
         whole.headers += part.headers
         whole.ignored += part.ignored
+        whole.image_columns += part.image_columns
         whole.template = whole.template or part.template
         whole.template_source = whole.template_source or part.template_source
         whole.rows += part.rows

@@ -13,6 +13,7 @@ import numpy as np
 
 from fnqlora.data.dataset import Dataset
 from fnqlora.errors import UserError
+from fnqlora.models.vision.image import identity
 
 if TYPE_CHECKING:
     from fnqlora.core.batch import Batch
@@ -74,13 +75,15 @@ def divide(dataset: Dataset, items: Sequence[int] | np.ndarray, division: Divisi
         loads[lightest] += lengths[item]
         if lightest == rank:
             examples[item] = dataset[item]
-    order = sorted(examples, key=lambda i: examples[i][0].input_ids.tobytes()) if share_prefixes else list(examples)
+    images = {item: dataset.images(item) for item in examples}
+    identities = {item: [identity(each.input_ids, images[item]) for each in examples[item]] for item in examples}
+    order = sorted(examples, key=lambda i: identities[i][0].tobytes()) if share_prefixes else list(examples)
 
     first, later = [], []  # the rows of each item when it opens a micro-batch, and when it follows another
     for n, item in enumerate(order):
-        ids = [example.input_ids for example in examples[item]]
+        ids = identities[item]
         within = sum(shared_length(b, a) for a, b in itertools.pairwise(ids)) if share_prefixes else 0
-        across = shared_length(ids[0], examples[order[n - 1]][0].input_ids) if share_prefixes and n else 0
+        across = shared_length(ids[0], identities[order[n - 1]][0]) if share_prefixes and n else 0
         first.append(len(ids) * max(map(len, ids)) if padded else lengths[item] - within)
         later.append(first[-1] - across)
 
@@ -109,6 +112,7 @@ def divide(dataset: Dataset, items: Sequence[int] | np.ndarray, division: Divisi
                 groups=[item for item, _, _ in members],
                 share_prefixes=share_prefixes,
                 extras=dataset.select([item for item, _, _ in members]).extras,
+                images=[images[item] for item, _, _ in members],
             )
         )
     return result

@@ -1,5 +1,6 @@
 """Chooses the chat template, and renders conversations with it."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fnqlora.data.exported_template import unwrap
-from fnqlora.data.rows import BadRow, DataRow
+from fnqlora.data.rows import IMAGE_MARK, BadRow, DataRow
 from fnqlora.data.vocabulary import Vocabulary
 from fnqlora.errors import UserError
 
@@ -50,10 +51,27 @@ class Template:
         texts, spans = self._render(messages, tools, return_assistant_tokens_mask=bool(marked))
         return texts[0], spans[0] if marked else []
 
+    @functools.cached_property
+    def _takes_images(self) -> bool:
+        text = {"type": "text", "text": "fnqa"}
+        try:
+            shown, plain = (self.render([{"role": "user", "content": x}]) for x in ([{"type": "image"}, text], [text]))
+        except BadRow:
+            return False
+        return shown != plain and "fnqa" in shown and "'type'" not in shown
+
+    def _with_parts(self, message: DataRow) -> DataRow:
+        """A template that takes no image as a part gets the marks in the text."""
+        rest = {name: value for name, value in message.items() if name != "images"}
+        pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+        parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+        return rest | {"content": parts} if self._takes_images else rest
+
     def _render(self, messages: list[DataRow], tools: list[DataRow] | None, **options: bool) -> Any:
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        messages = [self._with_parts(message) if "images" in message else message for message in messages]
         named = self.vocabulary.named | dict(self.keywords)
         try:
             return render_jinja_template([messages], tools, chat_template=self.source, **options, **named)

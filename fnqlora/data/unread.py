@@ -33,6 +33,7 @@ _MEDIA_FILE = re.compile(
     r"(?i)[^\n]{1,2000}\.(png|jpe?g|webp|gif|bmp|tiff?|heic|avif|mp[34]|webm|avi|wav|flac|ogg)(\?\S*)?\s*\Z"
     r"|data:(image|video|audio)/"
 )
+_OTHER_MEDIA = re.compile(r"(?i)^(video|audio)|\.(mp[34]|webm|avi|wav|flac|ogg)\b|data:(video|audio)/")
 _OF_A_CONVERSATION = ("tool_calls", "function_call", "tools", "functions", "chat_template_kwargs")
 _BY_TOKEN = re.compile(r"labels|((loss|completion|assistant)_)?masks?|train(ing)?_details?")
 
@@ -90,7 +91,7 @@ def of(row: Fields, ignore: Collection[str], used: Callable[[], Used], layout_is
 def refuse_media(row: Fields, ignore: Collection[str]) -> None:
     for field in _fields(row, ignore):
         if _is_media(field):
-            raise refusal(field.path, "would not be seen: images, video and sound are not supported", ignore)
+            raise refusal(field.path, _unseen(field), ignore)
 
 
 def refusal(path: str, fault: str, ignore: Collection[str]) -> BadRow:
@@ -197,9 +198,17 @@ def _is_media(field: Field) -> bool:
     return bool(_MEDIA.fullmatch(field.name)) and not isinstance(field.value, int | float)
 
 
+def _unseen(field: Field) -> str:
+    if _OTHER_MEDIA.search(f"{field.name} {field.value!s:.2000}"):
+        return "would not be seen, as video and sound are not supported. Take such rows out"
+    if field.path.removesuffix("[0]") == field.name:
+        return f"holds an image that would not be seen. Pass `image={field.name!r}`"
+    return "holds an image that would not be seen. Move it into a turn, or into a column of its own"
+
+
 def _fault(field: Field) -> str | None:
     if _is_media(field):
-        return "cannot be learned from, as images, video and sound are not supported. Take such rows out"
+        return _unseen(field)
     is_word = isinstance(field.value, bool | str) and str(field.value).lower() in ("true", "false")
     return _fault_if_excluded(field) if is_word else None  # A number may be a measure.
 

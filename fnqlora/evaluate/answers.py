@@ -15,6 +15,7 @@ from fnqlora.data.rows import DataRow
 from fnqlora.evaluate.policy import Policy
 from fnqlora.io.load.tokenizer import stop_tokens
 from fnqlora.models.model import Model
+from fnqlora.models.vision.image import Image, within
 
 
 class ReplyFormat:
@@ -54,6 +55,7 @@ class Question(NamedTuple):
     expected: Reply
     reference: list[int]  # the tokens of that, if the data has them
     tools: list[DataRow] | None = None
+    images: tuple[Image, ...] = ()  # of the prompt
 
 
 class Answer(NamedTuple):
@@ -90,12 +92,14 @@ def trained_tokenizer(dataset: data.Dataset) -> Any:
 
 
 def questions(
-    replies: ReplyFormat, example: data.Example, tools: list[DataRow] | None = None, every: bool = False
-) -> list[Question]:
+    replies: ReplyFormat, example: data.Example, tools: list[DataRow] | None = None, every: bool = False,
+    images: Sequence[Image] = (),
+) -> list[Question]:  # fmt: skip
     """For the example's last reply, or for `every` one."""
     pairs = [split(example, number) for number in (range(len(_runs(example))) if every else [-1])]
     return [
-        Question(prompt, replies.parse_without_prefill(prompt, reply, tools), reply, tools) for prompt, reply in pairs
+        Question(prompt, replies.parse_without_prefill(prompt, reply, tools), reply, tools, within(prompt, images))
+        for prompt, reply in pairs
     ]
 
 
@@ -104,7 +108,7 @@ def answer(
     advance: Callable[[], None] = lambda: None,
 ) -> list[Answer]:  # fmt: skip
     """Greedily, in up to `room` tokens each. With a sharded base every rank makes the call."""
-    requests = (generation.Request(i, question.prompt, room) for i, question in enumerate(asked))
+    requests = (generation.Request(i, each.prompt, room, images=each.images) for i, each in enumerate(asked))
     generated = generation.complete(*policy[:3], requests, generation.Sampling(), replies.stop, advance, policy.reserve)
     found = []
     for i, question in enumerate(asked):

@@ -20,6 +20,7 @@ from fnqlora.evaluate.completions import Completion
 from fnqlora.evaluate.labels import Label, Labels
 from fnqlora.evaluate.policy import Policy
 from fnqlora.evaluate.rewards import Reward
+from fnqlora.models.vision.image import Input
 
 _AT_ONCE = 1024  # rows
 _OF_A_PROMPT = ("prompt", "messages", "conversations", "chosen")  # columns that may hold messages
@@ -99,12 +100,12 @@ class Judge:
         return next((turn["content"] for turn in turns if turn["role"] == "user"), "")
 
     def _read_questions(self, item: int) -> list[Question]:
-        row = self.dataset.row(item)
+        row, images = self.dataset.row(item), self.dataset.images(item)
         if self.dataset.holds_prompts:
             expected = self._completions.reference(row) or Reply("", "", [])
             expected = expected._replace(content=expected.content.strip())
-            return [Question(self.dataset[item][0].input_ids.tolist(), expected, [], row.tools)]
-        return answers.questions(self.replies, self.dataset.whole(item), row.tools, self._every_reply)
+            return [Question(self.dataset[item][0].input_ids.tolist(), expected, [], row.tools, images)]
+        return answers.questions(self.replies, self.dataset.whole(item), row.tools, self._every_reply, images)
 
     def _label(
         self, policy: Policy, labels: Labels, items: Sequence[int], asked: list[Question], advance: Callable[[], None]
@@ -116,7 +117,7 @@ class Judge:
             chosen.append(label)
             advance()
 
-        labels.choose(policy, (question.prompt for question in asked), keep)
+        labels.choose(policy, (Input(question.prompt, question.images) for question in asked), keep)
         astray = [question for question, label in zip(asked, chosen, strict=True) if label.greedy is None]
         freely = iter(
             answers.answer(policy, self.replies, astray, answers.room_to_match(labels.room)) if astray else ()

@@ -15,6 +15,7 @@ from fnqlora.data.rows import BadRow
 from fnqlora.errors import UserError
 from fnqlora.evaluate import answers
 from fnqlora.evaluate.policy import Policy
+from fnqlora.models.vision.image import Input
 
 MOST, LONGEST = 1000, 200  # labels, and characters of one
 _UNLIKE = "a", "Z"  # Two replies have in common only what the template writes before any.
@@ -84,14 +85,15 @@ class Labels:
         """The most tokens that one takes."""
         return len(self._opening) + max(map(len, self._tokens))
 
-    def choose(self, policy: Policy, prompts: Iterable[list[int]], emit: Callable[[Label], None]) -> None:
+    def choose(self, policy: Policy, prompts: Iterable[Input], emit: Callable[[Label], None]) -> None:
         """With a sharded base every rank makes the same call."""
 
         def named(chosen: choosing.Chosen) -> None:
             greedy = None if chosen.greedy is None else self.texts[chosen.greedy]
             emit(Label(self.texts[chosen.reply], self._tokens[chosen.reply], chosen.confidence, greedy))
 
-        choosing.choose(*policy[:3], map(self._opened, prompts), self._tokens, named)
+        opened = (Input(self._opened(tokens), images) for tokens, images in prompts)
+        choosing.choose(*policy[:3], opened, self._tokens, named)
 
     def _opened(self, prompt: list[int]) -> list[int]:
         """With what it lacks of the markup before a label, such as an empty thought."""

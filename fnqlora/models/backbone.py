@@ -1,7 +1,8 @@
 """From tokens to hidden states through transformers' own code, and from those to logits."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +11,23 @@ from torch.func import functional_call
 
 from fnqlora.models import head, layers, seam
 from fnqlora.models.skeleton import Skeleton
+from fnqlora.models.vision import sight
 from fnqlora.ops.packing import Layout
 
 
-def hidden_states(values: seam.Values, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+def hidden_states(
+    values: seam.Values, tokens: Tensor, positions: Tensor, layout: Layout, images: Sequence[sight.Placed] = ()
+) -> Tensor:
     """The final hidden state of each row, for examples laid end to end."""
-    if values.model.skeleton.packed:
+    skeleton = values.model.skeleton
+    if skeleton.packed:
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-        if values.model.skeleton.selects_keys:
+        if skeleton.selects_keys:
             inputs["cu_seq_lens_q"] = layout.host_bounds[0].unique_consecutive().to(tokens.device, non_blocking=True)
-        to_blocks = {"packed_backend": values.model.backend, "packed_layout": layout}
-        return run(values, to_blocks, use_cache=False, **inputs)[0].squeeze(0)
+        to_blocks: dict[str, Any] = {"packed_backend": values.model.backend}
+        with _connected(values, to_blocks), sight.showing(values, images, inputs, layout) as (inputs, layout):
+            to_blocks["packed_layout"] = layout
+            return _run(values, inputs).squeeze(0)
 
     # The examples side by side, each padded at its end, where a causal model cannot see it.
     starts, ends = layout.host_bounds[0, :-1].long(), layout.host_bounds[0, 1:].long()
@@ -29,7 +36,8 @@ def hidden_states(values: seam.Values, tokens: Tensor, positions: Tensor, layout
     real = (grid < ends[:, None]).flatten().nonzero()[:, 0].to(tokens.device, non_blocking=True)
     grid = grid.minimum(ends[:, None] - 1).to(tokens.device, non_blocking=True)
     values = values._replace(seeds={name: seeds[grid.flatten()] for name, seeds in values.seeds.items()})
-    return run(values, {}, input_ids=tokens[grid], use_cache=False)[0].flatten(0, 1)[real]
+    with _connected(values, {}):
+        return _run(values, {"input_ids": tokens[grid]}).flatten(0, 1)[real]
 
 
 def logits(values: seam.Values, hidden: Tensor) -> Tensor:
@@ -37,16 +45,21 @@ def logits(values: seam.Values, hidden: Tensor) -> Tensor:
     return values.base.use(site.name, lambda w: head.logits(values.model, seam.bind(values, site, w), hidden))
 
 
-def run(values: seam.Values, to_blocks: Mapping[str, Any], **inputs: Any) -> Any:
-    """Call transformers' model with every seam connected to `values`."""
+def _run(values: seam.Values, inputs: dict[str, Any]) -> Tensor:
     skeleton = values.model.skeleton
-    with skeleton.lock:
+    loose = {path: values.base.leaves[name] for name, path in skeleton.loose.items()}
+    return functional_call(skeleton.backbone, loose, (), inputs | {"use_cache": False}, tie_weights=False)[0]
+
+
+@contextlib.contextmanager
+def _connected(values: seam.Values, to_blocks: Mapping[str, Any]) -> Iterator[None]:
+    """While transformers' model can be called, with every seam connected to `values`."""
+    with values.model.skeleton.lock:
         try:
             connect(values, to_blocks)
-            loose = {path: values.base.leaves[name] for name, path in skeleton.loose.items()}
-            return functional_call(skeleton.backbone, loose, (), inputs, tie_weights=False)
+            yield
         finally:
-            disconnect(skeleton)
+            disconnect(values.model.skeleton)
 
 
 def connect(values: seam.Values, to_blocks: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """The skeleton with its weights handed in once, for the many small passes of a generation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from fnqlora.models.cache import Cache
 from fnqlora.models.model import Model
 from fnqlora.models.prepared import Prepared, own_copy
 from fnqlora.models.skeleton import Site
+from fnqlora.models.vision import sight
 from fnqlora.ops.packing import Layout
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ class Bound:
     def __init__(self, model: Model) -> None:
         self.model, self.all_at_hand = model, True
         self.logits: Callable[[Tensor], Tensor]
+        self._values: seam.Values | None = None  # during a run
         self._to_blocks: dict[str, Any] = {}
         self._prepared = Prepared()
         self._held: dict[tuple[str, str], Tensor] = {}  # by site and path
@@ -49,7 +51,7 @@ class Bound:
         for number, site in enumerate(sites, 1):
             tensors |= {f"{number}.{path}": x for path, x in self._bind(values, site).items()}
         adaptable = [module for site in sites for module in site.adaptable.values()]
-        holder = _Calling([skeleton.backbone, *(site.seam.inner for site in sites)])
+        holder = layers.Calling([skeleton.backbone, *(site.seam.inner for site in sites)])
 
         def refreshed() -> T:
             self._prepared.refresh()
@@ -57,6 +59,7 @@ class Bound:
 
         with values.base.keep_gathered(), skeleton.lock:
             try:
+                self._values = values
                 backbone.connect(values, self._to_blocks)
                 for site in sites:
                     layers.configure(self.model.settings[site.name])
@@ -66,17 +69,27 @@ class Bound:
                     vars(module)["prepared"] = self._prepared
                 return functional_call(holder, tensors, (refreshed,), tie_weights=False)
             finally:
+                self._values = None
                 backbone.disconnect(skeleton)
                 for module in adaptable:
                     vars(module).pop("prepared", None)
                 self._tell_rope(False)
 
-    def packed(self, tokens: Tensor, positions: Tensor, layout: Layout | None, cache: Cache) -> Tensor:
+    def packed(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        layout: Layout | None,
+        cache: Cache,
+        images: Sequence[sight.Placed] = (),
+    ) -> Tensor:
         """The final hidden state of each row. Without a layout, each is the next token of a sequence in the cache."""
-        self._to_blocks |= {"packed_backend": self.model.backend, "packed_layout": layout, "packed_cache": cache}
         self._prepared.one_token_each = layout is None
         self._tell_rope(layout is None)
-        return self.model.skeleton.backbone(input_ids=tokens[None], position_ids=positions[None], use_cache=False)[0][0]
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        with sight.showing(self._values, images, inputs, layout) as (inputs, layout):  # type: ignore[arg-type]
+            self._to_blocks |= {"packed_backend": self.model.backend, "packed_layout": layout, "packed_cache": cache}
+            return self.model.skeleton.backbone(**inputs, use_cache=False)[0][0]
 
     def stock(self, tokens: Tensor, **state: Any) -> Any:
         """transformers' output for one sequence's next tokens, over its own cache."""
@@ -99,11 +112,6 @@ class Bound:
     def _tell_rope(self, one_token_each: bool) -> None:
         for rope in self._ropes:
             rope.one_token_each = one_token_each
-
-
-class _Calling(nn.ModuleList):
-    def forward(self, f: Callable[[], T]) -> T:
-        return f()
 
 
 def _call(module: nn.Module, extra: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ def _mark_varying(block: nn.Module, hidden: Tensor, args: Any, kwargs: Any) -> N
     for x in compat.pytree_leaves((hidden, args, kwargs)):
         if isinstance(x, Tensor) and x.ndim >= 2 and x.shape[:2] == hidden.shape[:2]:
             mark(x, 1)
-    for x in kwargs.get("packed_layout", ()):
+    for x in kwargs.get("packed_layout", ())[:3]:
         mark(x, x.ndim - 1)
     for module in block.modules():
         if isinstance(module, Linear) and module.seeds is not None:

@@ -5,9 +5,10 @@ The tested families have a row in `FAMILIES`. Any other goes through the probe, 
 
 import re
 from collections.abc import Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
+from transformers import GradientCheckpointingLayer
 from transformers.activations import ACT2CLS
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -39,7 +40,15 @@ FAMILIES = {  # by the model_type of the text model
     "granitemoe": Family(float16=True),
     "gpt_oss": Family(plain_attention=False),
     "deepseek_v3": Family(plain_attention=False),
+    "ministral3": Family(plain_attention=False),
+    "qwen2_vl_text": Family(plain_attention=False),
+    "qwen2_5_vl_text": Family(plain_attention=False),
+    "qwen3_vl_text": Family(),
+    "qwen3_vl_moe_text": Family(),
 }
+# Those that are tested with images, by the whole model's type. Any other may treat an image's tokens in its own way.
+_WITH_POSITION_AXES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+SEEING = ("idefics3", "smolvlm", "llava", "mistral3", "gemma3", "gemma4", *_WITH_POSITION_AXES)
 # Where checkpoints put the text model and its head, a multimodal one's especially.
 BACKBONE_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.", "")
 HEAD_PREFIXES = ("language_model.lm_head.", "embed_out.")
@@ -60,6 +69,44 @@ def unsupported(config: Any) -> str | None:
     text = config.get_text_config()
     bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
     return "its attention is not causal" if bidirectional or getattr(text, "is_causal", True) is False else None
+
+
+def why_blind(config: Any) -> str | None:
+    """Why it cannot be given images, if it cannot."""
+    if getattr(config, "vision_config", None) is None:
+        return "it has no vision tower. Pass a model that sees, such as HuggingFaceTB/SmolVLM-256M-Instruct"
+    if config.model_type not in SEEING or of(config) is None:
+        kinds = f"{config.model_type!r} around {config.get_text_config().model_type!r}"
+        return f"how {kinds} treats them has not been tested. Pass one of the types {', '.join(SEEING)}"
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if has_position_axes(config) and rope.get("rope_type") in ("dynamic", "longrope"):
+        return "its RoPE has several axes, and follows the length too. Pass a model with another rope_type"
+    return None
+
+
+def has_position_axes(config: Any) -> bool:
+    """Whether an image's tokens have positions in time, height and width."""
+    return config.model_type in _WITH_POSITION_AXES
+
+
+def two_way_layers(config: Any) -> Literal["all", "sliding"] | None:
+    """Those in which an image's tokens all see each other."""
+    if config.model_type == "gemma4" and config.get_text_config().use_bidirectional_attention == "vision":
+        return "sliding"
+    return "all" if config.model_type == "gemma3" else None
+
+
+def values_of_a_patch(config: Any) -> int:
+    """Among the pixels that the processor gives. Qwen's repeats an image, as if it were frames."""
+    return 3 * config.vision_config.patch_size**2 * getattr(config.vision_config, "temporal_patch_size", 1)
+
+
+def is_for_sound(name: str) -> bool:
+    return "audio" in name
+
+
+def is_block(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer)
 
 
 def is_mixture(config: Any) -> bool:

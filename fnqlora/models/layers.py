@@ -263,22 +263,39 @@ class SlicedMLP(Wrapper):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or x.shape[1] <= MLP_SLICE or compat.transforms():
             return self.inner(x)
-        # Captured now, because backward runs after the enclosing functional_call has swapped them back.
-        tensors = dict(self.inner.named_buffers(remove_duplicate=False))
-        tensors |= dict(self.inner.named_parameters(remove_duplicate=False))
-        settings = {m: m.settings for m in self.inner.modules() if isinstance(m, StandIn)}
+        tensors, call = captured(self.inner, self.lock)
 
         def run(piece: Tensor, rows: slice) -> Tensor:
-            sliced = {name: t[rows] if name.endswith(".seeds") else t for name, t in tensors.items()}
-            with self.lock:
-                configure(settings)
-                return functional_call(self.inner, sliced, (piece,), tie_weights=False)
+            return call({name: t[rows] if name.endswith(".seeds") else t for name, t in tensors.items()}, (piece,), {})
 
         pieces = [
             checkpoint(run, piece, slice(i * MLP_SLICE, (i + 1) * MLP_SLICE), **CHECKPOINT)
             for i, piece in enumerate(x.split(MLP_SLICE, 1))
         ]
         return torch.cat(pieces, 1)
+
+
+class Calling(nn.ModuleList):
+    """Lets `functional_call` hand tensors to its modules for the length of any function."""
+
+    def forward(self, f: Callable[[], Any]) -> Any:
+        return f()
+
+
+def captured(module: nn.Module, lock: Lock) -> tuple[dict[str, Tensor], Callable[..., Any]]:
+    """The tensors that the module holds now, and a function of such, `args` and `kwargs` that calls it as it is now.
+
+    A recomputation needs those, because it runs after the enclosing `functional_call` has swapped them back.
+    """
+    tensors = dict(module.named_buffers(remove_duplicate=False)) | dict(module.named_parameters(remove_duplicate=False))
+    settings = {m: m.settings for m in module.modules() if isinstance(m, StandIn)}
+
+    def call(tensors: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
+        with lock:
+            configure(settings)
+            return functional_call(module, tensors, args, kwargs, tie_weights=False)
+
+    return tensors, call
 
 
 CHECKPOINT: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}

@@ -45,6 +45,8 @@ class LoraConfig:
     """The ids of tokens whose rows are trained, in the embedding and the head. Or a dict of such lists, by table."""
     vocab_size: Fixed[int | None] = None
     """Resizes the vocabulary. The default is the base's, grown to hold `trainable_tokens`. New rows are trained."""
+    vision: Fixed[bool] = False
+    """Also adapt every linear layer of the vision tower and its projector. Images are then encoded in every step."""
 
     def __post_init__(self) -> None:
         for name in "targets", "modules_to_save":

@@ -12,9 +12,10 @@ from fnqlora.console import format_bytes
 from fnqlora.errors import UserError
 from fnqlora.models import families, vocabulary
 from fnqlora.models.experts import ExpertLinear, Router
-from fnqlora.models.layers import Embedding, Settings, StandIn
+from fnqlora.models.layers import Adaptable, Embedding, Settings, StandIn
 from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, matching
 from fnqlora.models.skeleton import Skeleton
+from fnqlora.models.vision.weights import TowerWeights
 from fnqlora.ops import formats
 from fnqlora.ops.backend import PORTABLE, Backend
 from fnqlora.ops.ranks import ALONE, Ranks
@@ -25,7 +26,7 @@ MATMULS = "float", "int8"
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Model:
-    """An architecture, an adapter's settings and how to run them. It holds no weights."""
+    """An architecture, an adapter's settings and how to run them. It holds no weights but, while in use, a tower's."""
 
     name: str  # the hub id or folder of the base
     skeleton: Skeleton
@@ -45,6 +46,7 @@ class Model:
     prequantized: Mapping[str, Tensor] | None = dataclasses.field(default=None, compare=False)
     backend: Backend = PORTABLE  # the kernels that it uses
     matmul: Fixed[str] = "float"  # or "int8": the arithmetic of the blocks' linear layers and of the head
+    tower: TowerWeights | None = dataclasses.field(default=None, compare=False)  # if the checkpoint has one
 
     def __post_init__(self) -> None:
         _ = self.trained_rows
@@ -67,9 +69,9 @@ class Model:
 
     @functools.cached_property
     def targets(self) -> tuple[str, ...]:
-        """The full names of the adapted modules."""
+        """The full names of the adapted modules, with the text model's first."""
         known = list(self.skeleton.adaptable)
-        chosen: set[str] = set()
+        chosen = set(self._whole_tower())
         for target in self.lora.targets:
             if not (matches := self._selected_by(target)):
                 short = dict.fromkeys(name.rpartition(".")[2] for name in known)
@@ -79,15 +81,31 @@ class Model:
                     f"Choose from: {', '.join([*keywords, *short])}."
                 )
             chosen.update(matches)
-        of_mixture = (name for name in chosen if isinstance(self.skeleton.adaptable[name], ExpertLinear | Router))
+        of_mixture = (name for name in chosen if isinstance(self.skeleton.adaptable.get(name), ExpertLinear | Router))
         if self.lora.dora and (name := min(of_mixture, default=None)):
             raise UserError(
                 f"`dora` cannot adapt experts or routers, such as {name}, and PEFT could not load the result. "
                 f"Leave it out, or pass `targets='{DENSE_LINEAR}'`."
             )
+        known += [] if chosen <= set(known) else self.skeleton.tower_linears
         return tuple(name for name in known if name in chosen)
 
+    @functools.cached_property
+    def tower_targets(self) -> tuple[str, ...]:
+        return tuple(name for name in self.targets if name not in self.skeleton.adaptable)
+
+    @functools.cached_property
+    def adaptable(self) -> Mapping[str, Adaptable]:
+        """The text model's modules, and the tower's if the adapter reaches that."""
+        return {**self.skeleton.adaptable, **(self.skeleton.tower_linears if self.tower_targets else {})}
+
+    def _whole_tower(self) -> list[str]:
+        if self.lora.vision and not self.skeleton.tower_linears:
+            raise UserError(f"`vision` adapts a vision tower, and {self.name} has none. Leave it out.")
+        return self.skeleton.tower.linears if self.lora.vision else []
+
     def _selected_by(self, target: str) -> list[str]:
+        """A name means the tower's modules only if the text model has none such."""
         skeleton = self.skeleton
         if target in (ALL_LINEAR, DENSE_LINEAR):
             return [name for name in skeleton.block_linears if target == ALL_LINEAR or name not in skeleton.experts]
@@ -95,25 +113,36 @@ class Model:
         halves = {"gate_proj", "up_proj"}  # As in PEFT, the two together name the experts' joint projection.
         if target in halves and halves <= set(self.lora.targets):
             matches += matching("gate_up_proj", list(skeleton.experts))
-        return matches
+        return matches or matching(target, list(skeleton.tower_linears))
 
     @functools.cached_property
     def configs(self) -> dict[str, LoraConfig]:
         """The adapter's settings for each module, with its own rank and alpha."""
         if not (self.lora.rank_pattern or self.lora.alpha_pattern):
-            return dict.fromkeys(self.skeleton.adaptable, self.lora)
-        return {name: self.lora.of_module(name, self.skeleton.stock_module(name)) for name in self.skeleton.adaptable}
+            return dict.fromkeys(self.adaptable, self.lora)
+        return {name: self.lora.of_module(name, self.skeleton.stock_module(name)) for name in self.adaptable}
 
     @functools.cached_property
     def settings(self) -> dict[str, dict[StandIn, Settings]]:
         """What `layers.configure` takes, for each entry of the skeleton's `stand_ins`."""
-        configs: dict[StandIn, LoraConfig] = {self.skeleton.adaptable[name]: c for name, c in self.configs.items()}
+        configs: dict[StandIn, LoraConfig] = {self.adaptable[name]: c for name, c in self.configs.items()}
         linears: set[StandIn] = {self.skeleton.adaptable[name] for name in self.skeleton.block_linears}
 
         def of(module: StandIn) -> Settings:
             return Settings(self.for_products if module in linears else self.backend, configs.get(module, self.lora))
 
         return {site: {module: of(module) for module in modules} for site, modules in self.skeleton.stand_ins.items()}
+
+    @functools.cached_property
+    def tower_settings(self) -> dict[StandIn, Settings]:
+        linears = self.skeleton.tower_linears.items()
+        return {module: Settings(self.backend, self.configs.get(name, self.lora)) for name, module in linears}
+
+    def read_tower(self) -> dict[str, Tensor]:
+        """Its weights, which then stay until they are released."""
+        if self.tower is None:
+            raise UserError(f"{self.name} has no weights for a vision tower. Pass the model that fq.load gave.")
+        return self.tower.get(self.skeleton.tower.shapes, self.device)
 
     @functools.cached_property
     def for_products(self) -> Backend:
@@ -166,7 +195,7 @@ class Model:
         skeleton, (embedding, head) = self.skeleton, self.skeleton.tables
         for name in self.targets:
             rank = self.configs[name].rank
-            sizes = skeleton.adaptable[name].adapter_shapes(rank)
+            sizes = self.adaptable[name].adapter_shapes(rank)
             if self.resized and name == embedding:
                 sizes["lora_A"] = rank, self.vocab_size
             if self.resized and name == head:

@@ -79,6 +79,7 @@ def run_block(
     model = values.model
     site, training = model.skeleton.blocks[index], torch.is_grad_enabled()
     compilable = not (site.recurrent or model.skeleton.selects_keys)  # These loop over the examples.
+    compilable &= getattr(extra.get("packed_layout"), "ahead", None) is None
     kwargs |= extra
     # The block gets copies of these as they are now, so that a recomputation neither sees nor overwrites later ones.
     shared = families.shared_between_blocks(kwargs)

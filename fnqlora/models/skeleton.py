@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fnqlora.models import attend, delta_net, experts, families, fused, stock
 from fnqlora.models.experts import ExpertLinear
 from fnqlora.models.layers import Adaptable, Embedding, Linear, Lock, RopeByExample, Seam, SlicedMLP, StandIn
 from fnqlora.models.spare import Spare
+from fnqlora.models.vision.tower import Tower
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +46,8 @@ class Skeleton:
     logit_scale: float
     logit_softcap: float
     lock: Lock
+    dtype: torch.dtype
+    device: torch.device
     spare: Spare = dataclasses.field(default_factory=Spare)  # what the last generation left for the next
 
     @property
@@ -114,8 +118,20 @@ class Skeleton:
     def stock_names(self) -> stock.Names:
         return stock.names(self.config)
 
+    @functools.cached_property
+    def tower(self) -> Tower:
+        """Of a checkpoint that has one. It is built only for images, or for an adapter that reaches it."""
+        with torch.inference_mode(False), compat.without_transforms():
+            return Tower(self.config, self.dtype, self.device)
+
+    @property
+    def tower_linears(self) -> Mapping[str, Adaptable]:
+        return self.tower.adaptable if stock.has_a_tower(self.config) else {}
+
     def stock_module(self, module: str) -> str:
         """A module's name in the class that the checkpoint was saved from."""
+        if module not in self.adaptable and module in self.tower_linears:
+            return module
         if module == self.head.name:
             return self.stock_names.head
         return self.stock_names.backbone + module.removeprefix(self.backbone_name)
@@ -215,6 +231,8 @@ def build(config: Any, attention: str, dtype: torch.dtype, device: torch.device,
         logit_scale=families.logit_scale(config),
         logit_softcap=families.logit_softcap(config),
         lock=lock,
+        dtype=dtype,
+        device=device,
     )
 
 

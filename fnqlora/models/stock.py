@@ -26,7 +26,19 @@ class Names(NamedTuple):
 
 def build(config: Any, attention: str, dtype: torch.dtype, experts: str = "eager") -> Any:
     """Parameters are on the meta device. Buffers, such as RoPE's frequencies, are in no checkpoint, and are real."""
-    model = _on_meta(_auto_class(config), config, attention, dtype, experts)
+    return _with_buffers(_on_meta(_auto_class(config), config, attention, dtype, experts))
+
+
+def build_seeing(config: Any, dtype: torch.dtype) -> Any:
+    """Likewise, with its vision tower."""
+    return _with_buffers(_on_meta(transformers.AutoModelForImageTextToText, config, None, dtype))
+
+
+def has_a_tower(config: Any) -> bool:
+    return config is not config.get_text_config() and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _with_buffers(model: Any) -> Any:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
@@ -37,7 +49,7 @@ def build(config: Any, attention: str, dtype: torch.dtype, experts: str = "eager
 
 
 def names(config: Any) -> Names:
-    sees = config is not config.get_text_config() and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    sees = has_a_tower(config)
     auto = transformers.AutoModelForImageTextToText if sees else _auto_class(config)
     model = _on_meta(auto, config, "eager", torch.float32)
     of_module = {module: name for name, module in model.named_modules()}
@@ -66,12 +78,12 @@ def refusal(config: Any, reason: str) -> UserError:
     )
 
 
-def _on_meta(auto: Any, config: Any, attention: str, dtype: torch.dtype, experts: str = "eager") -> Any:
+def _on_meta(auto: Any, config: Any, attention: str | None, dtype: torch.dtype, experts: str = "eager") -> Any:
     with torch.device("meta"), _DefaultDtype(dtype), _OwnRandomness():
         options = {"attn_implementation": attention, "experts_implementation": experts, "dtype": None}
         try:
             return auto.from_config(copy.deepcopy(config), trust_remote_code=False, **options)
-        except ImportError:  # A vision tower may need another library, such as timm. It is never run here.
+        except ImportError:  # A vision tower may need another library, such as timm. None that is run here does.
             text = copy.deepcopy(config.get_text_config())
             return transformers.AutoModelForCausalLM.from_config(text, trust_remote_code=False, **options)
 

@@ -1,5 +1,6 @@
 """Causal attention over examples laid end to end. Its cost is the sum of their squared lengths."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from fnqlora.ops.backend import PORTABLE, Backend, from_key
 from fnqlora.ops.custom import in_backward, loop_over_batch, traced
-from fnqlora.ops.packing import Layout, Pages, describe
+from fnqlora.ops.packing import Ahead, Layout, Pages, describe
 
 
 def attention(
@@ -19,9 +20,9 @@ def attention(
     A query sees `window` keys, its own included, and scores are capped at `softcap`. 0 turns either off.
     `sinks` is a frozen score for each head, which joins every softmax and has no value.
     """
-    if traced(q):
-        return _Opaque.apply(q, k, v, *layout, backend.key, scale, window, softcap, sinks)[0]
-    return _Direct.apply(q, k, v, *layout, backend.key, scale, window, softcap, sinks)
+    inputs = q, k, v, *layout[:3], backend.key, scale, window, softcap, sinks
+    ahead = None if layout.ahead is None or (layout.ahead.only_sliding and not window) else layout.ahead
+    return _Opaque.apply(*inputs)[0] if traced(q) and ahead is None else _Direct.apply(ahead, *inputs)
 
 
 def cached_attention(
@@ -85,17 +86,44 @@ _forward_op.register_vmap(loop_over_batch(_forward_op))
 _backward_op.register_vmap(loop_over_batch(_backward_op))
 
 
+def _look_ahead(ahead: Ahead, out: Tensor, lse: Tensor, *inputs: Any) -> None:
+    """Merge the later keys' part into the output and the log-sum-exp, from which backward works both parts out."""
+    operands, _ = _of_the_runs(ahead, *inputs)
+    later, later_lse = _forward(*operands, None)  # type: ignore[call-arg]
+    earlier_lse = lse[:, ahead.queries]
+    total = torch.logaddexp(earlier_lse, later_lse)
+    shares = [(part - total).exp().T[:, :, None] for part in (earlier_lse, later_lse)]
+    out[ahead.queries] = (out[ahead.queries] * shares[0] + later * shares[1]).to(out.dtype)
+    lse[:, ahead.queries] = total
+
+
+def _look_ahead_backward(ahead: Ahead, grad: Tensor, out: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
+    grads, (operands, keys) = _backward(grad, out, lse, *inputs), _of_the_runs(ahead, *inputs)
+    later = _backward(grad[ahead.queries], out[ahead.queries], lse[:, ahead.queries], *operands)
+    return [x.index_add(0, rows, more) for x, rows, more in zip(grads, (ahead.queries, keys, keys), later, strict=True)]
+
+
+def _of_the_runs(ahead: Ahead, *inputs: Any) -> tuple[tuple[Any, ...], Tensor]:
+    """The arguments for the attention that looks ahead, which no window limits. Then the rows of its keys."""
+    q, k, v, _, _, rows, backend, scale, _, softcap = inputs[:10]
+    keys = rows[ahead.keys]
+    return (q[ahead.queries], k[keys], v[keys], ahead.host_bounds, ahead.bounds, keys, backend, scale, 0, softcap), keys
+
+
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, ahead: Ahead | None, *inputs: Any) -> Tensor:
         out, lse = _forward(*inputs)
+        if ahead is not None:
+            _look_ahead(ahead, out, lse, *inputs)
         ctx.save_for_backward(out, lse, *inputs[:3])
+        ctx.backward_of = _backward if ahead is None else functools.partial(_look_ahead_backward, ahead)
         ctx.rest = inputs[3:-1]
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *in_backward(_backward, grad, *ctx.saved_tensors, *ctx.rest), *[None] * 8
+        return None, *in_backward(ctx.backward_of, grad, *ctx.saved_tensors, *ctx.rest), *[None] * 8
 
 
 class _Opaque(torch.autograd.Function):

@@ -7,6 +7,19 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+class Ahead(NamedTuple):
+    """Runs of rows that also see the later keys of their own run, as an image's do in some families.
+
+    Read backwards, that is causal attention once more: each run's rows but its last, over its keys but its first.
+    """
+
+    host_bounds: Tensor  # of the runs, as in `Layout`
+    bounds: Tensor
+    queries: Tensor  # rows, in that order
+    keys: Tensor  # indices into `Layout.rows`
+    only_sliding: bool  # whether layers without a window stay causal
+
+
 class Layout(NamedTuple):
     """Which keys each query sees.
 
@@ -18,6 +31,7 @@ class Layout(NamedTuple):
     host_bounds: Tensor  # (2, examples + 1) int32 on the CPU, so that reading it waits for no device
     bounds: Tensor  # the same on the device
     rows: Tensor  # as many as the queries only if every example's keys are its own queries
+    ahead: Ahead | None = None
 
 
 class Pages(NamedTuple):

@@ -15,6 +15,7 @@ from fnqlora.core.generation import limits
 from fnqlora.data.steps import Division
 from fnqlora.models.model import Model
 from fnqlora.planner import activations
+from fnqlora.planner.images import Images
 from fnqlora.planner.machine import GIB, GPU_CONTEXT, Machine
 from fnqlora.planner.passes import Passes
 from fnqlora.planner.workload import Share, Workload
@@ -185,6 +186,18 @@ class Plan:
         return memory | {"runtime": self.profile.runtime}
 
     def _phases(self, reserved: limits.Room | None) -> dict[str, Sizes]:
+        phases = self._phases_of_the_text(reserved)
+        if not len(self.workload.image_sizes):
+            return phases
+        images, items = (
+            Images(self.model, self.workload.image_sizes),
+            -(-self.workload.batch_size // self.grid.world_size),
+        )
+        for name in phases:
+            phases[name] |= images.in_a_pass(self.work.rows, items, not self.on_gpu, training=name == "backward")
+        return phases if self.model.tower_targets else phases | {"encoding": images.encoding()}
+
+    def _phases_of_the_text(self, reserved: limits.Room | None) -> dict[str, Sizes]:
         phases = {"backward": self._backward(), "update": {"gradients": self._update(self.donates)}}
         if rows := self.workload.evaluated_rows(self.grid.world_size, self.micro_tokens):
             phases["evaluation"] = self._forward(self._passes.evaluation(rows))

@@ -59,6 +59,15 @@ class Workload:
             return lengths
         return lengths[np.concatenate([self._items(step) for step in range(count)])]
 
+    @functools.cached_property
+    def image_sizes(self) -> np.ndarray:
+        """As a dataset has them, of the items that have images."""
+        parts = [
+            part.image_sizes for part in (self.data, self.held_out) if isinstance(part, Dataset) and part.has_images
+        ]
+        sizes = np.concatenate([np.zeros((0, 4), np.int64), *parts])
+        return sizes[sizes[:, 0] > 0]
+
     def evaluated_rows(self, ranks: int, micro_tokens: int) -> int:
         """Of the largest micro-batch of held-out examples. Held-out prompts are only sampled."""
         if self.held_out is None or self.replies:
@@ -82,7 +91,8 @@ class Workload:
         count = self.total_steps(len(self.data))
         division = steps.Division(micro_tokens, self.share_prefixes, self.padded, 0, ranks)
         numbers = range(count if count <= _REHEARSED else _SAMPLED)
-        divided = [steps.divide(self.data, self._items(step), division) for step in numbers]
+        unread = self.data.with_images(lambda image: dataclasses.replace(image, read=dict))
+        divided = [steps.divide(unread, self._items(step), division) for step in numbers]
         batches = [batch for step in divided for batch in step]
         rows = max(len(batch.tokens) for batch in batches)
         gathered_keys = max(len(batch.rows) for batch in batches)

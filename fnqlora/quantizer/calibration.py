@@ -52,7 +52,8 @@ def calibrate(model: Model, weights: Weights, batch: Batch, keep: Keep) -> None:
         site.seam.register_forward_hook(rounder.after_block)
     values = seam.Values(model, StreamedBase(model, weights), {}, {})
     tokens, positions = (x.repeat(2).to(model.device) for x in (batch.tokens, batch.positions))
-    backbone.hidden_states(values, tokens, positions, _doubled(layout, len(batch.tokens)))
+    images = *batch.images, *(each._replace(example=each.example + len(batch.groups)) for each in batch.images)
+    backbone.hidden_states(values, tokens, positions, _doubled(layout, len(batch.tokens)), images)
 
 
 def _doubled(layout: Layout, rows: int) -> Layout:

@@ -22,7 +22,9 @@ def kl_divergences(models: Sequence[tuple[Model, Weights]], batch: Batch, advanc
     tokens, positions, rows = (x.to(model.device) for x in (batch.tokens, batch.positions, batch.target_rows))
     bound_models = [seam.Values(variant, StreamedBase(variant, weights), {}, {}) for variant, weights in models]
     for values in bound_models:
-        hidden.append(backbone.hidden_states(values, tokens, positions, forward.layout_of(model, batch))[rows])
+        hidden.append(
+            backbone.hidden_states(values, tokens, positions, forward.layout_of(model, batch), batch.images)[rows]
+        )
         advance()
 
     def from_head(weights: Mapping[str, Tensor]) -> Tensor:

@@ -1,15 +1,23 @@
 """Which examples a base is calibrated on, and which others it is then measured on."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from fnqlora.core.batch import Batch, pack, shared_length
 from fnqlora.data import Dataset, Example
 from fnqlora.errors import UserError
+from fnqlora.models.vision.image import Image, identity
 
 _MEASURED_TOKENS = 2048
 _SHARING = 8  # With their shared prefixes counted in full, the examples have at most this many times the tokens.
+
+
+class _Drawn(NamedTuple):
+    example: Example
+    images: tuple[Image, ...]
+    identity: np.ndarray
 
 
 def choose(dataset: Dataset, held_out: Dataset | None, tokens: int, seed: int, share: bool) -> tuple[Batch, Batch]:
@@ -29,29 +37,30 @@ def choose(dataset: Dataset, held_out: Dataset | None, tokens: int, seed: int, s
     return _packed(calibrated, share), _packed(measured, share)
 
 
-def _distinct(dataset: Dataset, random: np.random.RandomState, seen: set[bytes]) -> Iterator[Example]:
+def _distinct(dataset: Dataset, random: np.random.RandomState, seen: set[bytes]) -> Iterator[_Drawn]:
     """In a random order, those not yet `seen`. Of a preference pair, the chosen one."""
-    for example in (dataset[item][0] for item in random.permutation(len(dataset))):
-        if example.input_ids.tobytes() not in seen:
-            seen.add(example.input_ids.tobytes())
-            yield example
+    for example, images in ((dataset[item][0], dataset.images(item)) for item in random.permutation(len(dataset))):
+        if (ids := identity(example.input_ids, images)).tobytes() not in seen:
+            seen.add(ids.tobytes())
+            yield _Drawn(example, images, ids)
 
 
-def _first(examples: Iterable[Example], tokens: int, share: bool) -> list[Example]:
+def _first(examples: Iterable[_Drawn], tokens: int, share: bool) -> list[_Drawn]:
     """Whole ones, up to the one that reaches so many tokens. A prefix that they share counts once."""
-    chosen: list[Example] = []
+    chosen: list[_Drawn] = []
     computed = in_full = 0
-    for example in examples:
-        ids = example.input_ids
-        computed += len(ids) - max((shared_length(ids, other.input_ids) for other in chosen if share), default=0)
+    for drawn in examples:
+        ids = drawn.identity
+        computed += len(ids) - max((shared_length(ids, other.identity) for other in chosen if share), default=0)
         in_full += len(ids)
-        chosen.append(example)
+        chosen.append(drawn)
         if computed >= tokens or in_full >= _SHARING * tokens:
             break
     return chosen
 
 
-def _packed(examples: list[Example], share: bool) -> Batch:
+def _packed(chosen: list[_Drawn], share: bool) -> Batch:
     """Bare prompts have no targets, and are measured on all their tokens."""
+    examples, images, _ = zip(*chosen, strict=True)
     masks = [x.mask for x in examples] if examples[0].mask.any() else None
-    return pack([x.input_ids for x in examples], masks, share_prefixes=share)
+    return pack([x.input_ids for x in examples], masks, share_prefixes=share, images=images)

@@ -38,8 +38,8 @@ def sections(found: dict[str, Any], whose: str) -> Iterator[str]:
     yield _or_none(["Output", "Rows"], [list(row.values()) for row in found["invalid_outputs"]])
     yield "<h3>The worst rows: wrong, and most confident</h3>"
     wrong = [
-        [Path(place).name, _cut(prompt, _LONGEST_PROMPT), reference, prediction, f"{confidence:.2f}"]
-        for place, prompt, reference, prediction, confidence in map(dict.values, found["worst"])
+        [Path(place).name, prompt._replace(text=_cut(prompt.text, _LONGEST_PROMPT)), *labels, f"{confidence:.2f}"]
+        for place, prompt, *labels, confidence in map(dict.values, found["worst"])
     ]
     yield _or_none(["Row", "Prompt", "In the data", "Predicted", "Confidence"], wrong)
 

@@ -11,7 +11,10 @@ from fnqlora.errors import UserError
 from fnqlora.io import files
 
 FORMAT = 3  # See `_migrated`. Format 1 also lacks some settings, and the fields below that have defaults for it.
-OF_THE_ROWS = ("max_length", "overlong", "prompt", "completion", "shape", "train_on_all", "skip_bad_rows", "ignore")
+OF_THE_ROWS = (
+    *("max_length", "overlong", "prompt", "completion", "shape", "train_on_all", "skip_bad_rows", "ignore"),
+    *("image", "processor_kwargs"),
+)
 NAME = "config.json"
 
 
@@ -35,6 +38,7 @@ class Record:
     metrics: dict[str, str] = dataclasses.field(default_factory=dict)  # by name, what tells each from others
     labels: list[str] = dataclasses.field(default_factory=list)  # the training replies, if they are few and short
     classifies: bool = False  # whether those repeat
+    image_columns: list[str] | None = None  # None if no row has an image
 
     @property
     def headline(self) -> str:
@@ -46,6 +50,7 @@ class Record:
         """What its adapter carries, so that it is used as it was trained. No path is among them."""
         sources = [self.settings["data"] | source for source in self.settings["data"].get("sources") or [{}]]
         data = sources[0] if len(sources) == 1 else self.settings["data"]
+        data = data | {"processor_kwargs": next(filter(None, (x.get("processor_kwargs") for x in sources)), None)}
         system, tools = self.common or ("", "")
         return {
             "model": self.fixed.get("model"),
@@ -60,6 +65,7 @@ class Record:
             "prompts": list(dict.fromkeys(source["prompt"] for source in sources)),
             "longest_reply": self.longest_reply,
             **({"labels": self.labels} if self.classifies else {}),  # Replies that do not repeat are private.
+            **({} if self.image_columns is None else {"image_columns": self.image_columns}),
             "shapes": self.shapes or [data["shape"]],
             "data": {name: data[name] for name in OF_THE_ROWS if name in data},
         }
@@ -94,6 +100,7 @@ def _migrated(stored: dict[str, Any], version: int, folder: Path) -> Record:
     stored["settings"].setdefault("metric", [])
     for values in filter(None, (stored["settings"], stored.get("defining"))):
         values.setdefault("matmul", "float")
+        values.get("lora", {}).setdefault("vision", False)
     if version < 3 and "data" in stored["settings"] and not stored.get("from_python"):
         # Its rows were read and split by other rules, and its adapter was started on any base.
         stored["settings"]["data"]["format_2_fingerprints"] = _fingerprints(stored, folder)

@@ -1,6 +1,6 @@
 """Self-contained HTML pages: one for a run, and one for a sweep."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import methodcaller
 from typing import Any
 
@@ -13,10 +13,13 @@ from fnqlora.runs.scores import Scores
 
 
 def write_run(
-    run: Run, record: Record, defaults: dict[str, Any], answers: Sequence[Sequence[str]],
-    by_class: dict[str, Any] | None,
+    run: Run, record: Record, defaults: dict[str, Any], answers: Sequence[Sequence[Any]],
+    by_class: dict[str, Any] | None, thumbnails: Callable[[int], list[bytes]],
 ) -> None:  # fmt: skip
-    """Each of `answers` is a held-out prompt, the data's reply, the model's, and its reasoning."""
+    """Each of `answers` is a held-out prompt, the data's reply, the model's, and its reasoning.
+
+    `thumbnails` are those of an item of the training set.
+    """
     rows, scores = metrics.read(run.path), run.scores()
     of_metrics = {f"Held-out {name}": methodcaller("get", f"eval_{name}") for name in record.metrics}
     further = {
@@ -32,9 +35,11 @@ def write_run(
         sections += ["<h2>Held-out answers</h2>", table(header, (row[: len(header)] for row in answers))]
     if samples := metrics.read(run.path, metrics.SAMPLES):
         steps = samples[0]["step"], samples[len(samples) // 2]["step"], samples[-1]["step"]
-        shown = (
-            [row[name] for name in ("step", "prompt", "reply", "reward")] for row in samples if row["step"] in steps
-        )
+        samples = [row for row in samples if row["step"] in steps]
+        shown_once = {row["step"]: row for row in reversed(samples) if "item" in row}
+        for row in shown_once.values():
+            row["prompt"] = page.Illustrated(row["prompt"], thumbnails(row["item"]))
+        shown = ([row[name] for name in ("step", "prompt", "reply", "reward")] for row in samples)
         sections += ["<h2>Sampled replies</h2>", table(["Step", "Prompt", "Reply", "Reward"], shown)]
 
     def named(name: str) -> str:

@@ -11,6 +11,7 @@ from fnqlora import devices
 from fnqlora.data import exported_template, prompts
 from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.prompts import Prompter
+from fnqlora.data.rows import IMAGE_MARK
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.adapters import reader
@@ -47,20 +48,40 @@ class Trained:
         """Also if it was trained on plain text, and its base has a template."""
         return self.chat or bool(self.tokenizer.chat_template)
 
+    @property
+    def sees(self) -> bool:
+        """Whether it was trained on images."""
+        return "image_columns" in self.notes
+
     def filled(self, chat: Chat) -> Chat:
         """With each of the user's turns in the run's template over columns."""
-        templates = self.notes.get("prompts", [None])
+        templates = prompts.templates_of(self.notes)
 
         def fill(each: Turn) -> Turn:
-            return each._replace(message=each.message | {"content": prompts.filled(each.message["content"], templates)})
+            text, count = each.message["content"], len(each.message.get("images", ()))
+            if count:
+                return each._replace(
+                    message=each.message | {"content": prompts.filled_beside_images(text, count, templates)}
+                )
+            plain = (
+                [template and template.replace(IMAGE_MARK, "") for template in templates] if self.sees else templates
+            )
+            return each._replace(message=each.message | {"content": prompts.filled(text, plain)})
 
         return chat._replace(turns=[fill(each) if each.message["role"] == "user" else each for each in chat.turns])
+
+    def with_processor_kwargs(self, text: str) -> "Trained":
+        return dataclasses.replace(
+            self, notes=self.notes | {"data": self.notes.get("data", {}) | {"processor_kwargs": text}}
+        )
 
     def prompter(self, system: str | None = None) -> Prompter:
         """The default `system` is the one that all the training data had."""
         as_trained = "chat" in self.notes and not self.notes.get("sampled")
         system = self.notes.get("system") if system is None else system
-        return Prompter(self.tokenizer, as_trained, system, self.notes.get("tools"))
+        return Prompter(
+            self.tokenizer, as_trained, system, self.notes.get("tools"), prompts.processor_keywords(self.notes)
+        )
 
     def open_base(self, to_run: bool = True) -> tuple[Model, loader.UnreadBase]:
         """Its files must be the ones that were trained on. Kernels are checked only if it is `to_run`."""
@@ -109,6 +130,7 @@ def open_run(
         notes |= {"training": run.summary(saved, step)}
     trained_with = _tokenizer(run.tokenizer if saved else path, name, revision)
     tokenizer.set_context(trained_with, config)
+    trained_with.name_or_path = str(hub.local_folder(name, revision) or "")  # where its processor is
     return Trained(run, model, lora, trained_with, saved, notes, any_base=saved is None and base_name is not None)
 
 
@@ -134,7 +156,11 @@ def open_model(
     its_tokenizer = tokenizer.load_tokenizer(name, revision=revision)
     if isinstance(its_tokenizer.chat_template, str):  # An export's holds the prompts of its training.
         its_tokenizer.chat_template = exported_template.as_its_own(its_tokenizer.chat_template)
-    return Trained(run, _with_its_stops(dataclasses.replace(model, revision=revision)), None, its_tokenizer, None, {})
+    model = _with_its_stops(dataclasses.replace(model, revision=revision))
+    for_images = files.read_notes(hub.folder(name, revision)).get("processor_kwargs")  # of a merged export
+    return Trained(
+        run, model, None, its_tokenizer, None, {"data": {"processor_kwargs": for_images}} if for_images else {}
+    )
 
 
 def _with_its_stops(model: Model) -> Model:

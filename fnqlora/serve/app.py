@@ -45,6 +45,7 @@ class _Endpoints:
     def __init__(self, models: Mapping[str, Served], scheduler: Scheduler, most_requests: int) -> None:
         self._models, self._scheduler, self._most = models, scheduler, most_requests
         self._in_flight, self._created = 0, int(time.time())
+        self._body_bytes = guard.BODY_BYTES_WITH_IMAGES if any(x.sees for x in models.values()) else guard.BODY_BYTES
 
     async def list_models(self) -> Response:
         return _json({"object": "list", "data": list(map(self._describe, dict.fromkeys(self._models.values())))})
@@ -62,7 +63,7 @@ class _Endpoints:
         self, request: Request, kind: type[Common], prepare: Callable[[Served, Any], list[Task]],
         shape: type[responses.Response],
     ) -> Response:  # fmt: skip
-        body = await guard.body(request)
+        body = await guard.body(request, self._body_bytes)
         with contextlib.ExitStack() as stack:
             self._take_places(1, stack)
             asked = await run_in_threadpool(protocol.parse, kind, body)

@@ -9,7 +9,7 @@ from fastapi import Request
 from fnqlora.serve import address
 from fnqlora.serve.refusal import Refusal
 
-BODY_BYTES = 4 * 2**20
+BODY_BYTES, BODY_BYTES_WITH_IMAGES = 4 * 2**20, 32 * 2**20
 
 
 def admit(request: Request, key: str | None) -> None:
@@ -28,14 +28,14 @@ def admit(request: Request, key: str | None) -> None:
         raise Refusal(401, message, code="invalid_api_key")
 
 
-async def body(request: Request) -> bytes:
-    too_large = Refusal(413, f"The request is over the limit of {BODY_BYTES:,} bytes. Shorten it.")
-    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
+async def body(request: Request, limit: int) -> bytes:
+    too_large = Refusal(413, f"The request is over the limit of {limit:,} bytes. Shorten it.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     received = bytearray()
     async for chunk in request.stream():
         received += chunk
-        if len(received) > BODY_BYTES:
+        if len(received) > limit:
             raise too_large
     return bytes(received)
 

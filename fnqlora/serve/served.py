@@ -10,12 +10,16 @@ from fnqlora import devices
 from fnqlora.core.generation import limits
 from fnqlora.core.generation.sequence import Sequence
 from fnqlora.data import messages, prompts
-from fnqlora.data.messages import Chat
+from fnqlora.data.images import columns, marks, pictures
+from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.replies import Reply, stops
 from fnqlora.data.rows import BadRow, as_row
 from fnqlora.errors import UserError
 from fnqlora.evaluate.answers import ReplyFormat, as_text
 from fnqlora.evaluate.schemas import Constraint, Schemas
+from fnqlora.models import families
+from fnqlora.models.vision import sight
+from fnqlora.models.vision.image import Image
 from fnqlora.runs.trained import Trained
 from fnqlora.serve.protocol import ChatRequest, Common, CompletionRequest
 from fnqlora.serve.refusal import Refusal
@@ -24,6 +28,7 @@ from fnqlora.serve.spelling import Spelling
 _CHAT_TOKENS, _COMPLETION_TOKENS = 2048, 16  # of a reply, by default. The second is OpenAI's.
 _LEAST_CONTEXT = 4096  # that is served even if the cache has to pass its budget
 _CHARACTERS = 32  # for each token of the context. A longer text is refused without being tokenised.
+_MOST_IMAGES = 32
 _ECHOED = ("refusal", "annotations", "audio", "parsed")  # Clients send a reply back with these.
 
 
@@ -45,6 +50,7 @@ class Served:
         self.context = min(model.context or budget, budget)
         self.replies = ReplyFormat.of(model, tokenizer, trained.can_chat)
         self._prompter = trained.prompter(system)
+        self.sees = self._prompter.processor.exists and not families.why_blind(model.skeleton.config)
         self.spelling = Spelling(self._prompter.vocabulary)
         self._schemas = Schemas(self.replies, model.vocab_size)
 
@@ -55,10 +61,11 @@ class Served:
             raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
             raise Refusal(400, "max_tokens and max_completion_tokens differ. Pass one.", "max_tokens")
-        self._refuse_a_long_text(json.dumps([request.messages, request.tools], ensure_ascii=False), "messages")
+        text = pictures.without_content([request.messages, request.tools])
+        self._refuse_a_long_text(json.dumps(text, ensure_ascii=False), "messages")
         try:
             chat = self._read_chat(request)
-            prompt = self._prompter.of_chat(self.trained.filled(chat))
+            prompt, images = self._prompter.input_of(self.trained.filled(chat))
         except (BadRow, UserError) as fault:
             raise Refusal(400, str(fault).partition(" Pass `")[0], "messages") from None
 
@@ -76,7 +83,7 @@ class Served:
                 return Reply(reply.content if partial else as_text(reply), reply.reasoning, [])
             return reply if request.parallel_tool_calls else reply._replace(tool_calls=reply.tool_calls[:1])
 
-        return [self._task(request, 0, prompt, room, alternatives, read)]
+        return [self._task(request, 0, prompt, room, alternatives, read, images)]
 
     def completion(self, request: CompletionRequest) -> list[Task]:
         def read(tokens: list[int], partial: bool) -> Reply:
@@ -97,7 +104,7 @@ class Served:
     def _read_chat(self, request: ChatRequest) -> Chat:
         given = [{name: x for name, x in each.items() if name not in _ECHOED} for each in request.messages]
         row = as_row({"messages": given, "tools": request.tools})
-        turns, tools = messages.read_turns(row, "messages"), messages.read_tools(row)
+        turns, tools = self._with_images(messages.read_turns(row, "messages")), messages.read_tools(row)
         if unread := [
             fields.name(name) for fields, name, _ in row.unread() if name not in ("index", "parsed_arguments")
         ]:
@@ -112,9 +119,17 @@ class Served:
             raise Refusal(400, f"The chat template of {self.name} has no place for tools. Leave them out.", "tools")
         return Chat(turns, tools if request.tools is None else tools or [], request.chat_template_kwargs)
 
+    def _with_images(self, turns: list[Turn]) -> list[Turn]:
+        """Only data URLs: a client must reach neither this machine's files nor its network."""
+        if count := sum(len(each.message.get("images", ())) for each in turns):
+            sight.check(self.trained.model)
+        if count > _MOST_IMAGES:
+            raise BadRow(f"The request has {count:,} images, over the limit of {_MOST_IMAGES}. Send fewer.")
+        return marks.in_chat(Chat(turns), columns.NONE, None).turns
+
     def _task(
         self, request: Common, number: int, prompt: list[int], room: int, alternatives: int | None,
-        read: Callable[[list[int], bool], Reply],
+        read: Callable[[list[int], bool], Reply], images: tuple[Image, ...] = (),
     ) -> Task:  # fmt: skip
         constraint = None
         if (schema := request.response_format.wanted) is not None:
@@ -125,7 +140,7 @@ class Served:
             except UserError as error:
                 raise Refusal(400, str(error), "response_format") from None
         ends = stops.reached(request.stop, self.spelling.text)
-        sequence = Sequence(number, np.array(prompt), room, request.sampling, constraint, ends, alternatives)
+        sequence = Sequence(number, np.array(prompt), room, request.sampling, constraint, ends, alternatives, images)
         return Task(sequence, read, lambda new: new[-1] in self.replies.stop or bool(ends and ends(new)), constraint)
 
     def _refuse_a_long_text(self, text: str, param: str) -> None:

@@ -21,6 +21,7 @@ from fnqlora.evaluate.judge import Judge, answerable
 from fnqlora.evaluate.rewards import Reward
 from fnqlora.io.load import loader
 from fnqlora.models.model import Model
+from fnqlora.models.vision import sight
 from fnqlora.ops import formats
 from fnqlora.runs import trained
 from fnqlora.runs.record import Record
@@ -86,10 +87,16 @@ def check_part(job: Job, name: str, part: Dataset) -> None:
         raise UserError(f"GRPO needs `{name}` as prompts. Load it with fq.data.load(..., prompts=True).")
     if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
         raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
+    check_images(model, part)
     check_tokens(model, torch.tensor(int(part.store.ids.max())))
     check_length(model, part.longest)
     check_fields(objective, part)
     objective.check(model, part)
+
+
+def check_images(model: Model, *parts: Dataset | None) -> None:
+    if any(part and part.has_images for part in parts):
+        sight.check(model)
 
 
 def judge_of(model: Model, objective: Objective, held_out: Dataset | None, metrics: Sequence[Reward]) -> Judge | None:
@@ -136,7 +143,15 @@ def _within_the_context(model: Model, dataset: Dataset) -> Dataset:
 
 def check_settings(job: Job, saved: Record | None) -> list[str]:
     faults = faulty_settings(job.model, job.grid, job.config, job.optimizer, job.steps, bool(job.held_out))
+    faults |= idle_without_images(job.model, job.dataset) if job.start is None else {}
     return refuse_new(faults, job.request, saved)
+
+
+def idle_without_images(model: Model, dataset: Dataset) -> dict[str, str]:
+    if dataset.has_images or not model.tower_targets:
+        return {}
+    name = "vision" if model.lora.vision else "targets"
+    return {f"lora.{name}": f"`{name}` adapts the vision tower, and no row has an image. Leave the tower out."}
 
 
 def faulty_settings(

@@ -1,6 +1,7 @@
 """What a run writes before its first step, and after its last."""
 
 import dataclasses
+import functools
 import json
 import math
 from typing import Any
@@ -12,6 +13,8 @@ from fnqlora.core import tree
 from fnqlora.core.checks import checked_lora
 from fnqlora.core.step import TrainState
 from fnqlora.data import Dataset
+from fnqlora.data.images import showing
+from fnqlora.data.images.pictures import Picture
 from fnqlora.evaluate import answers, figures
 from fnqlora.evaluate.judge import Judge, answerable
 from fnqlora.evaluate.labels import Labels
@@ -20,6 +23,7 @@ from fnqlora.io import files
 from fnqlora.io.adapters.writer import write_adapter
 from fnqlora.io.load import loader
 from fnqlora.runs import checkpoint, report
+from fnqlora.runs.page import Illustrated
 from fnqlora.runs.record import Record
 from fnqlora.runs.saver import Saver
 from fnqlora.train.job import Job
@@ -40,9 +44,9 @@ def begin(job: Job, record: Record, resumed: int) -> None:
             tokenizer.save_pretrained(scratch)
             files.publish_into(scratch, run.tokenizer)
     if record.from_python and held_out:
-        tokens = ({"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()} for (ids, mask), *_ in held_out)
+        tokens = (next(held_out.token_rows(item)) for item in range(len(held_out)))
         rows = held_out.conversations() if held_out.holds_prompts else tokens
-        files.write_text(run.held_out, "".join(json.dumps(row) + "\n" for row in rows))
+        files.write_text(run.held_out, "".join(json.dumps(row, default=Picture.as_text) + "\n" for row in rows))
 
 
 def end(job: Job, record: Record, saver: Saver, state: TrainState | None) -> None:
@@ -64,10 +68,11 @@ def end(job: Job, record: Record, saver: Saver, state: TrainState | None) -> Non
                     _classification(policy, job.held_out, record.labels, run.console) if record.classifies else None
                 )
             with run.console.attempting("Generating held-out answers for the report"):
-                shown = [] if by_class else _some_answers(policy, job.held_out)
+                shown = [] if by_class and not job.held_out.has_images else _some_answers(policy, job.held_out)
     if run.ranks.is_main:
         with run.console.attempting("Writing the report"):
-            report.write_run(run, record, job.request.defaults, shown, by_class)
+            thumbnails = functools.partial(_thumbnails, job.dataset)
+            report.write_run(run, record, job.request.defaults, shown, by_class, thumbnails)
         try:
             saver.finish()
         finally:  # The adapter is whole even if the last checkpoint is not.
@@ -96,22 +101,35 @@ def _classification(policy: Policy, held_out: Dataset, labels: list[str], consol
     judge = Judge(rows, replies, labels=Labels(labels, replies))
     with console.counting("Labelling held-out rows for the report", len(rows)) as advance:
         verdicts, _ = judge.answer(policy, range(len(rows)), advance)
-    return figures.classification(judge, verdicts, labels)
+    found, items = figures.classification(judge, verdicts, labels), {rows.place(i): i for i in range(len(rows))}
+    worst = [
+        row | {"prompt": Illustrated(row["prompt"], _thumbnails(rows, items[row["place"]]))} for row in found["worst"]
+    ]
+    return found | {"worst": worst}
 
 
-def _some_answers(policy: Policy, held_out: Dataset) -> list[list[str]]:
+def _thumbnails(dataset: Dataset, item: int) -> list[bytes]:
+    return showing.thumbnails(dataset.images(item))
+
+
+def _some_answers(policy: Policy, held_out: Dataset) -> list[list[Any]]:
     """Each is a prompt, the data's reply, the model's, and its reasoning."""
-    context = policy.model.context or math.inf
-    first = (item[0] for item in held_out.select(range(min(100, len(held_out)))))
-    first = (example for example in first if len(example.mask) != held_out.config.max_length)  # and so perhaps cut
-    prompted = (example for example in first if 0 < example.mask.sum() < len(example.mask) - 1)  # a prompt and a reply
-    examples = [example for example in prompted if len(example.mask) + _ANSWER_TOKENS <= context][:_ANSWERS]
-    if not examples:
+
+    def is_fit(mask: np.ndarray) -> bool:
+        may_be_cut, has_both_parts = len(mask) == held_out.config.max_length, 0 < mask.sum() < len(mask) - 1
+        return has_both_parts and not may_be_cut and len(mask) + _ANSWER_TOKENS <= (policy.model.context or math.inf)
+
+    if not (items := [item for item in range(min(100, len(held_out))) if is_fit(held_out[item][0].mask)][:_ANSWERS]):
         return []
     replies = answers.ReplyFormat.of_data(policy.model, held_out)
-    asked = [question for example in examples for question in answers.questions(replies, example)]
+    asked = [answers.questions(replies, held_out[item][0], images=held_out.images(item))[0] for item in items]
     room = min(_ANSWER_TOKENS, answers.room_to_match(max(len(question.reference) for question in asked)))
+
+    def prompt(question: answers.Question) -> Illustrated:
+        text = showing.shortened(replies.tokenizer.decode(question.prompt), question.images, replies.tokenizer)
+        return Illustrated(text, showing.thumbnails(question.images))
+
     return [
-        [replies.tokenizer.decode(question.prompt), *map(answers.as_text, (question.expected, given)), given.reasoning]
+        [prompt(question), *map(answers.as_text, (question.expected, given)), given.reasoning]
         for question, _, given in answers.answer(policy, replies, asked, room)
     ]

@@ -13,6 +13,8 @@ from fnqlora.core import keys, optim, tree
 from fnqlora.core.generation import running
 from fnqlora.core.lora import init_lora
 from fnqlora.core.step import TrainState, init_state
+from fnqlora.data import steps
+from fnqlora.data.images.features import FeatureCache
 from fnqlora.evaluate import labels
 from fnqlora.evaluate.answers import ReplyFormat
 from fnqlora.evaluate.judge import Judge
@@ -44,8 +46,10 @@ class Stopped(KeyboardInterrupt):
 
 
 def run_job(job: Job) -> TrainState:
-    run = job.run
+    run, features = job.run, FeatureCache()
     inputs.check_data(job)
+    held_out = job.held_out and features.serving(job.held_out)
+    job = dataclasses.replace(job, dataset=features.serving(job.dataset), held_out=held_out)
     judge = inputs.judge_of(job.model, job.objective, job.held_out, job.metrics)
     metrics.check_installed(job.config.log_to)
     with run.claim(job.resume), running.released(job.model):
@@ -55,6 +59,7 @@ def run_job(job: Job) -> TrainState:
         notices.announce(job, plan)
         recovery = Recovery(run, plan, job.config)
         with recovery.advising():
+            _encode_images(job, features, plan, resumed)
             if isinstance(job.base, UnreadBase):
                 job = dataclasses.replace(job, base=job.base.read(run.console))
             if warning := untrained.warning(job.model, job.base, job.dataset):
@@ -97,11 +102,24 @@ def _decide(job: Job) -> tuple[Record, Plan, int]:
         metrics={metric.name: fingerprints.of_metric(metric) for metric in job.metrics},
         labels=found.labels,
         classifies=found.repeat,
+        image_columns=job.dataset.stats.image_columns if job.dataset.has_images else None,
     )
     saved, resumed = resuming.starting_point(job.run, record, job.request.given)
     for message in inputs.check_settings(job, saved):
         job.run.console.warn(message)
     return *resuming.with_choices(record, plan, saved, resumed), resumed
+
+
+def _encode_images(job: Job, features: FeatureCache, plan: Plan, resumed: int) -> None:
+    """Those that the steps to come will reach. Each node may have a cache of its own."""
+    if not (job.dataset.has_images or (job.held_out and job.held_out.has_images)):
+        return
+    size, config, ranks = len(job.dataset), job.config, job.run.ranks
+    ahead = range(resumed, job.steps)[: 2 * steps.steps_per_epoch(size, config.batch_size)]  # a whole epoch among them
+    reached = {int(item) for step in ahead for item in steps.step_items(size, config.batch_size, config.seed, step)}
+    parts = [(job.dataset, sorted(reached)), *([(job.held_out, range(len(job.held_out)))] if job.held_out else [])]
+    features.fill(job.model, parts, job.run.console, (ranks.rank % plan.machine.local_ranks, plan.machine.local_ranks))
+    ranks.barrier()
 
 
 def _labels(job: Job) -> labels.Found:

@@ -55,6 +55,7 @@ def _find(model: Model, dataset: Dataset, use: Callable[[Site, Use], list[int]])
     examples = [example for item in dataset.select(range(min(_ITEMS, len(dataset)))) for example in item]
     read = np.concatenate([example.input_ids for example in examples])
     written = np.concatenate([example.input_ids[example.mask] for example in examples])
+    read = read[read != getattr(model.skeleton.config, "image_token_id", None)]  # whose row is never used
     uses = {model.skeleton.embedding: read, model.skeleton.head.name: written}
 
     found = {}

@@ -29,7 +29,7 @@ def exhaustive(reference, prompt, options):
 
 def chosen(model, base, lora, prompts, options):
     found = []
-    choosing.choose(model, base, lora, prompts, options, found.append)
+    choosing.choose(model, base, lora, [(prompt, ()) for prompt in prompts], options, found.append)
     return found
 
 

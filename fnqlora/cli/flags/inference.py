@@ -12,7 +12,8 @@ from fnqlora.data.config import DataConfig
 from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive, require_seed
 from fnqlora.train.config import MAX_NEW_TOKENS
 
-OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows", "ignore")  # the data flags of generate
+# The data flags of generate.
+OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows", "ignore", "image", "processor_kwargs")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,6 +119,8 @@ class GenerateFlags(DecodingFlags):
 
     prompt: str | None = None
     """The user's turn. It fills the run's --data.prompt. For one with several columns, write a JSON object."""
+    image: tuple[Path, ...] = ()
+    """Images for that turn. They stand at its <image> marks, or as in training."""
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     to: Path | None = None
     """With --data.path, a new .jsonl or .csv file for its rows, each with its prediction."""
@@ -129,8 +132,8 @@ class GenerateFlags(DecodingFlags):
     """Show the base model's answer too."""
 
     def __post_init__(self) -> None:
-        if (self.prompt is None) != bool(self.data.path):
-            raise UserError("Pass either --prompt, or --data.path and --to.")
+        if (self.prompt is None and not self.image) != bool(self.data.path):
+            raise UserError("Pass either --prompt, --image or both, or else --data.path and --to.")
         if bool(self.to) != bool(self.data.path):
             raise UserError("--data.path and --to go together: the rows, and the file for their predictions.")
         if self.compare and self.data.path:

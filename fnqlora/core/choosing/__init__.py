@@ -5,7 +5,6 @@ The replies form a tree of tokens. A branch can never be likelier than its begin
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,22 +12,24 @@ from tensordict import TensorDict
 
 from fnqlora import devices
 from fnqlora.core import operands
-from fnqlora.core.checks import check_tokens, checked_base
+from fnqlora.core.checks import check_images, check_tokens, checked_base
 from fnqlora.core.choosing.readers import Cached, Reader, Recomputing
 from fnqlora.core.choosing.search import Chosen, Search, Tree
 from fnqlora.core.forward import to_device
 from fnqlora.core.generation.limits import cell_budget
+from fnqlora.core.generation.sequence import Sequence as Path
 from fnqlora.models import seam
 from fnqlora.models.base import Base
 from fnqlora.models.bound import Bound
 from fnqlora.models.model import Model
+from fnqlora.models.vision.image import Input
 
 _AT_ONCE = 128  # prompts
 _IN_CACHE = 8  # rows of logits, on a CPU
 
 
 def choose(
-    model: Model, base: TensorDict | Base, lora: TensorDict | None, prompts: Iterable[Any],
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, prompts: Iterable[Input],
     replies: Sequence[Sequence[int]], emit: Callable[[Chosen], None],
 ) -> None:  # fmt: skip
     """Calls `emit` for each prompt in turn, which must not use the model. No reply may be the beginning of another.
@@ -43,7 +44,9 @@ def choose(
 
     def go_through(reader: Reader) -> None:
         for group in groups:
-            check_tokens(model, torch.from_numpy(np.concatenate(group)))
+            tokens = torch.from_numpy(np.concatenate([path.prompt for path in group]))
+            check_tokens(model, tokens)
+            check_images(model, tokens, any(path.images for path in group))
             searches = [Search(tree, start) for start in reader.begin(group)]
             while pieces := [(search, piece) for search in searches for piece in search.next_pieces()]:
                 found = _of_the_columns(reader.read([piece for _, piece in pieces]), columns)
@@ -61,14 +64,14 @@ def choose(
         return bound.run(values, lambda: go_through(Cached(bound, budget)))
 
 
-def _groups(prompts: Iterable[Any], nodes: int, budget: int) -> Iterator[list[np.ndarray]]:
+def _groups(prompts: Iterable[Input], nodes: int, budget: int) -> Iterator[list[Path]]:
     """Each fits the cache, even if every node of the tree has to be computed."""
-    group: list[np.ndarray] = []
-    for prompt in map(np.asarray, prompts):
-        if group and (len(group) == _AT_ONCE or sum(len(each) + nodes for each in (*group, prompt)) > budget):
+    group: list[Path] = []
+    for path in (Path(0, np.asarray(tokens, np.int64), 0, images=images) for tokens, images in prompts):
+        if group and (len(group) == _AT_ONCE or sum(each.length + nodes for each in (*group, path)) > budget):
             yield group
             group = []
-        group.append(prompt.astype(np.int64))
+        group.append(path)
     yield from [group] if group else ()
 
 

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -28,15 +27,16 @@ class Cached:
         self._cache = Cache(torch.empty(0), torch.empty(0))
         self._used = 1  # cells
 
-    def begin(self, prompts: list[np.ndarray]) -> list[Path]:
+    def begin(self, prompts: list[Path]) -> list[Path]:
         """Earlier paths are forgotten."""
         paths: list[Path] = []
         self._used = 1
-        for prompt in prompts:
-            lent = (other.cells[: shared_length(prompt, other.prompt)] for other in (*paths[:1], *paths[-1:]))
-            prefix: list[int] = max(lent, key=len, default=[])
-            paths.append(Path(0, prompt, 0, cells=prefix, borrowed=len(prefix)))
-            self._take_cells(paths[-1])
+        for path in prompts:
+            lent = (other.cells[: shared_length(path.identity, other.identity)] for other in (*paths[:1], *paths[-1:]))
+            path.cells = max(lent, key=len, default=[])
+            path.borrowed = len(path.cells)
+            self._take_cells(path)
+            paths.append(path)
         return paths
 
     def read(self, pieces: list[Piece]) -> Iterator[Tensor]:
@@ -62,11 +62,11 @@ class Recomputing:
     def __init__(self, model: Model, base: Base, lora: TensorDict | None) -> None:
         self._policy = model, base, lora
 
-    def begin(self, prompts: list[np.ndarray]) -> list[Path]:
-        return [Path(0, prompt, 0) for prompt in prompts]
+    def begin(self, prompts: list[Path]) -> list[Path]:
+        return prompts
 
     def read(self, pieces: list[Piece]) -> Iterator[Tensor]:
-        return logits_of_last(*self._policy, [(piece.path.prompt, len(piece.nodes)) for piece in pieces])
+        return logits_of_last(*self._policy, [(piece.path, len(piece.nodes)) for piece in pieces])
 
 
 Reader = Cached | Recomputing

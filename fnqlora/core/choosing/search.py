@@ -137,5 +137,5 @@ class Search:
 def _piece(branch: _Branch) -> Piece:
     nodes = branch.node.run
     tokens = np.concatenate([branch.before.prompt, [node.token for node in nodes]])
-    path = Path(0, tokens, 0, cells=branch.before.cells, borrowed=branch.before.length)
+    path = Path(0, tokens, 0, images=branch.before.images, cells=branch.before.cells, borrowed=branch.before.length)
     return Piece(path, nodes, branch.logprob)

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core.batch import integers
-from fnqlora.core.checks import check_length, check_tokens
+from fnqlora.core.checks import check_images, check_length, check_tokens
 from fnqlora.core.generation import running
 from fnqlora.core.generation.engines import Batched
 from fnqlora.core.generation.limits import SLOTS, Room
@@ -21,6 +21,7 @@ from fnqlora.core.generation.sequence import Allowed, Ends, Sequence
 from fnqlora.errors import UserError
 from fnqlora.models.base import Base
 from fnqlora.models.model import Model
+from fnqlora.models.vision import image
 
 
 class Request(NamedTuple):
@@ -29,6 +30,7 @@ class Request(NamedTuple):
     max_new_tokens: int
     allowed: Allowed | None = None
     ends: Ends | None = None
+    images: tuple[image.Image, ...] = ()
 
 
 def generate(
@@ -44,6 +46,7 @@ def generate(
     top_p: float = 1.0,
     top_k: int | None = None,
     repetition_penalty: float = 1.0,
+    images: Iterable[Any] | None = None,
 ) -> list[list[int]]:
     """The new tokens for each prompt, a list of token ids, up to and including a token of `stop`.
 
@@ -51,14 +54,20 @@ def generate(
     into it. Decoding is greedy, or samples if a `key` is passed. `repetition_penalty` is transformers', and acts on
     both. A prompt's samples depend on the key and its index, not on the other prompts. Any number of prompts runs in
     bounded memory. With a sharded base every rank must make the call.
+
+    `images` has, for each prompt, what a dataset's `images(item)` gives.
     """
     sampling = Sampling(key, repetition_penalty, temperature, top_k, top_p)
     if not max_new_tokens > 0:
         raise UserError(f"max_new_tokens is {max_new_tokens}. Pass 1 or more.")
-    checked = [_checked(model, i, prompt) for i, prompt in enumerate(prompts)]  # before any work is done
+    prompts = list(prompts)
+    shown = [()] * len(prompts) if images is None else [tuple(each) for each in images]
+    if len(shown) != len(prompts):
+        raise UserError(f"There are {len(shown)} lists of images for {len(prompts)} prompts. Pass one each.")
+    checked = [_checked(model, i, *each) for i, each in enumerate(zip(prompts, shown, strict=True))]  # before any work
     if not checked:
         raise UserError("There are no prompts. Pass at least one sequence of token ids.")
-    requests = (Request(i, prompt, max_new_tokens) for i, prompt in enumerate(checked))
+    requests = (Request(i, prompt, max_new_tokens, images=shown[i]) for i, prompt in enumerate(checked))
     replies = complete(model, base, lora, requests, sampling, stop)
     return [replies[i] for i in range(len(checked))]
 
@@ -89,8 +98,8 @@ def decode(
     `emit` is called for each new token, and must not use the model. `reserve` is as for `running.run`.
     """
     coming = (
-        Sequence(number, _checked(model, number, prompt), count, sampling, allowed, ends)
-        for number, prompt, count, allowed, ends in requests
+        Sequence(number, _checked(model, number, prompt, images), count, sampling, allowed, ends, images=images)
+        for number, prompt, count, allowed, ends, images in requests
     )
 
     def until_all_are_done(batch: RunningBatch) -> None:
@@ -119,8 +128,9 @@ def path(model: Model, base: TensorDict | Base, lora: TensorDict | None) -> str:
     return running.run(model, base, lora, [], describe)
 
 
-def _checked(model: Model, index: int, prompt: Any) -> np.ndarray:
+def _checked(model: Model, index: int, prompt: Any, images: tuple[image.Image, ...]) -> np.ndarray:
     tokens = integers(prompt, f"prompts[{index}]")
     check_tokens(model, torch.from_numpy(tokens))
+    check_images(model, torch.from_numpy(tokens), bool(image.places(tokens, images, f"prompts[{index}]")))
     check_length(model, len(tokens), "Shorten the prompt.")
     return tokens

@@ -24,6 +24,7 @@ from fnqlora.core.generation.sequence import Sequence
 from fnqlora.models import families
 from fnqlora.models.bound import Bound
 from fnqlora.models.cache import Cache
+from fnqlora.models.vision import sight
 from fnqlora.ops.packing import Pages
 
 Waiting = collections.deque[Sequence]
@@ -65,7 +66,7 @@ class Batched:
         while waiting and len(self.live) < SLOTS:
             sequence = waiting[0]
             lenders = [] if not model.can_share_prefixes else admitted if model.skeleton.recurrent else self.live
-            prefixes = (other.cells[: shared_length(sequence.prompt, other.prompt)] for other in lenders)
+            prefixes = (other.cells[: shared_length(sequence.identity, other.identity)] for other in lenders)
             prefix: list[int] = max(prefixes, key=len, default=[])
             sequence.borrowed = len(prefix)
             fresh = sequence.length - sequence.borrowed
@@ -89,6 +90,8 @@ class Batched:
 
     def start(self, sequences: list[Sequence]) -> list[int]:
         self._enter_cells(sequences)
+        for sequence in sequences:
+            sequence.shift = sight.shift(self.bound.model, sequence.images)
         last_rows = np.cumsum([s.length - s.borrowed for s in sequences]) - 1
         hidden = prompt_pass(self.bound, self._cache, sequences)[self._tensor(last_rows)]
         return _next_tokens(self, hidden, sequences)
@@ -115,10 +118,12 @@ class Batched:
         return self.rows.read(turns)
 
     def _step(self, count: int, needs: Needs, longest: int | None) -> Step:
-        def logits(tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        def logits(tokens: Tensor, positions: Tensor, slots: Tensor, shifts: Tensor) -> Tensor:
             cache = self._cache
             cache.cells, cache.slots = self._table[slots, positions].long(), slots
             cache.pages = Pages(self._table, slots, positions + 1, longest)
+            if families.has_position_axes(self.bound.model.skeleton.config):
+                positions = positions + shifts
             return self.bound.logits(self.bound.packed(tokens, positions, None, cache))
 
         return functools.partial(self.rows.step, count, needs, logits)

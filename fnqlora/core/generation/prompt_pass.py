@@ -12,6 +12,7 @@ from fnqlora.core.generation.limits import PROMPT_TOKENS
 from fnqlora.core.generation.sequence import Sequence
 from fnqlora.models.bound import Bound
 from fnqlora.models.cache import Cache
+from fnqlora.models.vision import sight
 from fnqlora.ops.packing import Layout
 
 
@@ -30,7 +31,8 @@ def prompt_pass(bound: Bound, cache: Cache, sequences: list[Sequence]) -> Tensor
 
     cache.cells, cache.slots = upload(fresh, device), upload([s.slot for s in sequences], device)
     cache.pages, cache.borrows = None, borrows
-    return bound.packed(tokens, positions, Layout(bounds, bounds.to(device, non_blocking=True), rows), cache)
+    images = sight.place([s.prompt for s in sequences], [s.images for s in sequences], [s.borrowed for s in sequences])
+    return bound.packed(tokens, positions, Layout(bounds, bounds.to(device, non_blocking=True), rows), cache, images)
 
 
 def is_too_much(computed: int, in_full: int) -> bool:

@@ -44,6 +44,7 @@ class _Integers(NamedTuple):
     high: Tensor
     drawn: Tensor  # tokens so far
     turn: Tensor  # steps since the rows were loaded
+    shift: Tensor  # from its position to the one that RoPE is given
 
 
 class Rows:
@@ -71,7 +72,7 @@ class Rows:
     def load(self, sequences: list[Sequence]) -> None:
         vocabulary, idle = len(self._goes_on), SLOTS - len(sequences)
         integers = [
-            (s.new[-1] if s.new else 0, s.length - 1, s.slot, min(s.remaining, _LARGEST), *s.words, len(s.new), 0)
+            (s.last_new, s.length - 1, s.slot, min(s.remaining, _LARGEST), *s.words, len(s.new), 0, s.shift)
             for s in sequences
         ]
         settings = [
@@ -97,10 +98,10 @@ class Rows:
             seen.index_put_((rows.slot, tokens), seen.new_ones(()))
         return tokens
 
-    def step(self, count: int, needs: Needs, logits_of: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    def step(self, count: int, needs: Needs, logits_of: Callable[..., Tensor]) -> Tensor:
         """Take the first rows one token further, with no word from the host. Gives their logits."""
         rows = self._first(count)
-        logits = logits_of(rows.token, rows.position, rows.slot)
+        logits = logits_of(rows.token, rows.position, rows.slot, rows.shift)
         tokens = self.choose(logits, needs)
         self._history.scatter_(0, rows.turn[None], tokens[None])
         goes_on = self._goes_on[tokens] * (rows.remaining > 1)

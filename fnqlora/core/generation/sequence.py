@@ -9,6 +9,7 @@ import numpy as np
 
 from fnqlora.core import keys
 from fnqlora.core.generation.sampling import Sampling
+from fnqlora.models.vision import image
 
 Allowed = Callable[[list[int]], np.ndarray]  # from the new tokens so far, a bool for each token that might be next
 Ends = Callable[[list[int]], bool]  # from the new tokens so far, whether they are all
@@ -30,15 +31,26 @@ class Sequence:
     allowed: Allowed | None = None
     ends: Ends | None = None
     alternatives: int | None = None  # With a number, each new token gets a `Logprob` that lists so many.
+    images: tuple[image.Image, ...] = ()  # of the prompt
     logprobs: list[Logprob] = dataclasses.field(default_factory=list)
     new: list[int] = dataclasses.field(default_factory=list)
     slot: int = 1
     cells: list[int] = dataclasses.field(default_factory=list)  # of its tokens in the cache, and of some to come
     borrowed: int = 0  # how many of those were another sequence's first
+    shift: int = 0  # what its images add to the positions of its new tokens
+
+    @functools.cached_property
+    def identity(self) -> np.ndarray:
+        """Of the prompt. Sequences may share what those have in common."""
+        return image.identity(self.prompt, self.images)
 
     @property
     def tokens(self) -> np.ndarray:
         return np.array([*self.prompt, *self.new]) if self.new else self.prompt
+
+    @property
+    def last_new(self) -> int:
+        return self.new[-1] if self.new else 0
 
     @property
     def length(self) -> int:

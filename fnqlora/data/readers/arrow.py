@@ -11,6 +11,8 @@ from fnqlora.data.readers.common import CHUNK, PlacedRows, ReadOptions, open_byt
 from fnqlora.data.rows import JSON
 from fnqlora.errors import UserError
 
+_BATCH_BYTES = 2**22
+
 
 def read(path: Path, options: ReadOptions) -> PlacedRows:
     import pyarrow
@@ -22,13 +24,24 @@ def read(path: Path, options: ReadOptions) -> PlacedRows:
             table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=CHUNK)
             if twice := [name for name in table.schema_arrow.names if table.schema_arrow.names.count(name) > 1]:
                 raise UserError(f"{path} has the column {twice[0]!r} twice. Rename one.")
-            stored = (row for batch in table.iter_batches(batch_size=1024) for row in batch.to_pylist())
+            stored = (row for batch in table.iter_batches(batch_size=_batch_size(table)) for row in batch.to_pylist())
             yield from _rows(stored, table.schema_arrow, json_is_text=True)
     except (pyarrow.ArrowException, json.JSONDecodeError, RecursionError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {error}") from None
 
 
+def _batch_size(table: Any) -> int:
+    """Rows that hold images are large."""
+    groups = [table.metadata.row_group(index) for index in range(table.metadata.num_row_groups)]
+    largest = max((group.total_byte_size / max(1, group.num_rows) for group in groups), default=0)
+    return int(np.clip(_BATCH_BYTES / max(1, largest), 1, 1024))
+
+
 def read_dataset(dataset: Any, options: ReadOptions) -> PlacedRows:
+    """The library would decode its images, and fetch those that are URLs."""
+    if "Image(" in repr(dataset.features) and getattr(dataset, "format", {}).get("type") != "custom":
+        stored = (row for batch in dataset.with_format("arrow").iter(16) for row in batch.to_pylist())
+        return _rows(stored, dataset.features.arrow_schema, json_is_text=True)
     if getattr(dataset, "format", {}).get("type") not in (None, "custom"):  # A transform stays, and tensors do not.
         dataset = dataset.with_format(None, dataset.format["columns"], dataset.format["output_all_columns"])
     return _rows(dataset, dataset.features.arrow_schema, json_is_text=False)

@@ -8,7 +8,7 @@ from typing import IO, Any, cast
 
 from fnqlora.data.readers.common import CHUNK, PlacedRows, ReadOptions
 from fnqlora.data.readers.text import lines, open_text
-from fnqlora.data.rows import JSON, MAX_SIZE, TOO_DEEP, TOO_LARGE, BadRow, fold
+from fnqlora.data.rows import DATA_URL, JSON, MAX_SIZE, MAX_WITH_IMAGES, TOO_DEEP, TOO_LARGE, BadRow, fold
 from fnqlora.errors import UserError
 
 _LIST_OF_ROWS = re.compile(r'"([^"]*)"\s*:\s*\[\s*(\[\s*)?\{')
@@ -71,10 +71,10 @@ def _values(file: IO[str], path: Path, options: ReadOptions) -> PlacedRows:
     if document:
         yield from _document(file, path, options)
         return
-    for number, line in enumerate(lines(file), 1):
+    for number, line in enumerate(lines(file, MAX_WITH_IMAGES), 1):
         if text := line.strip():
             try:
-                row = JSON.decode(text) if len(line) <= MAX_SIZE else BadRow(TOO_LARGE)
+                row = JSON.decode(text) if len(line) <= _limit(line, 0) else BadRow(_too_large(line, 0))
             except (ValueError, RecursionError) as error:
                 row = BadRow(_fault(error))
             yield f"line {number}", row
@@ -121,6 +121,16 @@ def _with_common(row: dict[str, Any], common: Mapping[str, Any]) -> dict[str, An
     return row | {name: value for name, value in common.items() if fold(name) not in names}
 
 
+def _limit(text: str, start: int) -> int:
+    """Of the row that starts there."""
+    return MAX_WITH_IMAGES if text.find(DATA_URL, start, start + MAX_SIZE) >= 0 else MAX_SIZE
+
+
+def _too_large(text: str, start: int) -> str:
+    with_images = f"the row is over the limit of {MAX_WITH_IMAGES:,} characters. Give its images as files."
+    return TOO_LARGE if _limit(text, start) == MAX_SIZE else with_images
+
+
 def _fault(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(error.pos - 10, 0) : error.pos + 20]
@@ -149,8 +159,11 @@ def _document(file: IO[str], path: Path, options: ReadOptions) -> PlacedRows:
             except (ValueError, RecursionError) as error:
                 at = getattr(error, "pos", start)
                 ran_out = len(buffer) - at < 16 or "Unterminated" in str(error)
-                if ran_out and len(buffer) - start > MAX_SIZE:
-                    raise UserError(f"{path}, line {line}: {TOO_LARGE}") from None
+                if ran_out and len(buffer) - start > _limit(buffer, start):
+                    raise UserError(f"{path}, line {line}: {_too_large(buffer, start)}") from None
+                if ran_out and (more := file.read(2 * MAX_SIZE)):
+                    buffer += more
+                    continue
                 line += buffer.count("\n", start, at)
                 raise UserError(f"{path}, line {line}: {_fault(error)}") from None
             yield f"line {line}", row

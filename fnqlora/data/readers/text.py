@@ -44,9 +44,9 @@ def open_text(path: Path, options: ReadOptions) -> Iterator[IO[str]]:
         raise _undecodable(path, encoding, bool(named)) from None
 
 
-def lines(file: IO[str]) -> Iterator[str]:
+def lines(file: IO[str], limit: int = MAX_SIZE) -> Iterator[str]:
     """An oversized line is cut to just over the limit, so that it is never held whole."""
-    while line := file.readline(MAX_SIZE + 1):
+    while line := file.readline(limit + 1):
         yield line.removeprefix("\ufeff")  # Files that were joined keep their byte-order marks.
         while line and not line.endswith("\n"):
             line = file.readline(CHUNK)

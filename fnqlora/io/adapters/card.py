@@ -22,6 +22,11 @@ _USE = {
     "merged": "transformers.AutoModelForCausalLM.from_pretrained(FOLDER_OR_REPOSITORY)",
     "gguf": "llama-server --model model.gguf --jinja\nollama create NAME --file Modelfile",
 }
+_USE_WITH_IMAGES = {
+    "peft": "peft.PeftModel.from_pretrained(transformers.AutoModelForImageTextToText.from_pretrained(BASE), FOLDER)",
+    "merged": "transformers.AutoModelForImageTextToText.from_pretrained(FOLDER)",
+}
+_PROCESSOR = "transformers.AutoProcessor.from_pretrained(FOLDER)"
 _MERGE = "Serve what `fnqlora export FOLDER --format merged --to NEW` writes."
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that it takes as its limit
 _VLLM_GREEDY = """--override-generation-config '{"temperature": 0}'"""
@@ -42,7 +47,10 @@ def text(kind: ExportFormat, model: Model, notes: dict[str, Any], remark: str = 
     name, revision = public_base(model)
     about = {"base_model": name, "base_model_relation": "adapter" if kind == "peft" else "finetune"} if name else {}
     library = {"peft": "peft", "merged": "transformers", "gguf": "gguf"}[kind]
-    header = about | {"library_name": library, "pipeline_tag": "text-generation", "tags": ["fnqlora", "lora"]}
+    sees = "image_columns" in notes
+    use = f"{_USE_WITH_IMAGES[kind]}\n{_PROCESSOR}" if sees else _USE[kind]
+    task = "image-text-to-text" if sees else "text-generation"
+    header = about | {"library_name": library, "pipeline_tag": task, "tags": ["fnqlora", "lora"]}
     base = _code(name) if name else f"a local {_code(model.config.model_type)} model, {_code(Path(model.name).name)}"
     what = _WHAT[kind].format(base + (f" at the revision {_code(revision)}" if revision else ""))
     warning = "**It was trained on random weights, and is of no use.**" if notes.get("random_weights") else ""
@@ -50,7 +58,7 @@ def text(kind: ExportFormat, model: Model, notes: dict[str, Any], remark: str = 
     paragraphs = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n{_MARK}",
         " ".join(filter(None, [what[0].upper() + what[1:], remark, warning, "The base's licence applies."])),
-        f"```{'sh' if kind == 'gguf' else 'python'}\n{_USE[kind]}\n```",
+        f"```{'sh' if kind == 'gguf' else 'python'}\n{use}\n```",
         *(_serving_an_adapter(model, notes) if kind == "peft" else ()),
         *([f"```sh\nvllm serve FOLDER_OR_REPOSITORY {_VLLM_GREEDY}\n```"] if kind == "merged" else ()),
         "## Held-out result",
@@ -70,6 +78,8 @@ def _serving_an_adapter(model: Model, notes: dict[str, Any]) -> Iterator[str]:
     yield "## In vLLM"
     if model.lora.dora or model.trained_rows:
         yield f"vLLM's adapters cannot have {'DoRA' if model.lora.dora else 'trained rows of a table'}. {_MERGE}"
+    elif model.tower_targets:
+        yield f"vLLM adapts a vision tower in only some models. {_MERGE}"
     elif model.lora.rank_pattern or model.lora.alpha_pattern:
         yield "vLLM would scale its modules alike. `fnqlora export FOLDER --to NEW` writes a form that allows that."
     elif model.lora.rank > _VLLM_RANKS[-1]:

@@ -21,7 +21,7 @@ def to_key(model: Model, leaf: str) -> str:
     name = model.skeleton.stock_module(module)
     if part == "magnitude":
         return f"{name}.lora_magnitude_vector"
-    embedding = isinstance(model.skeleton.adaptable[module], Embedding)
+    embedding = isinstance(model.adaptable[module], Embedding)
     return f"{name}.lora_embedding_{part}" if embedding else f"{name}.lora_{part}.weight"
 
 
@@ -32,10 +32,11 @@ def from_key(model: Model, key: str, tensor: Tensor) -> tuple[str, str]:
         raise UserError(
             f"{found}, a whole weight that was trained beside the adapter, which fnqlora does not implement"
         )
-    if (module := our_name(model, match[1])) is None:
+    if (module := our_name(model, match[1]) or _in_the_tower(model, match[1])) is None:
         raise UserError(f"{found}, {_why_unknown(model, match[1])}")
     leaf, slot = f"{module}.lora_{match[2]}", "lora_A" if match[2] == "A" else "lora_B"
-    wanted = skeleton.adaptable[module].adapter_shapes(-1)[slot][: 1 if match[2] == "magnitude" else None]
+    layer = skeleton.adaptable.get(module) or skeleton.tower_linears[module]
+    wanted = layer.adapter_shapes(-1)[slot][: 1 if match[2] == "magnitude" else None]
     fits = len(wanted) == tensor.ndim and all(n in (-1, m) for n, m in zip(wanted, tensor.shape, strict=True))
     if not fits and leaf not in by_token(model):
         sizes = ", ".join("rank" if n < 0 else str(n) for n in wanted)
@@ -63,10 +64,19 @@ def our_name(model: Model, name: str) -> str | None:
     return next((candidate for candidate in inside if candidate in skeleton.adaptable), None)
 
 
+def _in_the_tower(model: Model, name: str) -> str | None:
+    """Versions of transformers differ in the levels around a tower."""
+
+    def bare(module: str) -> str:
+        return module.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
+
+    return next((module for module in model.skeleton.tower_linears if bare(module) == bare(name)), None)
+
+
 def _why_unknown(model: Model, name: str) -> str:
     names = model.skeleton.stock_names
     beside = [n.removeprefix("model.") for n in names.every if not f"{n}.".startswith(f"{names.backbone}.")]
     tower = name.removeprefix("model.").partition(".")[0]
     if tower in beside and tower not in names.backbone.split("."):
-        return "which adapts a part outside the text model, such as a vision tower. Only the text model is run here"
+        return "which adapts a part outside the text model that is no linear layer of its tower"
     return f"but {model.name} has no linear layer or embedding {name} among its {len(model.skeleton.blocks)} blocks"

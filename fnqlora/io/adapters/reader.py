@@ -100,11 +100,13 @@ def _interpret(
 
 def _settings(model: Model, config: dict[str, Any], origins: dict[str, experts.Origin]) -> LoraConfig:
     rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
+    targets, vision = _targets(model, list(origins))
     settings = LoraConfig(
         rank=rank,
         alpha=None if alpha == 2 * rank else alpha,
         dropout=config.get("lora_dropout") or 0.0,
-        targets=_targets(model, list(origins)),
+        targets=targets,
+        vision=vision,
         dora=bool(config.get("use_dora")),
         rslora=bool(config.get("use_rslora")),
         rank_pattern=config.get("rank_pattern") or (),
@@ -117,7 +119,7 @@ def _settings(model: Model, config: dict[str, Any], origins: dict[str, experts.O
     wanted = {}
     for module, (names, parts) in origins.items():
         found = {rank_and_alpha(settings.of_module(_as_targeted(config, name)), parts) for name in names}
-        layer = model.skeleton.adaptable[module]
+        layer = model.skeleton.adaptable.get(module)
         transposed = isinstance(layer, Embedding) or getattr(layer, "transposed", False)
         if transposed and _as_targeted(config, names[0]) != names[0]:
             raise UserError(f"its target_parameters name the weight of {module}, which is not stored as (out, in)")
@@ -139,7 +141,18 @@ def _as_targeted(config: dict[str, Any], module: str) -> str:
     return weight if peft_keys.is_target_parameter(config, weight) else module
 
 
-def _targets(model: Model, names: list[str]) -> tuple[str, ...]:
+def _targets(model: Model, names: list[str]) -> tuple[tuple[str, ...], bool]:
+    """`targets` and `vision`."""
+    of_the_text = [name for name in names if name in model.skeleton.adaptable]
+    others = [name for name in names if name not in model.skeleton.adaptable]
+    if not (of_the_text and others):
+        return _text_targets(model, of_the_text) if of_the_text else tuple(others), False
+    whole = set(model.skeleton.tower.linears)
+    covered = whole if whole <= set(others) else set()
+    return (*_text_targets(model, of_the_text), *(name for name in others if name not in covered)), bool(covered)
+
+
+def _text_targets(model: Model, names: list[str]) -> tuple[str, ...]:
     skeleton = model.skeleton
     dense = {name for name in skeleton.block_linears if name not in skeleton.experts}
     keywords = {ALL_LINEAR: set(skeleton.block_linears), DENSE_LINEAR: dense}

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from fnqlora.core import tree
 from fnqlora.core.checks import checked_lora
+from fnqlora.data import prompts
 from fnqlora.io import files
 from fnqlora.io.adapters import card, experts, peft_keys, tables
 from fnqlora.io.adapters.reader import CONFIG, WEIGHTS
+from fnqlora.io.export import processor_files
 from fnqlora.io.load.tokenizer import stop_tokens
 from fnqlora.models.experts import Router
 from fnqlora.models.layers import Linear
@@ -53,6 +55,8 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
             (folder / card.NAME).write_text(card.text("peft", model, notes), "utf-8")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+        if "image_columns" in notes and (source := getattr(tokenizer, "name_or_path", "")):
+            processor_files.write(folder, Path(source), prompts.processor_keywords(notes))
         files.publish_into(folder, path)
 
 
@@ -90,7 +94,7 @@ def _config(model: Model) -> dict[str, Any]:
     skeleton, lora = model.skeleton, model.lora
     names, parameters = {name: skeleton.stock_module(name) for name in model.targets}, []
     for name in model.targets:  # PEFT adapts what is no linear layer as a parameter.
-        router = isinstance(module := skeleton.adaptable[name], Router) and not module.is_linear
+        router = isinstance(module := model.adaptable[name], Router) and not module.is_linear
         if router or name in skeleton.experts:
             names[name] += ".weight" if router else ""
             parameters.append(names[name])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fnqlora.data import column_templates, exported_template, prompts, template
 from fnqlora.data.messages import Chat, turn
-from fnqlora.data.rows import BadRow, fold
+from fnqlora.data.rows import IMAGE_MARK, BadRow, fold
 from fnqlora.data.template import literal
 
 _QUESTION = {"role": "user", "content": "fnqmark"}
@@ -31,7 +31,7 @@ def with_defaults(tokenizer: Any, notes: Mapping[str, Any]) -> str:
         plain = template.settle(plain)
     before, after = [], []
     if (prompt := prompt_template(notes)) is not None:
-        before += _filling(prompt, _takes_parts(plain))
+        before += _filling_beside_images(prompt) if "image_columns" in notes else _filling(prompt, _takes_parts(plain))
     if system := notes.get("system"):
         before += _default_system(system)
     if tools := notes.get("tools"):
@@ -49,8 +49,8 @@ def with_defaults(tokenizer: Any, notes: Mapping[str, Any]) -> str:
 
 def prompt_template(notes: Mapping[str, Any]) -> str | None:
     """The one that all the run's sources had, unless it is a bare column."""
-    templates = notes.get("prompts") or [None]
-    if len(templates) > 1 or templates[0] is None or column_templates.split(templates[0])[0] == ["", ""]:
+    templates = prompts.templates_of(notes)
+    if len(templates) > 1 or not templates[0] or column_templates.split(templates[0])[0] == ["", ""]:
         return None
     return templates[0]
 
@@ -111,6 +111,40 @@ def _filling(prompt: str, takes_parts: bool) -> list[str]:
     return [
         *statements,
         f"set fnq.turns = fnq.turns + [fnq_turn if fnq.has_the_form else {filled}]",
+        "endfor",
+        "set messages = fnq.turns",
+    ]
+
+
+def _filling_beside_images(prompt: str) -> list[str]:
+    """`prompts.filled_beside_images`, for turns that come as parts. One of several columns is left to the caller."""
+    texts, plain = column_templates.split(prompt)[0], prompt.replace(IMAGE_MARK, "")
+    if len(column_templates.placeholders(prompt)) > 1:
+        return []
+    mark, bare = literal(IMAGE_MARK), column_templates.split(plain)[0]
+    if len(texts) == 1:
+        is_as_given = [f"set fnq.has_the_form = fnq.text | trim not in ['', {literal(bare[0].strip())}]"]
+    else:
+        is_as_given = ["set fnq.has_the_form = false", *(_has_the_form(bare) if "".join(bare).strip() else [])]
+    return [
+        "set fnq = namespace(turns=[], text='', rest='', has_the_form=false, parts=[])",
+        "for fnq_turn in messages",
+        "set fnq_parts = [{ 'type': 'text', 'text': fnq_turn.content }] if fnq_turn.content is string "
+        "else fnq_turn.content or []",
+        "set fnq.text = fnq_parts | selectattr('type', 'equalto', 'text') | map(attribute='text') | join",
+        "set fnq_images = fnq_parts | rejectattr('type', 'equalto', 'text') | list",
+        *is_as_given,
+        f"set fnq_pieces = ({' + fnq.text + '.join(map(literal, texts))}).split({mark})",
+        "if fnq_pieces | length != fnq_images | length + 1",
+        "set fnq_pieces = [''] * (fnq_images | length) + [fnq_pieces | join]",
+        "endif",
+        "set fnq.parts = []",
+        "for fnq_piece in fnq_pieces",
+        "set fnq.parts = fnq.parts + ([{ 'type': 'text', 'text': fnq_piece }] if fnq_piece else [])",
+        "set fnq.parts = fnq.parts + fnq_images[loop.index0:loop.index]",
+        "endfor",
+        "set fnq_filled = { 'role': 'user', 'content': fnq.parts if fnq_images else fnq_pieces | join }",
+        "set fnq.turns = fnq.turns + [fnq_turn if fnq.has_the_form or fnq_turn.role != 'user' else fnq_filled]",
         "endfor",
         "set messages = fnq.turns",
     ]

@@ -1,6 +1,7 @@
 """A Hugging Face folder with the adapter folded in, written one tensor at a time."""
 
 import collections
+import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from fnqlora import compat
 from fnqlora.core.checks import checked_lora
 from fnqlora.core.lora import merge_
+from fnqlora.data import prompts
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.adapters import card, tables
@@ -60,7 +62,9 @@ def write_merged(
         hub.GENERATION_CONFIG: serving.generation_config(hub.generation_config(weights.folder), stop, notes),
         files.NOTES: {"merged_into": target.kind, "base_model": name or Path(model.name).name, "revision": revision},
     }
-    model_folder.write_documents(folder, weights.folder, documents)
+    if for_images := prompts.processor_keywords(notes):
+        documents[files.NOTES]["processor_kwargs"] = json.dumps(for_images)
+    model_folder.write_documents(folder, weights.folder, documents, for_images)
 
 
 def _config(target: Target, dtype: torch.dtype) -> dict[str, Any]:
@@ -139,7 +143,7 @@ def _kept_in_float32(target: Target, dtype: torch.dtype) -> set[str]:
 def _maker(target: Target, adapter: dict[str, Tensor], tied: dict[str, str], shapes: dict[str, Tensor]) -> ReadTensor:
     """The function that makes each key's tensor. Ask for a group's keys one after another."""
     model, weights = target
-    skeleton, sources = model.skeleton, weights.sources(model.skeleton)
+    skeleton, sources = model.skeleton, weights.sources(model.skeleton) | weights.adapted_in_the_tower(model)
     requantize = model.kept_leaves is None  # Those weights are read as their quantised values.
 
     def merge(leaf: str, tensor: Tensor, key: str) -> Tensor:
@@ -175,7 +179,7 @@ def merged_tensor(model: Model, adapter: dict[str, Tensor], leaf: str, tensor: T
     requantize = requantize and leaf in model.base_shapes and formats.is_quantized(model.base_shapes[leaf])
     if attribute != "weight" or not (requantize or module in model.targets):
         return tensor
-    looks_up = isinstance(skeleton.adaptable[module], Embedding)
+    looks_up = isinstance(model.adaptable[module], Embedding)
     weight = tensor.T if looks_up else skeleton.from_stock(leaf, tensor)
     weight = decoding.dequantize(to_leaf(model, leaf, weight, weight.device) if requantize else weight)
     if module in model.targets:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fnqlora.console import format_bytes
-from fnqlora.io import files
+from fnqlora.io.export import processor_files
 from fnqlora.io.load import hub
 from fnqlora.io.load.conversions import ReadTensor, TensorGroup
 from fnqlora.io.load.tensor_files import DTYPES
@@ -72,17 +72,10 @@ def write_shards(folder: Path, entries: Mapping[str, Tensor], make: ReadTensor) 
         (folder / hub.INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
 
 
-def write_documents(folder: Path, source: Path, documents: dict[str, Any]) -> None:
-    """These JSON files, and those of the source's processor and vocabulary."""
-    processor = {file.name: files.read_json(file) for file in source.glob("*processor_config.json")}
-    for name, document in (processor | documents).items():
-        (folder / name).write_text(json.dumps(_without_remote_code(document), indent=2) + "\n")
+def write_documents(folder: Path, source: Path, documents: dict[str, Any], for_images: Mapping[str, Any]) -> None:
+    """These JSON files, and those of the source's vocabulary and processor, which gets the settings `for_images`."""
+    processor_files.write(folder, source, for_images)
+    for name, document in documents.items():
+        (folder / name).write_text(json.dumps(processor_files.without_remote_code(document), indent=2) + "\n")
     for file in (file for pattern in (*hub.TOKENIZER_SOURCES, "*.tiktoken") for file in source.glob(pattern)):
         shutil.copyfile(file, folder / file.name)  # transformers no longer saves these, and llama.cpp needs them.
-
-
-def _without_remote_code(value: Any) -> Any:
-    """`auto_map` names files that are not copied. The model was run with transformers' own code."""
-    if not isinstance(value, dict):
-        return value
-    return {name: _without_remote_code(item) for name, item in value.items() if name != "auto_map"}

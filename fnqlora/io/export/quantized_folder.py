@@ -72,7 +72,7 @@ def writing(
         }
         if generation := hub.generation_config(weights.folder):
             documents[hub.GENERATION_CONFIG] = generation
-        model_folder.write_documents(folder, weights.folder, documents)
+        model_folder.write_documents(folder, weights.folder, documents, {})
         if tokenizer.is_in(weights.folder):
             tokenizer.load_tokenizer(weights.folder).save_pretrained(folder)
 

@@ -1,7 +1,7 @@
 """The weights of a transformers model that is already in memory. It is left as it is."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,8 @@ class InMemory:
         self.name = str(Path(path).resolve()) if path and Path(path).is_dir() else path or UNNAMED
         if getattr(module, "is_quantized", False) or kinds.settings_of(self.config):
             raise UserError("That model is quantised already. Load it without that, or pass its name.")
-        self._tensors: dict[str, Tensor] = module.state_dict()
-        if absent := [name for name, x in self._tensors.items() if x.is_meta]:
+        self.tensors: dict[str, Tensor] = module.state_dict()
+        if absent := [name for name, x in self.tensors.items() if x.is_meta]:
             raise UserError(f"{absent[0]} of that model is on the meta device, or offloaded. Pass the model's name.")
         head, embedding = module.get_output_embeddings(), module.get_input_embeddings()
         if head is None:
@@ -52,7 +52,7 @@ class InMemory:
         found = {}
         for leaf, expected in skeleton.shapes.items():
             keys = [key for name in stock_names(skeleton, leaf) for key in spellings(skeleton, name)]
-            x = next((self._tensors[key] for key in keys if key in self._tensors), None)
+            x = next((self.tensors[key] for key in keys if key in self.tensors), None)
             if x is None or x.shape != skeleton.to_stock(leaf, expected).shape:
                 fault = "is missing" if x is None else f"has the shape {tuple(x.shape)}"
                 raise UserError(f"{keys[0]} {fault}, against the config. Pass a model with transformers' own modules.")
@@ -70,8 +70,9 @@ class InMemory:
 
 
 def fingerprint(skeleton: Skeleton, sources: dict[str, Any], load: Callable[[Any], Tensor]) -> str:
-    def sample(source: Any) -> bytes:
-        flat = load(source).flatten()
-        return flat[:: len(flat) // _SAMPLED | 1].float().cpu().numpy().tobytes()
+    return of_values(load(sources[leaf]) for leaf in sorted(skeleton.shapes))
 
-    return OF_VALUES + checksums.of_bytes(sample(sources[leaf]) for leaf in sorted(skeleton.shapes))
+
+def of_values(tensors: Iterable[Tensor]) -> str:
+    flat = (x.flatten() for x in tensors)
+    return OF_VALUES + checksums.of_bytes(x[:: len(x) // _SAMPLED | 1].float().cpu().numpy().tobytes() for x in flat)

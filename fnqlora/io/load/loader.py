@@ -14,7 +14,7 @@ from torch import Tensor
 from fnqlora import devices
 from fnqlora.console import Console
 from fnqlora.errors import UserError
-from fnqlora.io.load import caveats, hub, in_memory, quantized
+from fnqlora.io.load import caveats, hub, in_memory, quantized, tower
 from fnqlora.io.load.quantized import kinds
 from fnqlora.io.load.weights import Weights, random_leaf
 from fnqlora.models import families, kernels, probe, stock
@@ -90,6 +90,7 @@ def load(
 def _open_in_memory(model: Model, grid: Grid, held: Any) -> tuple[Model, "UnreadBase"]:
     found = in_memory.fingerprint(model.skeleton, held.sources(model.skeleton), held.load)
     model = ready_to_run(dataclasses.replace(model, fingerprint=found, stop=held.stop))
+    model = dataclasses.replace(model, tower=tower.of_a_module(model, held.tensors))
     return model, UnreadBase(model, held, grid)
 
 
@@ -132,6 +133,7 @@ def open_base(
     weights = None
     if random_weights:
         model = dataclasses.replace(model, fingerprint=_RANDOM + model.name)
+        model = dataclasses.replace(model, tower=tower.at_random(model))
     else:
         model, weights = open_weights(model)
     model = ready_to_run(model, tell) if tell else dataclasses.replace(model, backend=backend.PORTABLE)
@@ -216,7 +218,8 @@ def open_weights(model: Model) -> tuple[Model, Weights]:
         )
     stop = (*hub.generation_stops(weights.folder), *model.stop)
     prequantized = weights.prequantized(model.skeleton)
-    return dataclasses.replace(model, fingerprint=weights.fingerprint(), stop=stop, prequantized=prequantized), weights
+    model = dataclasses.replace(model, fingerprint=weights.fingerprint(), stop=stop, prequantized=prequantized)
+    return dataclasses.replace(model, tower=tower.in_files(model, weights)), weights
 
 
 def open_instead(model: Model, name: str, revision: str | None) -> tuple[Model, Weights]:

@@ -82,6 +82,16 @@ class Weights:
         """A weight by its name in transformers' model, if it is there."""
         return next((self._sources[key] for key in spellings(skeleton, name) if key in self._sources), None)
 
+    def source(self, name: str) -> WeightSource | None:
+        """Likewise, of one outside the text model."""
+        return self._sources.get(name)
+
+    def adapted_in_the_tower(self, model: Model) -> dict[str, WeightSource]:
+        names = [f"{module}.weight" for module in model.tower_targets]
+        if missing := [name for name in names if name not in self._sources]:
+            raise UserError(f"{self.folder} lacks the tensor {missing[0]}, which the adapter changes. {AGAIN}")
+        return {name: self._sources[name] for name in names}
+
     def _result_shapes(self, group: conversions.TensorGroup) -> dict[str, tuple[int, ...]]:
         """Empty if the group's tensors do not fit together."""
         if group.converter is None:
@@ -162,10 +172,13 @@ def to_leaf(model: Model, name: str, dense: Tensor, device: torch.device) -> Ten
 
 
 def random_leaf(model: Model, name: str, device: torch.device) -> Tensor:
-    """A leaf of the true shape that depends on its name alone: normal for matrices, 1 for norms."""
-    shape = model.skeleton.shapes[name]
-    if shape.ndim < 2:
-        return torch.full_like(shape, 0 if name.endswith("bias") else 1, device=device)
-    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-    dense = torch.empty(shape.shape, dtype=shape.dtype, device=device).normal_(0, 0.02, generator=generator)
+    dense = random_tensor(name, model.skeleton.shapes[name], device)
     return to_leaf(model, name, dense, device) if formats.is_quantized(model.base_shapes[name]) else dense
+
+
+def random_tensor(name: str, like: Tensor, device: torch.device) -> Tensor:
+    """It depends on its name alone: normal for matrices, 1 for norms."""
+    if like.ndim < 2:
+        return torch.full_like(like, 0 if name.endswith("bias") else 1, device=device)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(like.shape, dtype=like.dtype, device=device).normal_(0, 0.02, generator=generator)

@@ -2,6 +2,6 @@
 
 from fnqlora.runs.export_check.adapter import check_adapter
 from fnqlora.runs.export_check.merged import Agreement, check_merged
-from fnqlora.runs.export_check.prompt import check_prompt
+from fnqlora.runs.export_check.prompt import check_prompt, has_the_image_settings
 
-__all__ = ["Agreement", "check_adapter", "check_merged", "check_prompt"]
+__all__ = ["Agreement", "check_adapter", "check_merged", "check_prompt", "has_the_image_settings"]

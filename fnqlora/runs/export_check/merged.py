@@ -53,6 +53,8 @@ def check_merged(folder: Path, trained: Trained, as_trained: Target, target: Tar
     integers = "int8" in (target.model.quantize, target.model.matmul)
     in_floats = target._replace(model=dataclasses.replace(target.model, matmul="float"))
     expected = _logits(in_floats, trained.lora, batch, comparison.visit, decoded=integers)
+    for name, source in target.weights.adapted_in_the_tower(target.model).items():
+        comparison.visit(name, target.weights.load(source).float())
     kept = comparison.kept()
     found = _logits(written, None, batch)
     if found.shape != expected.shape:

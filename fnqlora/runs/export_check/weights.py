@@ -21,6 +21,7 @@ class WeightComparison:
     def __init__(self, target: Target, adapter: dict[str, Tensor], written: Target) -> None:
         self._model, self._adapter, self._written = target.model, adapter, written
         self._sources = written.weights.sources(written.model.skeleton)
+        self._sources |= written.weights.adapted_in_the_tower(target.model)
         self._overlap = self._size = self._variance = 0.0  # sums over the update's elements
 
     def visit(self, name: str, leaf: Tensor) -> Tensor:

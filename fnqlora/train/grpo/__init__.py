@@ -137,6 +137,8 @@ def _batches(prompts: Dataset, groups: Sequence[ReplyGroup], division: steps.Div
                 yield cache.Entry([Example(ids, np.arange(len(ids)) >= len(prompt))], [advantage])
 
     replies = cache.in_memory(entries(), cache.Form(1, ("advantage",)), Stats())
+    items = [group.item for group in groups for _ in group.tokens]
+    replies = dataclasses.replace(replies, find_images=lambda reply: prompts.images(items[reply]))
     of_this_rank = np.arange(len(replies)).reshape(len(groups), -1)[division.rank :: division.world_size]
     return steps.divide(replies, of_this_rank.flatten(), division._replace(rank=0, world_size=1))
 
@@ -146,6 +148,7 @@ def _shown(dataset: Dataset, group: ReplyGroup) -> list[dict[str, Any]]:
     prompt = next((turn for turn in reversed(messages) if turn["role"] != "assistant"), messages[-1])["content"]
     return [
         {"prompt": prompt, "reply": text, "reward": None if math.isnan(reward) else float(reward)}
+        | ({"item": group.item} if dataset.has_images else {})
         | {f"logged/{name}": values[i] for name, values in group.extras.items() if i < len(values)}
         for i, (text, reward) in enumerate(zip(group.texts, group.rewards, strict=True))
     ]

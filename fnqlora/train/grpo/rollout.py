@@ -63,7 +63,7 @@ def sample(
         lora = tree.nest(checked_lora(model, policy.lora))
     stop = stop_tokens(model, answers.trained_tokenizer(dataset), chat=True)
     requests = (
-        generation.Request(i * count + n, dataset[i][0].input_ids, config.max_new_tokens)
+        generation.Request(i * count + n, dataset[i][0].input_ids, config.max_new_tokens, images=dataset.images(i))
         for i in rank_items
         for n in range(count)
     )
