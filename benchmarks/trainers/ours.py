@@ -1,4 +1,4 @@
-"""`fnqlora train`, whole, with a gate before each step."""
+"""`fnqlora train`, whole, with a gate before each step, and before images are encoded."""
 
 import sys
 from pathlib import Path
@@ -8,9 +8,10 @@ import gate
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from fnqlora import cli
+from fnqlora.data.images.features import FeatureCache
 from fnqlora.train.recovery import Recovery
 
-attempt, loss = Recovery.attempt, float("nan")
+attempt, fill, loss = Recovery.attempt, FeatureCache.fill, float("nan")
 
 
 def gated(self, work, lengths, training):
@@ -23,4 +24,5 @@ def gated(self, work, lengths, training):
 
 
 Recovery.attempt = lambda *args, training: (gated if training else attempt)(*args, training)
+FeatureCache.fill = lambda *args: (gate.wait(), fill(*args))
 cli.main(["train", *sys.argv[1:]])

@@ -100,6 +100,12 @@ def test_over_nf4_and_with_dora_it_equals_peft(seeing, dataset, tmp_path):
     theirs = helpers.in_peft(seeing(), model, base, lora, tmp_path / "nf4")
     assert_close(fq.loss(model, base, lora, packed(dataset)), stock_loss(theirs, seeing(), dataset))
     expected = gradients(model, base, lora, packed(dataset))[1]
+    asked = fq.data.load([{"messages": CHATS[0]}], fq.load_tokenizer(seeing()), prompts=True)
+    chosen, prompt = [], (asked[0][0].input_ids, asked.images(0))
+    choosing.choose(model, base, lora, [prompt], [[7, 8, 2], [9, 2]], chosen.append)
+    inputs = tiny.stock_inputs(seeing(), CHATS[0][:1], prompt=True)
+    share = torch.stack([logprob_after(theirs, inputs, tokens) for tokens in ([7, 8, 2], [9, 2])]).softmax(0)
+    assert chosen[0].confidence == pytest.approx(float(share.max()), abs=1e-4)
     assert_close(torch.func.grad(lambda x: fq.loss(model, base, x, packed(dataset)))(lora), expected)
 
 

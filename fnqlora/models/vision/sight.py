@@ -93,9 +93,9 @@ def showing(
 def _features(values: seam.Values, images: list[Placed], rows: list[np.ndarray]) -> Tensor:
     model = values.model
     adapted = {name: values.lora[name] for name in model.tower_targets if name in values.lora}
-    if not images:  # No rows, but with a gradient, so that a sharded base gathers alike on every rank.
-        leaf = adapted[model.tower_targets[0]]["lora_A"]
-        return leaf.flatten()[:0].view(1, 0, model.config.hidden_size)
+    if not images:  # It has no rows, but any gradient's path, so that a sharded base gathers alike on every rank.
+        like = adapted[model.tower_targets[0]]["lora_A"] if adapted else torch.empty(0, device=model.device)
+        return like.flatten()[:0].view(1, 0, model.config.hidden_size).to(model.dtype)
 
     def of(placed: Placed, row: int) -> Tensor:
         if FEATURES not in placed.inputs:
