@@ -80,7 +80,7 @@ def of_captions(row: Fields, config: DataConfig, kind: Kind) -> RowShape | None:
     spare = {*map(fold, config.extras), *SETTING}
     content = [name for name in row.values if name not in spare and not METADATA.fullmatch(name)]
     asking = {*ASKS, *(shape.needs[0] for shape in (*SHAPES, *PROMPT_SHAPES))} - {"text"}
-    if len(content) > 1 or asking.intersection(content) or (not content and kind == "examples"):
+    if len(content) > 1 or asking.intersection(row.values) or (not content and kind == "examples"):
         return None
     name = next(iter(content), None)
     read = partial(uncaptioned, name) if kind == "prompts" else partial(captioned, content[0])
