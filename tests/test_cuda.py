@@ -23,6 +23,7 @@ from fnqlora.ops.formats import nf4
 from fnqlora.ops.trials import Shape
 from tests import families, helpers, quantized, simulator, test_manual
 from tests.helpers import assert_close, examples, gradients, relative, trained_lora
+from tests.vision import tiny as seeing
 
 pytestmark = pytest.mark.cuda
 workspace = test_manual.workspace
@@ -401,6 +402,23 @@ def test_after_a_failed_capture_generation_goes_on_unrecorded(fault, tiny, monke
     assert sum("Recording a step" in str(warning.message) for warning in recwarn) == by_the_driver
     monkeypatch.undo()
     assert generation.path(*on_both(tiny)[0]) == "replayed in one call"
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3-vl"])
+def test_images_give_the_cpus_gradients_replies_and_run(name, tmp_path):
+    folder = seeing.save(name, tmp_path / "model")
+    rows = [{"question": f"Is it {n}?", "answer": "yes", "image": seeing.picture(n // 2)} for n in range(3)]
+    dataset = fq.data.load(rows, fq.load_tokenizer(folder))
+    (batch,), images = next(fq.data.batches(dataset, 3, share_prefixes=True)), [dataset.images(0), dataset.images(2)]
+    both = on_both(folder, fq.LoraConfig(vision=True))
+    assert_close(*(gradients(*each, batch) for each in both), 1e-3)
+    prompts = [dataset[item][0].input_ids for item in (0, 2)]
+    on_gpu, on_cpu = (fq.generate(*each, prompts, images=images, max_new_tokens=3) for each in both)
+    assert on_gpu == on_cpu
+    for model, base, _ in both:
+        fq.fit(fq.with_lora(model, fq.LoraConfig()), base, dataset, tmp_path / model.device.type, max_steps=1)
+    on_gpu, on_cpu = (helpers.metrics(tmp_path / device)[0]["loss"] for device in ("cuda", "cpu"))
+    assert on_gpu == pytest.approx(on_cpu, rel=1e-4)
 
 
 @pytest.mark.parametrize("page", test_manual.PAGES, ids=lambda page: page.name)

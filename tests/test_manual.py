@@ -2,6 +2,7 @@
 
 import io
 import re
+import runpy
 import shlex
 import sys
 
@@ -13,6 +14,7 @@ from fnqlora.cli import parsing
 from fnqlora.io.load.presets import PRESETS, Preset
 from tests import helpers
 from tests.helpers import ROOT
+from tests.vision import tiny as seeing
 
 LABELS = "lost", "stolen"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,6 +48,9 @@ def workspace(tiny, sums, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, workspace, cli):
     """Commands are run, and then the Python. Those that need more than this process are only parsed."""
+    if "draw_charts.py charts" in page.read_text():
+        runpy.run_path(ROOT / "examples" / "draw_charts.py")["main"](workspace / "charts", labelled=12, new=2)
+        seeing.save("idefics3", workspace / "HuggingFaceTB" / "SmolVLM-256M-Instruct")  # A folder wins over the hub.
     for name, *flags in commands(page):
         config = parsing.parse(name, flags)
         files = config.data.path if hasattr(config, "data") else ()

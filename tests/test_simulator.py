@@ -44,6 +44,7 @@ PARTS = {
         *cuda("float32_gradients_equal_the_cpus", "deepseek-v3"),
         *cuda("16_bit_gradients_are_as_exact_as_the_cpus", "gemma4-bfloat16", "qwen3.5-float16", "gemma2-bfloat16"),
         *cuda("samples_equal_the_cpus", "gpt-oss"),
+        *cuda("images_give_the_cpus_gradients_replies_and_run", "gemma3"),
         *cuda("a_quantised_checkpoint_equals_the_cpus"),
         *cuda("an_int8_base_equals_the_cpus", "mixtral-float16-128"),
         *cuda("nf4_in_integers_equals_the_cpus", "mixtral-float32-64"),

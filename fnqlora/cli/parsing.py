@@ -21,6 +21,7 @@ from fnqlora.cli.spelling import as_flags
 from fnqlora.console import Console
 from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
+from fnqlora.data.recognition import USUAL_CAPTIONS
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError, warn
 from fnqlora.runs import record, sweeps
@@ -96,12 +97,15 @@ def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dic
 
     of_columns = "prompt", "completion", "shape"
     free = parse_over({name: value for name, value in trained_with.items() if name not in of_columns})
-    if flags.data.shape != "auto" or flags.data.completion:
+    if flags.data.shape != "auto" or (flags.data.completion and flags.data.prompt):
         return free
-    inherited = parse_over(trained_with)
-    kind = record.kind_of_rows(record.notes_of(flags.run))
-    if flags.data.prompt or reads(inherited, kind) or not reads(free, kind):
+    inherited = parse_over(trained_with | ({"shape": "auto"} if flags.data.completion else {}))
+    kind = record.kind_of_rows(notes := record.notes_of(flags.run))
+    if flags.data.prompt or flags.data.completion or reads(inherited, kind) or not reads(free, kind):
         return inherited
+    for name in USUAL_CAPTIONS if "image_columns" in notes and inherited.prompt else ():  # as a folder of classes has
+        if reads(renamed := dataclasses.replace(inherited, completion=f"{{{name}}}"), kind):
+            return renamed
     # A classifier's `text` beside a label of another name would pass for plain text.
     has_the_prompt = inherited.prompt and reads(dataclasses.replace(inherited, completion=None), "prompts")
     if has_the_prompt and reads(dataclasses.replace(free, shape="text"), None):

@@ -56,7 +56,8 @@ class Store:
     extras: dict[str, np.ndarray]  # (items,) float32, by column
     rows: tuple[np.ndarray, np.ndarray] | None  # each `KeptRow`'s bytes, and where they end
     prompts: bool
-    image_sizes: np.ndarray | None = None  # (items, 4): images, their tokens, their pixels' values, and the largest's
+    # (items, 5): images, their tokens, their pixels' values, the largest one's, and a hash of their content
+    image_facts: np.ndarray | None = None
     image_places: str = ""  # a checksum of where they lie
 
 
@@ -126,12 +127,12 @@ class Dataset:
 
     @property
     def has_images(self) -> bool:
-        return self.store.image_sizes is not None
+        return self.store.image_facts is not None
 
     @property
-    def image_sizes(self) -> np.ndarray:
-        sizes = self.store.image_sizes
-        return np.zeros((len(self), 4), np.int64) if sizes is None else sizes[self.positions]
+    def image_facts(self) -> np.ndarray:
+        facts = self.store.image_facts
+        return np.zeros((len(self), 5), np.int64) if facts is None else facts[self.positions]
 
     def images(self, item: int) -> tuple[Any, ...]:
         """Those of each of the item's examples, for `fq.pack` and `fq.generate`. No pixel is read yet."""

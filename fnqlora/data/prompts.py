@@ -122,6 +122,8 @@ class Prompter:
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     def input_of(self, chat: Chat) -> Input:
+        if self.processor.exists and marks.has_a_bare_mark(chat, anywhere=False):
+            raise BadRow(f"a turn has the mark {IMAGE_MARK}, and no image for it.")
         images = tuple(map(self.processor.measure, marks.pictures_of(chat)))
         tokens = self.of_chat(chat, images)
         if images:

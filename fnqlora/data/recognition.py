@@ -27,7 +27,7 @@ from fnqlora.errors import UserError
 
 CAPTIONS = "captions"  # the shape of a row that is an image and its reply
 _NAMES_NO_COLUMN = '`{}` {!r} names no column. Put one in braces, as in "{{text}}".'
-_USUAL_CAPTIONS = ("text", "caption", "label")
+USUAL_CAPTIONS = ("text", "caption", "label")
 
 
 def candidates(config: DataConfig, kind: Kind) -> list[RowShape]:
@@ -58,7 +58,7 @@ def headers(shapes: list[RowShape], config: DataConfig) -> list[tuple[str, ...]]
     needs = [tuple(dict.fromkeys((*config.image, *shape.needs))) for shape in shapes] * bool(config.image)
     needs += [shape.needs for shape in shapes]
     if config.prompt is None and config.shape == "auto":
-        needs += [config.image] if config.image else itertools.product(USUAL_IMAGE_COLUMNS, _USUAL_CAPTIONS)
+        needs += [config.image] if config.image else itertools.product(USUAL_IMAGE_COLUMNS, USUAL_CAPTIONS)
     elif () in needs:  # A prompt of fixed words needs only an image.
         needs += [(name,) for name in USUAL_IMAGE_COLUMNS]
     both = (names for each in needs if each for names in (each, tuple(dict.fromkeys(map(column_of, each)))))

@@ -9,7 +9,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def size(dataset: Dataset) -> str:
-    images, image_tokens = dataset.image_sizes[:, :2].sum(0).tolist()
+    images, image_tokens = dataset.image_facts[:, :2].sum(0).tolist()
     shown = f", {counted(images, 'image')} in {counted(image_tokens, 'token')}" * dataset.has_images
     if dataset.holds_prompts:
         return f"{counted(len(dataset), 'prompt')}, {counted(int(dataset.lengths.sum()), 'token')}{shown}"

@@ -80,8 +80,12 @@ def _folder(folder: Path, held_out: Sequence[str]) -> list[DataSource]:
     texts = [path for path in files if suffix(path) == ".txt"]
     if 0 < len(texts) < len(files):  # more likely a README or a licence than data
         raise UserError(f"The folder {folder} holds both rows and plain text ({texts[0]}). Name the files.")
+    if len(shown) > len(texts) > 0:
+        raise UserError(
+            f"The folder {folder} holds pictures, and text that is no caption of one. Move or name the text."
+        )
     _refuse_several_splits(folder, [path for path in files if not any(map(path.resolve().is_relative_to, apart))])
-    others = [repr(str(path.relative_to(folder))) for path in sorted(set(every) - {*files, *shown})]
+    others = [repr(str(path.relative_to(folder))) for path in sorted(set(every) - {*files, *([] if texts else shown)})]
     left_out = f"{len(others):,} of its folder's files are not read: {', '.join(others[:5])}" if others else ""
     return [_file(files[0], left_out), *map(_file, files[1:])]
 

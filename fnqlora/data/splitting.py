@@ -7,8 +7,14 @@ from fnqlora.errors import UserError
 
 
 def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """The rest, and about `fraction` of the items. Neither is empty."""
-    draws = _uniform(dataset.keys[:, 0], seed)
+    """The rest, and about `fraction` of the items. Neither is empty.
+
+    Rows about one picture fall on one side, so that those held out are unseen.
+    """
+    keys = dataset.keys[:, 0]
+    if dataset.has_images and len(np.unique(of_images := dataset.image_facts[:, 4].astype(np.uint64))) > 1:
+        keys = np.where(of_images > 0, of_images, keys)
+    draws = _uniform(keys, seed)
     held = (draws < fraction) | (draws == draws.min())
     held &= draws < draws.max()
     if not held.any():

@@ -61,9 +61,11 @@ class Workload:
 
     @functools.cached_property
     def image_sizes(self) -> np.ndarray:
-        """As a dataset has them, of the items that have images."""
+        """The first four of a dataset's `image_facts`, for the items that have images."""
         parts = [
-            part.image_sizes for part in (self.data, self.held_out) if isinstance(part, Dataset) and part.has_images
+            part.image_facts[:, :4]
+            for part in (self.data, self.held_out)
+            if isinstance(part, Dataset) and part.has_images
         ]
         sizes = np.concatenate([np.zeros((0, 4), np.int64), *parts])
         return sizes[sizes[:, 0] > 0]

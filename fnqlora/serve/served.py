@@ -10,7 +10,7 @@ from fnqlora import devices
 from fnqlora.core.generation import limits
 from fnqlora.core.generation.sequence import Sequence
 from fnqlora.data import messages, prompts
-from fnqlora.data.images import columns, marks, pictures
+from fnqlora.data.images import columns, marks
 from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.replies import Reply, stops
 from fnqlora.data.rows import BadRow, as_row
@@ -61,10 +61,10 @@ class Served:
             raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
             raise Refusal(400, "max_tokens and max_completion_tokens differ. Pass one.", "max_tokens")
-        text = pictures.without_content([request.messages, request.tools])
-        self._refuse_a_long_text(json.dumps(text, ensure_ascii=False), "messages")
         try:
             chat = self._read_chat(request)
+            texts = [each.message | {"images": None} for each in chat.turns], chat.tools, chat.keywords
+            self._refuse_a_long_text(json.dumps(texts, ensure_ascii=False), "messages")
             prompt, images = self._prompter.input_of(self.trained.filled(chat))
         except (BadRow, UserError) as fault:
             raise Refusal(400, str(fault).partition(" Pass `")[0], "messages") from None

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import fnqlora as fq
 from fnqlora.core.batch import shared_length
-from fnqlora.data import cache, loading
+from fnqlora.data import cache, loading, splitting
 from fnqlora.data.images import decoding
 from fnqlora.models.vision import image
 from tests.helpers import write_jsonl
@@ -173,7 +173,7 @@ def png_header(width, height):
 
 FAULTS = {
     "is missing": marked("<image>", images=["pics/c.png"]),
-    "pics is missing": marked("<image>", images=["pics/a.png", "pics"][1:] + ["pics/a.png"]) | marked("<image><image>"),
+    "pics is missing": marked("<image><image>", images=["pics", "pics/a.png"]),
     "is damaged \\(": marked("<image>", images=[as_url(PNG[:-90])]),
     "of an unknown kind": marked("<image>", images=[as_url(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")]),
     "million pixels": marked("<image>", images=[as_url(png_header(10_000, 9_000))]),
@@ -279,7 +279,8 @@ def test_the_cache_follows_the_image_files(folder, tokenizer, tmp_path_factory, 
     assert moved.fingerprint == first.fingerprint and "moved" in str(moved.images(0)[0].picture.path)
 
     os.rename(folder / "pics" / "b.png", folder / "pics" / "c.png")
-    assert len(both := load()) == 2 and len(set(both.keys.flatten())) == 4
+    both = load()
+    assert len(both) == 2 and len(set(both.keys.flatten())) == 4
     shutil.copyfile(folder / "pics" / "c.png", folder / "pics" / "a.png")
     assert load().fingerprint != both.fingerprint
     with pytest.raises(fq.UserError, match=r"changed since it was read: .*a\.png"):
@@ -315,3 +316,16 @@ def test_a_shared_prefix_has_the_same_images_and_splits_none(first, second):
     same = next((i for i, pair in enumerate(zip(first, second, strict=False)) if len(set(pair)) > 1), len(second))
     length = sum(1 if isinstance(x, int) else 4 for x in first[: min(same, len(first) - 1)])
     assert shared_length(identity(first), identity(second)) == (length if length >= 4 else 0)
+
+
+def test_questions_about_one_picture_are_held_out_together(tokenizer):
+    rows = [marked(f"Is it {n}?", image=picture(seed)) for seed in range(6) for n in range(4)]
+    sides = splitting.split(fq.data.load(rows, tokenizer), 0.5, seed=0)
+    train, held_out = ({side.images(i)[0].key for i in range(len(side))} for side in sides)
+    assert train and held_out and not train & held_out
+
+
+def test_a_note_among_pictures_is_not_taken_for_the_data(folder, tokenizer):
+    (folder / "pics" / "README.txt").write_text("Our pictures.")
+    with pytest.raises(fq.UserError, match="text that is no caption"):
+        fq.data.load(folder / "pics", tokenizer)

@@ -201,6 +201,13 @@ def test_generate_chat_and_eval_see_as_peft_does(cli, run, seeing, table, tmp_pa
     scored = json.loads(cli("eval", run, "--data.path", table, "--choices", "auto", "--json"))
     right = [row["prediction"] == LABELS[n % 2] for n, row in enumerate(labelled)]
     assert scored["classification"]["accuracy"] == sum(right) / 8
+    for n in range(8):
+        (bare / LABELS[n % 2]).mkdir(exist_ok=True)
+        (bare / f"{n}.png").rename(bare / LABELS[n % 2] / f"{n}.png")
+    for more in (), ("--data.completion", "{label}"):
+        by_class = json.loads(cli("eval", run, "--data.path", bare, *more, "--json"))
+        assert by_class["adapter"]["loss"] == pytest.approx(scored["adapter"]["loss"], rel=1e-5)
+    assert "no image for it" in cli("generate", run, "--prompt", "<image>What?", fails=True)
 
     turns = (
         f"/image nothing.png\n/image {table.with_name('1.png')}\n\n/reset\n/image '{table.with_name('0.png')}'\nWhat?\n"

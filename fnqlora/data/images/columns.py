@@ -28,7 +28,8 @@ def take(row: Fields, config: DataConfig) -> ImageColumns:
     in_the_prompt = placeholders(config.prompt)
     names = [name for name in config.image if name in row.values] or _recognised(row, config)
     names.sort(key=[*in_the_prompt, *names].index)
-    found = ImageColumns(names, [], bool(names or config.image) or any(name in row.values for name in USUAL[:2]))
+    is_left_empty = any(is_empty(row.values[name]) for name in USUAL[:2] if name in row.values)
+    found = ImageColumns(names, [], bool(names or config.image or is_left_empty))
     for name in names:
         values = _listed(row.get(name), name)
         found.values.extend(values)

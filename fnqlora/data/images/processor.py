@@ -22,6 +22,7 @@ from fnqlora.errors import UserError, first_line
 from fnqlora.models.vision.image import Image
 
 FILES = ("processor_config.json", "preprocessor_config.json")
+_SIZES = 4096  # whose extents are remembered
 _BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _NOT_SETTINGS = (
     "return_tensors",
@@ -76,9 +77,10 @@ class Processor:
                 "model that sees, such as HuggingFaceTB/SmolVLM-256M-Instruct, or name the image's column in `ignore`."
             )
         pixels = decoding.decode(content := picture.read(), picture.name)
-        if pixels.size not in self._extents:
-            self._extents[pixels.size] = self._extent(self._process(pixels, picture.name))
-        return self.processed(picture, checksums.of_bytes([content]), self._extents[pixels.size])
+        if (extent := self._extents.get(pixels.size)) is None:
+            extent = self._extent(self._process(pixels, picture.name))
+            self._extents |= {pixels.size: extent} if len(self._extents) < _SIZES else {}
+        return self.processed(picture, checksums.of_bytes([content]), extent)
 
     def extent_of(self, size: tuple[int, int]) -> Extent:
         import PIL.Image

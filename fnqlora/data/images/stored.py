@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from fnqlora import checksums
 from fnqlora.data.images import pictures
 from fnqlora.data.images.pictures import Picture
 from fnqlora.data.images.processor import Extent, Processed, Processor
@@ -28,6 +29,7 @@ class _Index(NamedTuple):
     tokens: int
     values: int  # of the pixels of all its images
     largest: int  # and of one
+    key: int  # a hash of their content
 
 
 class Watched(NamedTuple):
@@ -56,7 +58,8 @@ def write(files: Mapping[str, IO[bytes]], item: int, images: Sequence[Processed]
     start, values = files["images"].tell(), [image.extent.values for image in images]
     files["images"].write(json.dumps(records).encode())
     sizes = len(images), sum(image.tokens for image in images), sum(values), max(values)
-    files["image_index"].write(np.array(_Index(item, start, files["images"].tell(), *sizes), "<i8").tobytes())
+    key = int(checksums.of_json(sorted(image.digest for image in images))[:15], 16)
+    files["image_index"].write(np.array(_Index(item, start, files["images"].tell(), *sizes, key), "<i8").tobytes())
 
 
 def watch(files: Mapping[str, IO[bytes]], watched: Watched) -> None:
@@ -68,10 +71,10 @@ def are_unchanged(watched: IO[bytes]) -> bool:
 
 
 def sizes(index: np.ndarray, items: int) -> np.ndarray | None:
-    """(items, 4): the last fields of `_Index`."""
+    """(items, 5): the last fields of `_Index`."""
     if not len(index):
         return None
-    index, found = index.reshape(-1, len(_Index._fields)), np.zeros((items, 4), np.int64)
+    index, found = index.reshape(-1, len(_Index._fields)), np.zeros((items, 5), np.int64)
     found[index[:, 0]] = index[:, 3:]
     return found
 
