@@ -43,6 +43,8 @@ def main(flags: EvalFlags) -> None:
     scored = eval_data.with_replies(rows, flags.data, needed=not (asked or inherited))
     check_length(trained.model, (scored or rows).longest)
     inputs.check_images(trained.model, rows)
+    if trained.notes.get("images", {}).get("always") and (blind := int((rows.image_facts[:, 0] == 0).sum())):
+        CONSOLE.warn(f"{blind:,} of these rows have no image, and every row of training had one. See --data.image.")
     features = FeatureCache()
     rows, scored = features.serving(rows), scored and features.serving(scored)
     try:

@@ -35,7 +35,7 @@ class _Merged(NamedTuple):
 
 
 def main(flags: ExportFlags) -> None:
-    if flags.format == "gguf" and "image_columns" in notes_of(flags.run):
+    if flags.format == "gguf" and "images" in notes_of(flags.run):
         raise UserError(
             f"{flags.run} was trained on images, and this GGUF file would have no vision tower. Pass --format merged, "
             "and convert that with llama.cpp's convert_hf_to_gguf.py, once as it is and once with --mmproj."

@@ -103,7 +103,7 @@ def _with_run_defaults(words: Sequence[str], flags: EvalFlags, trained_with: dic
     kind = record.kind_of_rows(notes := record.notes_of(flags.run))
     if flags.data.prompt or flags.data.completion or reads(inherited, kind) or not reads(free, kind):
         return inherited
-    for name in USUAL_CAPTIONS if "image_columns" in notes and inherited.prompt else ():  # as a folder of classes has
+    for name in USUAL_CAPTIONS if "images" in notes and inherited.prompt else ():  # as a folder of classes has
         if reads(renamed := dataclasses.replace(inherited, completion=f"{{{name}}}"), kind):
             return renamed
     # A classifier's `text` beside a label of another name would pass for plain text.

@@ -46,15 +46,12 @@ def main(flags: GenerateFlags, trained: Trained, prompter: Prompter, sampling: g
     """`room` is the most tokens in a reply."""
     assert flags.to is not None
     config = DataConfig(**{name: getattr(flags.data, name) for name in OF_QUESTIONS})
-    if not config.image:
-        as_trained = trained.notes.get("data", {}).get("image", ())
-        config = dataclasses.replace(config, image=tuple(name for name in as_trained if name not in config.ignore))
-    config = _with_run_prompt(config, trained)
+    config = _with_run_prompt(config, trained, prompter.processor.exists)
     left_out = set(trained.notes.get("data", {}).get("ignore", ())) - {*config.named, *config.image}
     config = dataclasses.replace(config, ignore=(*config.ignore, *sorted(left_out)))
 
     def rows(note: Callable[[str], None]) -> Iterator[Row]:
-        for question in questions.read(config, trained.notes.get("shapes", ()), note):
+        for question in questions.read(config, trained.notes.get("shapes", ()), note, prompter.processor.exists):
             try:
                 yield Row(question, _prompt(question, trained, prompter, flags.system is not None, labels))
             except BadRow as fault:
@@ -163,23 +160,30 @@ def _of_the_policy(model: Model, trained: Trained) -> list[Any]:
     return [model.fingerprint, model.quantize, model.matmul, str(model.dtype), model.lora.scale, adapter]
 
 
-def _with_run_prompt(config: DataConfig, trained: Trained) -> DataConfig:
-    """The one whose columns the file has, as the run's sources may have had several."""
-    templates = trained.notes.get("prompts", [None])
+def _with_run_prompt(config: DataConfig, trained: Trained, model_sees: bool) -> DataConfig:
+    """The one whose columns the file has, as the run's sources may have had several. Likewise its images' columns."""
+    templates, of_images = trained.notes.get("prompts", [None]), trained.notes.get("images", {}).get("columns", ())
+    renamed = {old: f"{{{new}}}" for old, new in zip(of_images, config.image, strict=False) if old not in config.image}
+    templates = [template and column_templates.replaced(template, renamed) for template in templates]
+    config = dataclasses.replace(config, image=config.image or tuple(x for x in of_images if x not in config.ignore))
     if config.prompt is not None or config.shape != "auto":
         return config
 
     def fits(template: str) -> bool:
-        rows = itertools.islice(questions.read(dataclasses.replace(config, prompt=template)), 100)
+        rows = itertools.islice(
+            questions.read(dataclasses.replace(config, prompt=template), model_sees=model_sees), 100
+        )
         needs = set(column_templates.placeholders(template)) - set(config.image)
         columns = (set(map(fold, row.columns)) for row in rows)
+        if not needs:  # Fixed words would fit any row.
+            return not any(names & {"messages", "conversations"} for names in columns)
         return any(all(column_templates.is_among(name, names) for name in needs) for names in columns)
 
     if len(fitting := [template for template in templates if template is not None and fits(template)]) > 1:
         raise UserError(
             f"The run's sources had the prompts {' and '.join(map(repr, fitting))}. Pass one as --data.prompt."
         )
-    if not fitting and all(templates):
+    if not fitting and all(set(column_templates.placeholders(each)) - set(config.image) for each in templates):
         raise UserError(
             f"The run's prompts were {' or '.join(map(repr, templates))}, and {config.path[0]} has no rows with those "
             "columns. Rename its columns, or say how to read it with --data.prompt or --data.shape."
@@ -209,8 +213,10 @@ def _prompt(
             return "the prompt is empty"
         if prompter.processor.exists and marks.has_a_bare_mark(asked, anywhere=trained.sees):
             raise BadRow(marks.BARE)
+        if trained.notes.get("images", {}).get("always") and not shown:
+            return "the row has no image, and every row of training had one"
         if trained.chat or shown:
-            tokens, images = prompter.input_of(asked._replace(turns=turns))
+            tokens, images = prompter.input_of(trained.arranged(asked._replace(turns=turns)))
         else:
             tokens, images = prompter.of_text(turns[-1].message["content"]), ()
     limit = (model.context or math.inf) - (labels.room if labels else 0)

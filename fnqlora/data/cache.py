@@ -23,7 +23,7 @@ from fnqlora.data.dataset import Dataset, Example, KeptRow, Store
 from fnqlora.data.images import stored
 from fnqlora.data.images.processor import Processed, Processor
 from fnqlora.data.images.stored import Watched
-from fnqlora.data.stats import Stats, Tally
+from fnqlora.data.stats import TALLIED, Stats, Tally
 from fnqlora.errors import UserError, warn
 
 ARRAYS = {"ids": "<i4", "mask": "?", "index": "<i8", "keys": "<u8"}
@@ -185,7 +185,7 @@ def _open(folder: Path, form: Form) -> Dataset | None:
     except (OSError, ValueError, TypeError):
         return None
     fields = {
-        name: {reason: Tally(*tally) for reason, tally in value.items()} if isinstance(value, dict) else value
+        name: {reason: Tally(*tally) for reason, tally in value.items()} if name in TALLIED else value
         for name, value in record["stats"].items()
     }
     return _dataset(arrays, digests, form, Stats(**fields), opened.read)  # type: ignore

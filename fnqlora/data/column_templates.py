@@ -29,6 +29,11 @@ def split(template: str) -> tuple[list[str], list[str]]:
     return texts, names
 
 
+def replaced(template: str, by_name: Mapping[str, str]) -> str:
+    """With these texts in the place of some placeholders."""
+    return PLACEHOLDER.sub(lambda match: by_name.get(fold(match[1]), match[0]) if match[1] else match[0], template)
+
+
 def column_of(placeholder: str) -> str:
     """The one that it reaches into."""
     return re.split(r"[.\[]", placeholder)[0] or placeholder

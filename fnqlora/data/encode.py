@@ -12,7 +12,7 @@ from fnqlora.data import records
 from fnqlora.data.cache import Entry, hash_of
 from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Example, KeptRow
-from fnqlora.data.images import marks, pictures
+from fnqlora.data.images import marks, pictures, placing
 from fnqlora.data.images.processor import Processed, Processor, check_placeholders
 from fnqlora.data.images.stored import Watched
 from fnqlora.data.messages import Chat
@@ -84,7 +84,9 @@ class Encoder:
             count(self.stats.file_notes, text, Where(index, ""))
 
         where, has_headers = None, False
-        for place, row in records.read(source, self.config, self.kind, note, self.vocabulary.decode):
+        for place, row in records.read(
+            source, self.config, self.kind, note, self.vocabulary.decode, self._processor.exists
+        ):
             where = Where(index, place)
             self.stats.rows += 1
             try:
@@ -173,6 +175,7 @@ class Encoder:
         first = chat.turns[0].message
         tools = json.dumps(chat.tools, default=str) if chat.tools else ""
         self.stats.narrow_common(first["content"] if first["role"] == "system" else "", tools)
+        self.stats.placing = placing.narrowed(self.stats.placing, placing.of(chat))
         renderer, every_token = self._renderer.with_keywords(chat.keywords), self.config.train_on_all
         if self.config.as_in_format_2:
             return [Rendered(renderer.as_it_is(chat), [], []) if as_prompt else renderer.whole(chat, every_token)]

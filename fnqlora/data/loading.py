@@ -136,7 +136,7 @@ def idle_settings(config: DataConfig, datasets: Sequence[Dataset]) -> dict[str, 
     if not any(dataset.has_images for dataset in datasets) and config.processor_kwargs is not None:
         idle["processor_kwargs"] = "`processor_kwargs` has no effect, as no row has an image. Leave it out."
     if missing := [name for name in config.image if not any(name in part.stats.image_columns for part in datasets)]:
-        idle["image"] = f"`image` names {missing[0]!r}, which no row has. Check its spelling, or leave it out."
+        idle["image"] = f"`image` names {missing[0]!r}, in which no row has an image. Check its spelling."
     if not any(dataset.template for dataset in datasets):
         idle |= {
             name: f"`{name}` has no effect on text or token ids. Leave it out."

@@ -1,5 +1,6 @@
 """Turns, as OpenAI, ShareGPT and transformers write them, in the one form that chat templates read."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping
@@ -43,12 +44,13 @@ _IMAGE = ("image", "image_url", "input_image")
 _NOT_TEXT = (*_IMAGE, "audio", "input_audio", "video", "video_url")
 
 
-class ImagePart(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ImagePart:
     """An image of a turn, as it is written."""
 
     value: Any  # None if it is in a column
-    field: str
-    index: int | None = None  # type: ignore[assignment]  # among the column's
+    field: str = dataclasses.field(compare=False)
+    index: int | None = None  # among the column's
 
 
 class Turn(NamedTuple):

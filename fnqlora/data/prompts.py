@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +16,7 @@ from fnqlora.data.images import marks
 from fnqlora.data.images.processor import Processed, Processor, check_placeholders
 from fnqlora.data.messages import Chat, as_context, turn
 from fnqlora.data.rendering import Renderer
-from fnqlora.data.rows import IMAGE_MARK, JSON, BadRow, as_row, fold
+from fnqlora.data.rows import IMAGE_MARK, JSON, BadRow, as_row
 from fnqlora.data.spans import Rendered, SpanFinder
 from fnqlora.data.vocabulary import Vocabulary
 from fnqlora.errors import UserError
@@ -38,22 +38,16 @@ def _has_words(prompt_template: str) -> bool:
     return bool(column_templates.PLACEHOLDER.sub("", prompt_template).strip())
 
 
-def with_marks(prompt_template: str, image_columns: Collection[str]) -> str:
-    """With an image's mark in the place of each of those columns."""
-    return column_templates.PLACEHOLDER.sub(
-        lambda match: IMAGE_MARK if match[1] and fold(match[1]) in image_columns else match[0], prompt_template
-    )
-
-
 def filled_beside_images(text: str, count: int, templates: Sequence[str | None]) -> str:
     """`filled`, for a text with so many images' marks. They stand where the template has as many, or else first."""
-    words, only = text.replace(IMAGE_MARK, ""), templates[0] if len(templates) == 1 else None
-    whole = filled(words, [each and each.replace(IMAGE_MARK, "") for each in templates])
+    words, only = text.replace(IMAGE_MARK, "", count), templates[0] if len(templates) == 1 else None
+    plain = [each and each.replace(IMAGE_MARK, "") for each in templates]
+    whole = filled(words, plain)
     if only and count and only.count(IMAGE_MARK) == count:
-        texts = column_templates.split(only)[0]
-        if len(texts) == 1 and whole.strip() == texts[0].replace(IMAGE_MARK, "").strip():
-            return texts[0]
-        if len(texts) > 1 and (whole != words or not _has_words(only.replace(IMAGE_MARK, ""))):
+        fixed, *rest = column_templates.split(only)[0]
+        if not rest and whole.strip() == fixed.replace(IMAGE_MARK, "").strip():
+            return fixed
+        if rest and (whole != words or not _has_words(str(plain[0]))):
             return user_turn(words, only)
     return text if whole == words else IMAGE_MARK * count + whole
 
@@ -180,7 +174,8 @@ def end_of_turn(tokenizer: Any) -> list[int]:
 
 def templates_of(notes: Mapping[str, Any]) -> list[str | None]:
     """Those of a run's sources, with a mark for each column of images."""
-    return [each and with_marks(each, notes.get("image_columns", ())) for each in notes.get("prompts") or [None]]
+    marks_of = dict.fromkeys(notes.get("images", {}).get("columns", ()), IMAGE_MARK)
+    return [each and column_templates.replaced(each, marks_of) for each in notes.get("prompts") or [None]]
 
 
 def processor_keywords(notes: Mapping[str, Any]) -> dict[str, Any]:

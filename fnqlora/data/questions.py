@@ -20,8 +20,9 @@ class Question(NamedTuple):
 
 
 def read(
-    config: DataConfig, trained_on: Collection[str] = (), note: Callable[[str], None] = lambda text: None
-) -> Iterator[Question]:
+    config: DataConfig, trained_on: Collection[str] = (), note: Callable[[str], None] = lambda text: None,
+    model_sees: bool = False,
+) -> Iterator[Question]:  # fmt: skip
     """Beside the prompts of GRPO, it reads preference pairs, a `text` column, token ids, and a document's lines.
 
     Of several shapes that fit, it takes one that was `trained_on`, or else the one that training would.
@@ -34,14 +35,14 @@ def read(
     column = next(iter(column_templates.placeholders(config.prompt)), "text")
     hidden = config.hidden
     for source in sources.resolve(config.path):
-        shape = None
+        shape, finder = None, columns.Finder(config, source.folder, model_sees)
         rows = source.read(ReadOptions(recognition.headers(candidates, config), config.encoding, note))
         for place, value in _by_line(rows, column):
             asked: Any = value
             try:
                 if not isinstance(value, BadRow):
                     row = as_row(value, hidden)
-                    images = columns.take(row, config)
+                    images = finder.take(row)
                     shape = shape or _shape(row, images, candidates, config, trained_on)
                     asked = marks.attach(companions.add(shape.read(row), row, shape), images, source.folder)
                     unread.refuse_media(row, config.ignore)
@@ -60,8 +61,9 @@ def _shape(
 ) -> RowShape:
     recognition.check_prompt(config, images.declared)
     if images.names and config.prompt is None and config.shape == "auto":
-        is_asked = any(all(name in row for name in shape.needs) for shape in candidates)
-        if recognition.CAPTIONS in trained_on or (not is_asked and recognition.of_captions(row, config, "prompts")):
+        asking = {shape.name for shape in candidates if all(name in row for name in shape.needs)}
+        is_captioned = recognition.CAPTIONS in trained_on
+        if asking <= {"text"} if is_captioned else not asking and recognition.of_captions(row, config, "prompts"):
             return RowShape(recognition.CAPTIONS, (), partial(shapes.uncaptioned, None))
     return recognition.first_fitting(row, _by_preference(candidates, row, trained_on))
 

@@ -44,16 +44,18 @@ class ParsedRow(NamedTuple):
 
 
 def read(
-    source: DataSource, config: DataConfig, kind: shapes.Kind, note: Callable[[str], None], decode: Decode | None = None
-) -> Iterator[tuple[str, ParsedRow | BadRow]]:
+    source: DataSource, config: DataConfig, kind: shapes.Kind, note: Callable[[str], None],
+    decode: Decode | None = None, model_sees: bool = False,
+) -> Iterator[tuple[str, ParsedRow | BadRow]]:  # fmt: skip
     """Each row with its place. The first that has a shape gives it to the rest."""
     candidates, shape, hidden = recognition.candidates(config, kind), None, config.hidden
+    finder = columns.Finder(config, source.folder, model_sees)
     for place, value in source.read(ReadOptions(recognition.headers(candidates, config), config.encoding, note)):
         try:
             if isinstance(value, BadRow):
                 raise value
             row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value, hidden)
-            images = columns.NONE if config.as_in_format_2 else columns.take(row, config)
+            images = columns.NONE if config.as_in_format_2 else finder.take(row)
             shape = shape or (recognition.of_captions(row, config, kind) if images.names else None)
             if shape is None:
                 recognition.check_prompt(config, images.declared)
@@ -120,7 +122,7 @@ def _parse(
     else:
         content = texts(record.chosen if isinstance(record, shapes.Pair) else record)
     parsed = ParsedRow(shape.name, record, extras, {} if isinstance(value, Passage) else value, content, row.ignored)
-    return _with_leftovers(parsed._replace(image_columns=images.names), row, shape, config, decode)
+    return _with_leftovers(parsed._replace(image_columns=images.filled), row, shape, config, decode)
 
 
 def _with_leftovers(
@@ -139,7 +141,8 @@ def _with_leftovers(
             _refuse_doubtful(unread.of(row, config.ignore, used, layout_is_known).doubtful, config)
         return parsed
     if column_templates.is_blank(config.prompt, row) and not marks.pictures_of(record):
-        parsed = parsed._replace(dropped="an empty user turn")
+        is_fixed = not column_templates.placeholders(config.prompt)
+        parsed = parsed._replace(dropped="no image" if is_fixed else "an empty user turn")
     elif not is_prompt and column_templates.is_blank(config.completion, row):
         parsed = parsed._replace(dropped="an empty assistant turn")
     left = unread.of(row, config.ignore, used, layout_is_known)

@@ -55,7 +55,7 @@ def _named(name: str, held_out: Sequence[str]) -> list[DataSource]:
     if name and os.path.isdir(path):
         return _folder(path, held_out)
     if os.path.isfile(path):
-        return [_pictures(path.parent, [path], []) if folders.is_a_picture(path) else _file(path)]
+        return [_pictures(path.parent, [path], {}) if folders.is_a_picture(path) else _file(path)]
     if not is_local(name) and (match := HUB_NAME.fullmatch(name)):
         return [_hub(name, match["name"], match["subset"], match["split"] or "train")]
     near = difflib.get_close_matches(path.name, os.listdir(path.parent) if os.path.isdir(path.parent) else [], n=1)
@@ -64,17 +64,17 @@ def _named(name: str, held_out: Sequence[str]) -> list[DataSource]:
 
 
 def _folder(folder: Path, held_out: Sequence[str]) -> list[DataSource]:
-    every = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    every = [path for path in every if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)]
+    every = _visible(folder, filter(Path.is_file, sorted(folder.rglob("*"))))
     known = [path for path in every if suffix(path) in FORMATS]
     exported = {_stem(path) for path in known if suffix(path) != ".xlsx"}  # A workbook of that name is their source.
     files = [path for path in known if suffix(path) != ".xlsx" or _stem(path) not in exported]
-    shown = list(filter(folders.is_a_picture, every))
+    in_links = _visible(folder, folders.linked(folder))
+    shown = list(filter(folders.is_a_picture, sorted({*every, *in_links})))
     apart = [Path(os.path.expanduser(name)).resolve() for name in held_out]
-    if shown and folders.are_captions(files, shown):
-        shown = [path for path in shown if not any(map(path.resolve().is_relative_to, apart))]
-        _refuse_several_splits(folder, sorted({path.parent / "pictures.png" for path in shown}))
-        return [_pictures(folder, shown, files)]
+    if shown and (captions := folders.captions(files, shown)) is not None:
+        kept = [path for path in shown if not any(map(path.resolve().is_relative_to, apart))] or shown
+        _refuse_several_splits(folder, sorted({path.parent / "*.*" for path in kept}))
+        return [_pictures(folder, kept, captions, _left_out(folder, {*every, *in_links} - {*shown, *files}))]
     if not files:
         raise UserError(f"The folder {folder} holds no data file ({KINDS}), and no picture.")
     texts = [path for path in files if suffix(path) == ".txt"]
@@ -85,17 +85,30 @@ def _folder(folder: Path, held_out: Sequence[str]) -> list[DataSource]:
             f"The folder {folder} holds pictures, and text that is no caption of one. Move or name the text."
         )
     _refuse_several_splits(folder, [path for path in files if not any(map(path.resolve().is_relative_to, apart))])
-    others = [repr(str(path.relative_to(folder))) for path in sorted(set(every) - {*files, *([] if texts else shown)})]
-    left_out = f"{len(others):,} of its folder's files are not read: {', '.join(others[:5])}" if others else ""
+    left_out = _left_out(folder, set(every) - {*files, *([] if texts else shown)})
     return [_file(files[0], left_out), *map(_file, files[1:])]
 
 
-def _pictures(folder: Path, shown: list[Path], captions: list[Path]) -> DataSource:
+def _visible(folder: Path, paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)]
+
+
+def _left_out(folder: Path, paths: set[Path]) -> str:
+    names = [repr(str(path.relative_to(folder))) for path in sorted(paths)]
+    return f"{len(names):,} of its folder's files are not read: {', '.join(names[:5])}" if names else ""
+
+
+def _pictures(folder: Path, shown: list[Path], captions: dict[Path, Path], note: str = "") -> DataSource:
     def digest() -> str:
         names = [str(path.relative_to(folder)) for path in (*shown, *captions)]
-        return checksums.of_json([names, list(map(checksums.of_file, captions))])
+        return checksums.of_json([names, list(map(checksums.of_file, captions.values())), note])
 
-    return DataSource(str(folder), digest, partial(folders.rows, folder, shown, captions), folder)
+    def rows(options: ReadOptions) -> PlacedRows:
+        if note:
+            options.note(note)
+        return folders.rows(folder, shown, captions, options)
+
+    return DataSource(str(folder), digest, rows, folder)
 
 
 def _stem(path: Path) -> Path:

@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from fnqlora.data.images import placing
+
+TALLIED = "dropped", "cut", "noted", "unused", "file_notes", "unless_read"  # of `Stats`
 
 
 class Where(NamedTuple):
@@ -35,6 +39,7 @@ class Stats:
     headers: list[list[str]] = field(default_factory=list)  # each column's folded name, and how a table wrote it
     ignored: list[str] = field(default_factory=list)  # the names of `DataConfig.ignore` that some row had
     image_columns: list[str] = field(default_factory=list)
+    placing: dict[str, Any] = field(default_factory=dict)  # what all conversations have: see `images/placing.py`
     # What is wrong unless the objective reads a column. A key is the column, a line break, and the fault.
     unless_read: dict[str, Tally] = field(default_factory=dict)
 
@@ -52,7 +57,7 @@ def joined(parts: Sequence[Stats]) -> Stats:
     """The counts of several readings together."""
     whole = Stats()
     for part in parts:
-        for group in "dropped", "cut", "noted", "unused", "file_notes", "unless_read":
+        for group in TALLIED:
             tallies = getattr(whole, group)
             for reason, (rows, source, place) in getattr(part, group).items():
                 count(tallies, reason, Where(len(whole.sources) + source, place), rows)
@@ -61,6 +66,7 @@ def joined(parts: Sequence[Stats]) -> Stats:
         whole.headers += part.headers
         whole.ignored += part.ignored
         whole.image_columns += part.image_columns
+        whole.placing = placing.narrowed(whole.placing, part.placing)
         whole.template = whole.template or part.template
         whole.template_source = whole.template_source or part.template_source
         whole.rows += part.rows

@@ -38,7 +38,7 @@ class Record:
     metrics: dict[str, str] = dataclasses.field(default_factory=dict)  # by name, what tells each from others
     labels: list[str] = dataclasses.field(default_factory=list)  # the training replies, if they are few and short
     classifies: bool = False  # whether those repeat
-    image_columns: list[str] | None = None  # None if no row has an image
+    images: dict[str, Any] | None = None  # their `columns` and their placing. None if no row has one.
 
     @property
     def headline(self) -> str:
@@ -65,7 +65,7 @@ class Record:
             "prompts": list(dict.fromkeys(source["prompt"] for source in sources)),
             "longest_reply": self.longest_reply,
             **({"labels": self.labels} if self.classifies else {}),  # Replies that do not repeat are private.
-            **({} if self.image_columns is None else {"image_columns": self.image_columns}),
+            **({} if self.images is None else {"images": self.images}),
             "shapes": self.shapes or [data["shape"]],
             "data": {name: data[name] for name in OF_THE_ROWS if name in data},
         }

@@ -1,6 +1,7 @@
 """Opening what a run left, an adapter or a bare model, to evaluate, generate or export."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,9 +10,10 @@ from tensordict import TensorDict
 
 from fnqlora import devices
 from fnqlora.data import exported_template, prompts
+from fnqlora.data.images import placing
 from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.prompts import Prompter
-from fnqlora.data.rows import IMAGE_MARK
+from fnqlora.data.rows import DataRow
 from fnqlora.errors import UserError
 from fnqlora.io import files
 from fnqlora.io.adapters import reader
@@ -51,24 +53,23 @@ class Trained:
     @property
     def sees(self) -> bool:
         """Whether it was trained on images."""
-        return "image_columns" in self.notes
+        return "images" in self.notes
 
     def filled(self, chat: Chat) -> Chat:
         """With each of the user's turns in the run's template over columns."""
         templates = prompts.templates_of(self.notes)
 
-        def fill(each: Turn) -> Turn:
-            text, count = each.message["content"], len(each.message.get("images", ()))
-            if count:
-                return each._replace(
-                    message=each.message | {"content": prompts.filled_beside_images(text, count, templates)}
-                )
-            plain = (
-                [template and template.replace(IMAGE_MARK, "") for template in templates] if self.sees else templates
-            )
-            return each._replace(message=each.message | {"content": prompts.filled(text, plain)})
+        def fill(message: DataRow) -> str:
+            if self.sees or "images" in message:
+                return prompts.filled_beside_images(message["content"], len(message.get("images", ())), templates)
+            return prompts.filled(message["content"], templates)
 
-        return chat._replace(turns=[fill(each) if each.message["role"] == "user" else each for each in chat.turns])
+        return self.arranged(_with_user_turns(chat, fill))
+
+    def arranged(self, chat: Chat) -> Chat:
+        """With each turn's images on the side of its text where training always had them."""
+        known = self.notes.get("images", {})
+        return _with_user_turns(chat, lambda x: placing.arranged(x["content"], known if "images" in x else {}))
 
     def with_processor_kwargs(self, text: str) -> "Trained":
         return dataclasses.replace(
@@ -95,6 +96,13 @@ class Trained:
                 raise UserError(f"{fault} {_FROM_MEMORY if was_in_memory else 'Pass them with `model`.'}")
             self.run.console.warn(fault)
         return model, base
+
+
+def _with_user_turns(chat: Chat, text_of: Callable[[DataRow], str]) -> Chat:
+    def changed(each: Turn) -> Turn:
+        return each._replace(message=each.message | {"content": text_of(each.message)})
+
+    return chat._replace(turns=[changed(each) if each.message["role"] == "user" else each for each in chat.turns])
 
 
 def open_run(

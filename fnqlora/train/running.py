@@ -85,7 +85,7 @@ def run_job(job: Job) -> TrainState:
 
 def _decide(job: Job) -> tuple[Record, Plan, int]:
     """The run's record and plan, and the step that it resumes from, or 0."""
-    plan, found = planning.of_job(job), _labels(job)
+    plan, found, stats = planning.of_job(job), _labels(job), job.dataset.stats
     record = Record(
         settings=job.request.settings,
         fixed=resuming.fixed_values(job),
@@ -94,15 +94,15 @@ def _decide(job: Job) -> tuple[Record, Plan, int]:
         chat=job.dataset.template is not None,
         from_python=job.request.given is None,
         held_out=job.held_out.fingerprint if job.held_out else None,
-        common=job.dataset.stats.common,
-        shapes=job.dataset.stats.shapes,
+        common=stats.common,
+        shapes=stats.shapes,
         longest_reply=_longest_reply(job),
         revision=job.model.revision,
         identity=secrets.token_hex(8),
         metrics={metric.name: fingerprints.of_metric(metric) for metric in job.metrics},
         labels=found.labels,
         classifies=found.repeat,
-        image_columns=job.dataset.stats.image_columns if job.dataset.has_images else None,
+        images={"columns": stats.image_columns, **stats.placing} if job.dataset.has_images else None,
     )
     saved, resumed = resuming.starting_point(job.run, record, job.request.given)
     for message in inputs.check_settings(job, saved):

@@ -3,6 +3,7 @@ import errno
 import io
 import json
 import os
+import re
 import shutil
 import socket
 import struct
@@ -18,8 +19,12 @@ from hypothesis import strategies as st
 import fnqlora as fq
 from fnqlora.core.batch import shared_length
 from fnqlora.data import cache, loading, splitting
-from fnqlora.data.images import decoding
+from fnqlora.data.images import decoding, pictures, placing
+from fnqlora.data.messages import Chat
+from fnqlora.data.messages import turn as chat_turn
+from fnqlora.io.export import chat_template
 from fnqlora.models.vision import image
+from fnqlora.runs.trained import Trained
 from tests.helpers import write_jsonl
 from tests.vision import tiny
 from tests.vision.tiny import picture, turn
@@ -118,11 +123,16 @@ def test_every_way_to_write_an_image_gives_the_same_example(name, folder, tokeni
         ("Our scans\n\nScan;Question;Answer\n;;\npics/a.png;What?;red", {"image": "scan"}),
         ('images,q,a\n"[""pics/a.png""]",What?,red', {"prompt": "{q}", "completion": "{a}"}),
         ("scan,colour\npics/a.png,red", {"image": "Scan", "prompt": "What?", "completion": "{colour}"}),
+        ("scan,colour\npics/a.png,red", {"prompt": "{scan}What?", "completion": "{colour}"}),
+        ("file_name,q,a\npics/a.png,What?,red", {"prompt": "{file_name}{q}", "completion": "{a}"}),
+        ("images,question,answer\n['pics/a.png'],What?,red", {}),
+        ("image,question,answer\npics/bare,What?,red", {}),
         ("image,colour\npics/a.png,red", {"prompt": "{image}What?", "completion": "{colour}"}),
     ],
 )
 def test_a_table_of_images(text, settings, folder, tokenizer, expected):
     (folder / "metadata.csv").write_text(text)
+    (folder / "pics" / "bare").write_bytes(PNG)
     dataset = fq.data.load(folder, tokenizer, Config(**settings))
     assert seen(dataset) == expected and not any("not read" in note for note in dataset.stats.file_notes)
 
@@ -208,8 +218,11 @@ def test_what_would_go_unseen_is_refused(folder, tokenizer):
     refused(ASKED | {"scan": "pics/a.png"}, "Pass `image='scan'`")
     refused(ASKED | {"image": "pics/a.png", "photo": "pics/b.png"}, "`image=\\('image', 'photo'\\)`")
     refused(ASKED | {"image": "pics/a.png"}, "cannot see", fq.testing.tiny_tokenizer())
-    refused(ASKED, "`image` names 'scan', which no row has", image="scan")
+    refused(ASKED, "`image` names 'scan', in which no row has an image", image="scan")
     refused(ASKED, "`processor_kwargs` has no effect", processor_kwargs={"size": 3})
+    refused(ROWS["a path"], "refuses `processor_kwargs`", processor_kwargs={"do_image_splitting": "false"})
+    refused(marked("<image 2> or <image 1>", images=["pics/a.png"] * 2), "'<image 2>'")
+    refused(marked("Picture: <img>pics/a.png</img>"), "no image for it")
     refused(ROWS["a path"], "has 'tiles'.* takes: .*do_image_splitting", processor_kwargs={"tiles": 1})
     table = datasets.Dataset.from_list([ASKED | {"image": "http://127.0.0.1:9/a.png"}]).cast_column(
         "image", datasets.Image()
@@ -329,3 +342,83 @@ def test_a_note_among_pictures_is_not_taken_for_the_data(folder, tokenizer):
     (folder / "pics" / "README.txt").write_text("Our pictures.")
     with pytest.raises(fq.UserError, match="text that is no caption"):
         fq.data.load(folder / "pics", tokenizer)
+
+
+def test_a_column_of_images_is_one_in_every_row(folder, tokenizer):
+    for names, fault in (("pics/a.png", "pics/a.pn"), "a.pn is missing"), (("a", "pics/a.png"), "none in a row above"):
+        with pytest.raises(fq.UserError, match=f"line 2: .*{fault}"):
+            fq.data.load(write_jsonl(folder / "rows.jsonl", [ASKED | {"image": name} for name in names]), tokenizer)
+
+
+def test_a_file_s_name_in_a_prompt_is_text_to_a_model_that_cannot_see(folder):
+    path, tokenizer = write_jsonl(folder / "rows.jsonl", [{"file_name": "pics/a.png"}]), fq.testing.tiny_tokenizer()
+    dataset = fq.data.load(path, tokenizer, Config(prompt="Spell {file_name}", completion="{file_name}"))
+    assert "Spell pics/a.png" in tokenizer.decode(dataset[0][0].input_ids)
+
+
+def test_bare_bytes_are_an_image_and_a_path_beside_them_is_its_name(tokenizer, expected):
+    for columns in {"jpg": PNG}, {"pages": [PNG]}, {"image": PNG, "image_path": "gone.png"}:
+        assert seen(fq.data.load([ASKED | columns], tokenizer)) == expected
+
+
+def test_pictures_pasted_into_a_workbook_are_refused(folder, tokenizer):
+    import openpyxl
+    from openpyxl.drawing.image import Image
+
+    (book := openpyxl.Workbook()).active.append(["image", "question", "answer"])
+    book.active.append([None, "What?", "red"])
+    book.active.add_image(Image(folder / "pics" / "a.png"), "A2")
+    book.save(folder / "rows.xlsx")
+    with pytest.raises(fq.UserError, match=r"row 2: .*pasted pictures are not read"):
+        fq.data.load(folder / "rows.xlsx", tokenizer)
+
+
+def test_classes_are_the_first_subfolders_that_differ_and_may_be_links(folder, tokenizer):
+    for name in "all/cat/2020/a.png", "all/cat/2021/b", "all/cat/notes.md":
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(PNG)
+    (folder / "all" / "dog").symlink_to(folder / "pics")
+    dataset = fq.data.load(folder / "all", tokenizer)
+    assert [tokenizer.decode(ids[mask][:-1]) for ((ids, mask),) in dataset] == ["cat", "cat", "dog", "dog"]
+    assert "notes.md" in str(dataset.stats.file_notes)
+
+
+def test_a_pair_may_have_its_image_in_both_conversations(tokenizer, expected):
+    asked = chat({"type": "image"}, "What?")["messages"]
+    row = {"chosen": asked, "rejected": [asked[0], {"role": "assistant", "content": "tan"}], "images": [PNG]}
+    assert seen(fq.data.load([row], tokenizer, preference=True)) == expected
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_every_orientation_is_pillow_s_own(kind):
+    from PIL import ImageOps
+
+    for orientation in range(1, 9):
+        (exif := PIL.Image.Exif())[0x0112] = orientation
+        content = encoded(picture(0, (8, 5)), kind, exif=exif)
+        assert (
+            decoding.decode(content, "it").tobytes()
+            == ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(content))).tobytes()
+        )
+
+
+@pytest.mark.parametrize(
+    "template", [None, "", "What?", "Q: {q}", "<image>\nQ: {q}", "{q} <image>", "See <image> and {q}"]
+)
+def test_an_exported_template_places_images_as_generate_does(template, tokenizer):
+    trained_on = (template or "{q}").replace("{q}", "x")
+    trained_on = trained_on if "<image>" in trained_on else f"<image>{trained_on}"
+    shown = {"images": [pictures.of(PNG, "", None)]}
+    notes = {"chat": True, "prompts": [template], "images": placing.of(Chat([chat_turn("user", trained_on, **shown)]))}
+    trained, source = Trained(None, None, None, tokenizer, None, notes), chat_template.with_defaults(tokenizer, notes)
+    for text in "<image>Why?", "Why?<image>", "<image>", "What?<image>", "Q: so<image>":
+        ours = trained.prompter().text_of_chat(trained.filled(Chat([chat_turn("user", text, **shown)])))
+        parts = turn("user", *(None if x == "<image>" else x for x in re.split("(<image>)", text) if x))
+        theirs = tokenizer.apply_chat_template(
+            [parts], chat_template=source, tokenize=False, add_generation_prompt=True
+        )
+        assert ours == theirs, text
+    assert trained.filled(Chat([chat_turn("user", "x<image>", **shown)])).turns[0].message["content"] in (
+        trained_on,
+        "<image>x",
+    )

@@ -14,6 +14,7 @@ import transformers
 
 import fnqlora as fq
 from fnqlora.data.images import features
+from fnqlora.errors import escape
 from fnqlora.models.vision import sight
 from tests import helpers
 from tests.helpers import assert_close, metrics
@@ -186,14 +187,19 @@ def test_generate_chat_and_eval_see_as_peft_does(cli, run, seeing, table, tmp_pa
     assert len(set(expected)) > 1
     one = "--image", table.with_name("1.png"), "--max-new-tokens", 4
     assert cli("generate", run, *one).strip() == expected[1]
-    assert cli("generate", run, *one, "--prompt", "Why?").strip() == stock_reply(
-        theirs, seeing, turn("user", picture(1), "Why?")
-    )
+    other = stock_reply(theirs, seeing, turn("user", "Why?", picture(1)))
+    assert cli("generate", run, *one, "--prompt", "Why?").strip() == escape(other)
 
     bare = shutil.copytree(table.parent, tmp_path / "new", ignore=shutil.ignore_patterns("*.csv"))
     for name, path in ("table", table), ("folder", bare):
         cli("generate", run, "--data.path", path, "--max-new-tokens", 4, "--to", tmp_path / f"{name}.jsonl")
         assert [json.loads(row)["prediction"] for row in (tmp_path / f"{name}.jsonl").open()] == expected
+
+    (bare / "rows.csv").write_text("id,pic\n1,1.png\n2,\n")
+    renamed = "--data.path", bare / "rows.csv", "--data.image", "pic", "--max-new-tokens", 4
+    assert "the row has no image" in cli("generate", run, *renamed, "--to", tmp_path / "some.jsonl")
+    assert [json.loads(row)["prediction"] or None for row in (tmp_path / "some.jsonl").open()] == [expected[1], None]
+    (bare / "rows.csv").unlink()
 
     cli("generate", run, "--data.path", bare, "--choices", "auto", "--to", tmp_path / "labels.csv")
     labelled = list(csv.DictReader((tmp_path / "labels.csv").open(encoding="utf-8-sig")))

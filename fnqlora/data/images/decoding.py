@@ -14,6 +14,10 @@ from fnqlora.errors import UserError, first_line
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Some others, such as EPS, run programs.
+_ORIENTATION, _PHOTOMETRIC = 0x112, 0x106  # tags. Under the second, 0 says that zero is white.
+# Pillow's exif_transpose writes the other tags again, and fails on any that is mistyped.
+_TURNS = dict(enumerate(("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270"), 2))
+_TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
 _THUMBNAIL = 192  # pixels a side
 
 
@@ -71,13 +75,17 @@ def _too_large(name: str) -> BadRow:
 
 
 def _as_shown(image: Any, name: str) -> Any:
-    from PIL import Image, ImageCms, ImageOps
+    from PIL import Image, ImageCms
 
     if image.width * image.height > MAX_PIXELS:
         raise _too_large(name)
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    exif: dict[int, Any] = {}
+    with contextlib.suppress(Exception):  # A viewer does without metadata that is broken.
+        exif = {tag: image.getexif().get(tag) for tag in (_ORIENTATION, _PHOTOMETRIC)}
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_in_8_bits(np.asarray(image), image.info.get("transparency")))
+        grey = _in_8_bits(np.asarray(image), image.info.get("transparency"))
+        image = Image.fromarray(255 - grey if exif.get(_PHOTOMETRIC) == 0 else grey)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with contextlib.suppress(ImageCms.PyCMSError):  # A viewer does without one that is broken.
             image = ImageCms.profileToProfile(
@@ -87,7 +95,8 @@ def _as_shown(image: Any, name: str) -> Any:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     shown = image.convert("RGB")
     shown.info = {}
-    return shown
+    turn = _TURNS.get(exif.get(_ORIENTATION, 1))
+    return shown.transpose(Image.Transpose[turn]) if turn else shown
 
 
 def _in_8_bits(grey: np.ndarray, transparent: Any) -> np.ndarray:

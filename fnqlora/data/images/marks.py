@@ -1,6 +1,7 @@
 """Where a conversation's images stand. A turn's text has a mark for each, and its `images` lists them in order."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from fnqlora.data.messages import Chat, ImagePart, Turn
 from fnqlora.data.rows import IMAGE_MARK, BadRow
 from fnqlora.data.shapes import Content, Pair, Prompt, TokenIds, chats_of
 
+_OTHER_MARK = re.compile(r"(?i)<(image|img)[ _-]?\d+>|<\|image_\d+\|>|<img>[^<>]+\.(png|jpe?g|webp)</img>")
 BARE = f"a turn has the mark {IMAGE_MARK}, and the row has no image for it. Name its column in `image`."
 
 
@@ -34,6 +36,8 @@ def in_chat(chat: Chat, columns: ImageColumns, folder: Path | None) -> Chat:
     turns = list(chat.turns)
     parts = list(map(_parts, turns))
     if columns.values and not any(parts):
+        if other := next(filter(None, (_OTHER_MARK.search(each.message["content"]) for each in turns)), None):
+            raise BadRow(f"a turn has {other[0]!r}. Write {IMAGE_MARK} in the place of each image, in their order.")
         first = _only_place(turns, len(columns.values))
         turns[first] = _with(turns[first], content=IMAGE_MARK * len(columns.values) + turns[first].message["content"])
         parts = list(map(_parts, turns))
@@ -54,7 +58,7 @@ def in_chat(chat: Chat, columns: ImageColumns, folder: Path | None) -> Chat:
     waiting = (given[index] for index in order)  # type: ignore[index]
 
     def resolved(part: ImagePart) -> Picture:
-        return pictures.of(*(next(waiting) if part.value is None else part[:2]), folder)
+        return pictures.of(*(next(waiting) if part.value is None else (part.value, part.field)), folder)
 
     filled = (
         _with(each, images=list(map(resolved, its))) if its else each for each, its in zip(turns, parts, strict=True)
@@ -81,7 +85,9 @@ def has_a_bare_mark(record: Content, anywhere: bool) -> bool:
     asked = (turn.message for chat in chats_of(record) for turn in chat.turns if turn.message["role"] == "user")
     texts = (message["content"].strip() for message in asked if "images" not in message)
     return any(
-        IMAGE_MARK in text if anywhere else text.startswith(IMAGE_MARK) or text.endswith(IMAGE_MARK) for text in texts
+        (IMAGE_MARK in text if anywhere else text.startswith(IMAGE_MARK) or text.endswith(IMAGE_MARK))
+        or ("</img>" in text and _OTHER_MARK.search(text))
+        for text in texts
     )
 
 

@@ -1,6 +1,7 @@
 """A picture as a row gives it: a path, bytes, a data URL or Pillow's own object. None is ever fetched."""
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import os
@@ -15,9 +16,10 @@ from fnqlora.data.images import decoding
 from fnqlora.data.rows import DATA_URL, BadRow, is_list, kind
 
 MAX_BYTES = 2**27
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
-_UNREADABLE_SUFFIXES = (".heic", ".heif")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
+_UNREADABLE_SUFFIXES = (".heic", ".heif", ".jp2", ".jxl", ".dcm")
 _URL = re.compile(r"(?i)[a-z][a-z\d+.-]+://")
+_MAGIC = re.compile(rb"(?s)\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}|....ftypavif")
 _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{40,}")  # how PNG, JPEG, GIF and WebP begin
 
 
@@ -40,7 +42,7 @@ def of(value: Any, field: str, folder: Path | None) -> Picture:
         return value
     if decoding.is_decoded(value):
         value = decoding.encoded(value, f"the image in field {field!r}")
-    if isinstance(value, str) and (is_data_url(value) or _BASE64.fullmatch(value)):
+    if isinstance(value, str) and (value[:5].lower() == "data:" or _BASE64.fullmatch(value)):
         value = _from_base64(value, field)
     if isinstance(value, bytes | bytearray):
         return Picture(f"the image in field {field!r}", None, functools.partial(bytes, value))
@@ -71,6 +73,8 @@ def is_inside(value: Any) -> bool:
         )
     if isinstance(value, str):
         return is_data_url(value) or bool(_BASE64.fullmatch(value))
+    if isinstance(value, bytes | bytearray):
+        return bool(_MAGIC.match(value))
     return isinstance(value, Picture) or decoding.is_decoded(value)
 
 
@@ -79,10 +83,19 @@ def looks_like_one(value: Any) -> bool:
     if is_list(value):
         return isinstance(value, list | tuple) and any(map(looks_like_one, value))
     if isinstance(value, str | os.PathLike):
-        name = str(value)[-2000:].strip(' "]').lower()
+        name = str(value)[-2000:].strip(" \"']").lower()
         if name.endswith(suffixes := SUFFIXES + _UNREADABLE_SUFFIXES) or name.partition("?")[0].endswith(suffixes):
             return "\n" not in name
     return isinstance(value, bytes | bytearray) or is_inside(value)
+
+
+def is_a_file(value: Any, folder: Path) -> bool:
+    """Whether it is the path of one that begins as an image does."""
+    with contextlib.suppress(BadRow, OSError):
+        if isinstance(value, str) and os.path.isfile(path := _path(value.strip(), "", folder)):
+            with path.open("rb") as file:
+                return is_inside(file.read(16))
+    return False
 
 
 def without_content(value: Any, keep_urls: bool = False) -> Any:

@@ -125,9 +125,11 @@ class Processor:
             try:
                 return stock(text=[stock.image_token], images=[[pixels]], images_kwargs=dict(self._keywords), **options)
             except Exception as error:  # Each family has its own limits, such as on an image's proportions.
+                cause, size = " ".join(str(error).split()), " by ".join(map(str, pixels.size))
+                if any(keyword in cause for keyword in self._keywords):
+                    raise UserError(f"The processor refuses `processor_kwargs`: {cause:.400}") from None
                 cure = "Crop or scale it" + ", or check `processor_kwargs`" * bool(self._keywords)
-                size = " by ".join(map(str, pixels.size))
-                raise BadRow(f"the processor refuses {name}, of {size} pixels ({first_line(error)}). {cure}.") from None
+                raise BadRow(f"the processor refuses {name}, of {size} pixels ({cause:.300}). {cure}.") from None
 
     def _extent(self, output: Mapping[str, Any]) -> Extent:
         ids, tokenizer = output["input_ids"][0].tolist(), self._stock.tokenizer

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fnqlora.data import verdicts
+from fnqlora.data.images.columns import OF_IMAGES
 from fnqlora.data.readers import sheet, sheet_layout, tables
 from fnqlora.data.readers.common import PlacedRows, ReadOptions, open_bytes
 from fnqlora.data.readers.sheet import SheetRow
+from fnqlora.data.rows import Unreadable
 from fnqlora.errors import UserError
 
 _UNHIDE = "unhide them, and save the workbook"
@@ -35,11 +37,25 @@ def read(path: Path, options: ReadOptions) -> PlacedRows:
                 book = ExcelReader(file, read_only=True, data_only=True)
                 book.read()
             if table := _choose(book, path, options):
-                yield from tables.rows(_records(table, path, options), path, options, "Name the column.")
+                rows = tables.rows(_records(table, path, options), path, options, "Name the column.")
+                has_pictures = any(name.startswith("xl/media/") for name in book.archive.namelist())
+                yield from _without_pasted_pictures(rows, options) if has_pictures else rows
     except UserError:
         raise
     except Exception as error:  # A damaged workbook fails in zipfile, in the XML parser or in openpyxl.
         raise UserError(f"{path} cannot be read as a workbook: {error!r}. Save it again, with no password.") from None
+
+
+def _without_pasted_pictures(rows: PlacedRows, options: ReadOptions) -> PlacedRows:
+    """A picture floats over its cell, or leaves an error in it. So a column of them reads as empty."""
+    options.note("the pictures that are pasted into it are not read")
+    for place, row in rows:
+        for name in filter(OF_IMAGES.fullmatch, row) if isinstance(row, dict) else ():
+            if not str(row[name]).strip():
+                row[name] = Unreadable(
+                    "empty, and pasted pictures are not read. Save them as files, and give their paths"
+                )
+        yield place, row
 
 
 def _tables(book: Any, worksheets: Iterable[Any], options: ReadOptions) -> Iterator[_Table]:

@@ -47,7 +47,7 @@ def text(kind: ExportFormat, model: Model, notes: dict[str, Any], remark: str = 
     name, revision = public_base(model)
     about = {"base_model": name, "base_model_relation": "adapter" if kind == "peft" else "finetune"} if name else {}
     library = {"peft": "peft", "merged": "transformers", "gguf": "gguf"}[kind]
-    sees = "image_columns" in notes
+    sees = "images" in notes
     use = f"{_USE_WITH_IMAGES[kind]}\n{_PROCESSOR}" if sees else _USE[kind]
     task = "image-text-to-text" if sees else "text-generation"
     header = about | {"library_name": library, "pipeline_tag": task, "tags": ["fnqlora", "lora"]}

@@ -55,7 +55,7 @@ def write_adapter(path: Path, model: Model, lora: TensorDict, tokenizer: Any, no
             (folder / card.NAME).write_text(card.text("peft", model, notes), "utf-8")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        if "image_columns" in notes and (source := getattr(tokenizer, "name_or_path", "")):
+        if "images" in notes and (source := getattr(tokenizer, "name_or_path", "")):
             processor_files.write(folder, Path(source), prompts.processor_keywords(notes))
         files.publish_into(folder, path)
 

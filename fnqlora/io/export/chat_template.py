@@ -30,8 +30,11 @@ def with_defaults(tokenizer: Any, notes: Mapping[str, Any]) -> str:
     if "chat" not in notes:  # A run's own is settled already.
         plain = template.settle(plain)
     before, after = [], []
-    if (prompt := prompt_template(notes)) is not None:
-        before += _filling_beside_images(prompt) if "image_columns" in notes else _filling(prompt, _takes_parts(plain))
+    prompt = prompt_template(notes)
+    if "images" in notes and (prompt or notes["images"].get("side")):
+        before += _filling_beside_images(prompt or "{text}", notes["images"])
+    elif prompt is not None:
+        before += _filling(prompt, _takes_parts(plain))
     if system := notes.get("system"):
         before += _default_system(system)
     if tools := notes.get("tools"):
@@ -116,16 +119,26 @@ def _filling(prompt: str, takes_parts: bool) -> list[str]:
     ]
 
 
-def _filling_beside_images(prompt: str) -> list[str]:
-    """`prompts.filled_beside_images`, for turns that come as parts. One of several columns is left to the caller."""
-    texts, plain = column_templates.split(prompt)[0], prompt.replace(IMAGE_MARK, "")
+def _filling_beside_images(prompt: str, placing: Mapping[str, Any]) -> list[str]:
+    """`Trained.filled`, for turns that come as parts. A prompt of several columns is left to the caller to fill."""
     if len(column_templates.placeholders(prompt)) > 1:
-        return []
-    mark, bare = literal(IMAGE_MARK), column_templates.split(plain)[0]
+        prompt = "{text}"
+    texts, bare = (column_templates.split(each)[0] for each in (prompt, prompt.replace(IMAGE_MARK, "")))
     if len(texts) == 1:
         is_as_given = [f"set fnq.has_the_form = fnq.text | trim not in ['', {literal(bare[0].strip())}]"]
     else:
         is_as_given = ["set fnq.has_the_form = false", *(_has_the_form(bare) if "".join(bare).strip() else [])]
+    arranging = []
+    if side := placing.get("side"):
+        gap, room = literal(placing.get("gap") or ""), "[''] * (fnq_images | length)"
+        words = f"({gap} + fnq_words if fnq_words else '')" if side == "first" else f"(fnq_words and fnq_words + {gap})"
+        arranging = [
+            "if fnq_images",
+            "set fnq_words = (fnq.text if fnq.has_the_form else fnq_pieces | join) | trim",
+            f"set fnq_pieces = {room} + [{words}]" if side == "first" else f"set fnq_pieces = [{words}] + {room}",
+            "set fnq.has_the_form = false",
+            "endif",
+        ]
     return [
         "set fnq = namespace(turns=[], text='', rest='', has_the_form=false, parts=[])",
         "for fnq_turn in messages",
@@ -134,10 +147,11 @@ def _filling_beside_images(prompt: str) -> list[str]:
         "set fnq.text = fnq_parts | selectattr('type', 'equalto', 'text') | map(attribute='text') | join",
         "set fnq_images = fnq_parts | rejectattr('type', 'equalto', 'text') | list",
         *is_as_given,
-        f"set fnq_pieces = ({' + fnq.text + '.join(map(literal, texts))}).split({mark})",
+        f"set fnq_pieces = ({' + fnq.text + '.join(map(literal, texts))}).split({literal(IMAGE_MARK)})",
         "if fnq_pieces | length != fnq_images | length + 1",
         "set fnq_pieces = [''] * (fnq_images | length) + [fnq_pieces | join]",
         "endif",
+        *arranging,
         "set fnq.parts = []",
         "for fnq_piece in fnq_pieces",
         "set fnq.parts = fnq.parts + ([{ 'type': 'text', 'text': fnq_piece }] if fnq_piece else [])",
