@@ -270,6 +270,25 @@ def test_a_pool_of_a_failed_capture_is_ended_by_the_accelerator_s_own_function(m
     assert ended == [(0, (0, 1))]
 
 
+def test_a_tensor_that_is_made_without_transforms_is_plain():
+    made = []
+
+    def f(x):
+        with compat.without_transforms():
+            made.append(A.clone())
+        assert compat.is_transformed(A.clone()) and not compat.is_transformed(made[0])
+        return x.sum()
+
+    torch.func.grad(f)(A)
+
+
+def test_a_processor_s_class_is_found_by_name_or_by_its_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3"}')
+    for name in None, "LlavaProcessor":
+        found = compat.processor_class(name, tmp_path)
+        assert found.__name__ == (name or "PixtralProcessor") and "image_processor" in found.get_attributes()
+
+
 def test_each_name_is_tested_here():
     defined = set()
     for node in ast.parse((ROOT / "fnqlora" / "compat.py").read_text()).body:

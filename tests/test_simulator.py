@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests import helpers, simulator, test_manual
+from tests import helpers, simulator
 from tests.simulator import Gpu
 
 pytestmark = pytest.mark.skipif(simulator.is_active(), reason="starts simulators of its own")
@@ -18,8 +18,6 @@ def cuda(name, *cases):
 
 
 REPLAYING = "a_token_is_one_graph_with_a_wait_in_eight_and_new_adapters_need_no_capture"
-LONG_PAGES = "cli.md", "README.md", "metrics.md", "python.md"  # All but the first are left to the slow tests.
-OTHER_PAGES = [page.name for page in test_manual.PAGES if page.name not in LONG_PAGES]
 # Each has a process to itself, for two minutes at most.
 PARTS = {
     "sm80-faults-and-steps": (
@@ -84,7 +82,7 @@ PARTS = {
         *cuda("samples_equal_the_cpus", "llama2"),
     ),
     "sm90-command-line": (Gpu(sm=90), *cuda("the_manuals_examples_run", "cli.md")),
-    "sm75-manual": (Gpu(sm=75), *cuda("the_manuals_examples_run", *OTHER_PAGES)),
+    "sm75-manual": (Gpu(sm=75), *cuda("the_manuals_examples_run", "grpo.md", "export.md")),
 }
 
 

@@ -48,7 +48,7 @@ def test_a_reply_that_is_flagged_off_is_context(flag, tokenizer):
         (PLAIN | {"meta": {"train": False}}, "'meta.train' is False"),
         (PLAIN | {"image_1": {"path": "a"}}, "'image_1'"),
         (PLAIN | {"weight": 0.3}, "`extras`"),
-        (PLAIN | {"images": ["a.png"]}, "images, video and sound are not supported"),
+        (PLAIN | {"images": ["a.png"]}, "the model cannot see"),
         (PLAIN | {"audio": "a.wav"}, "'audio'"),
         (PLAIN | {"chat_template_kwargs": {"enable_thinking": False}}, "no keyword of the template"),
         (PLAIN | {"tools": [{"name": "f"}], "functions": [{"name": "g"}]}, "'functions'"),
@@ -58,12 +58,12 @@ def test_a_reply_that_is_flagged_off_is_context(flag, tokenizer):
         ({"messages": [A, B | {"mask": True}]}, "Write it as 'train'"),
         ({"messages": [A, B | {"train_detail": [{"begin_offset": 0}]}]}, "'messages[1].train_detail'"),
         ({"messages": [A | {"train": True}, B]}, "`train_on_all`"),
-        ({"messages": [A | {"images": [{"path": "a"}]}, B]}, "'messages[0].images'"),
+        ({"messages": [A | {"images": [{"path": "a"}]}, B]}, "the model cannot see"),
         ({"messages": [A, B | {"content": [{"text": "B", "train": False}]}]}, "'messages[1].content[0].train'"),
         ({"messages": [A, B | {"content": ["one", "two"]}]}, "run together"),
         ({"messages": [A, {"role": "assistant", "text": "B"}]}, "'content' is missing"),
         ({"messages": [A, call("Hull", key="port")]}, "no part of a call"),
-        ({"messages": [A, call({}), {"role": "tool", "content": [{"type": "image"}]}, B]}, "Only text"),
+        ({"messages": [A, call({}), {"role": "tool", "content": [{"type": "audio"}]}, B]}, "Only text"),
     ],
 )
 def test_what_would_change_the_lesson_is_refused_in_any_row(row, message, tokenizer):

@@ -88,7 +88,7 @@ def nested(depth):
         ({"text": "a", "Text": "b"}, "the same name twice"),
         ({"messages": [A, B | {"role": "narrator"}]}, "'messages[1].role' has the unknown role 'narrator'"),
         (
-            {"messages": [A | {"content": [{"type": "image"}]}, B]},
+            {"messages": [A | {"content": [{"type": "video"}]}, B]},
             "'messages[0].content[0]' is a part of type",
         ),
         ({"messages": [A, "B"]}, "'messages[1]' is text, where an object"),

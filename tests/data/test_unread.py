@@ -115,7 +115,7 @@ def test_ignore_names_what_is_there(tokenizer):
 )
 def test_a_column_that_names_an_image_is_refused_everywhere(picture, tokenizer):
     for kind in {}, {"prompt": "{question}", "completion": "{answer}"}, {"prompts": True}:
-        with pytest.raises(UserError, match=r"images.*`ignore="):
+        with pytest.raises(UserError, match=r"an image that would not be seen.*`ignore="):
             texts([QA | picture], tokenizer, **kind)
         assert texts([QA | picture], tokenizer, ignore=tuple(picture), **kind) == texts([QA], tokenizer, **kind)
 

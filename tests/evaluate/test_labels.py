@@ -52,7 +52,7 @@ def test_a_label_is_scored_on_the_tokens_that_training_has(style, tmp_path):
     expected = fq.example_logprobs(model, base, None, fq.pack(*zip(*examples, strict=True))).softmax(0)
     found = []
     choices = Labels(labels, answers.ReplyFormat.of_data(model, dataset))
-    choices.choose(Policy(model, base, None), [answers.split(examples[0])[0]], found.append)
+    choices.choose(Policy(model, base, None), [(answers.split(examples[0])[0], ())], found.append)
     assert (found[0].text, found[0].confidence) == (
         labels[expected.argmax()],
         pytest.approx(float(expected.max()), abs=1e-4),

@@ -110,7 +110,7 @@ def test_a_refusal_gives_the_real_cause(tiny, tmp_path):
 
     for message, cause in (
         (refusal(helpers.stock(tiny), tiny, ["q_proj"], modules_to_save=["norm"]), "a whole weight that was trained"),
-        (refusal(seeing("gemma3", tmp_path / "model"), tmp_path / "model", ["q_proj"]), "such as a vision tower"),
+        (refusal(seeing("gemma3", tmp_path / "model"), tmp_path / "model", ["patch_embedding"]), "no linear layer of"),
     ):
         assert cause in message and "made for" not in message
     other = families.save("llama2", tmp_path / "other")

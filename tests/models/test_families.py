@@ -62,7 +62,7 @@ def test_the_text_model_inside_a_multimodal_checkpoint(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in ("gpt-oss", "gemma4") else pytest.mark.slow) for n in families.FAMILIES]
+    "name", [pytest.param(n, marks=() if n == "gpt-oss" else pytest.mark.slow) for n in families.FAMILIES]
 )
 def test_a_compiled_step_equals_an_eager_one(name, tmp_path):
     model, base = fq.load(families.save(name, tmp_path), fq.LoraConfig(rank=2), device="cpu", remat=1)

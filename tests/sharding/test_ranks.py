@@ -12,7 +12,7 @@ def test_every_layout_equals_one_process(ranks, tmp_path):
     assert finish(start("-m", "tests.sharding.ranks", tmp_path, "cpu", ranks=ranks)).count("all equal") == ranks
 
 
-@pytest.mark.parametrize("what", ["families", "quantized", "compiled"])
+@pytest.mark.parametrize("what", ["families", "quantized", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_sharded_steps_of(what, tmp_path):
     assert finish(start("-m", "tests.sharding.ranks", tmp_path, "cpu", what, ranks=2)).count("all equal") == 2
 
