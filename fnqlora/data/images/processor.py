@@ -143,7 +143,8 @@ class Processor:
     @functools.cached_property
     def _stock(self) -> Any:
         """Without its parts for video and sound, which need other libraries."""
-        import transformers
+        # At the top level, transformers 5.17 hides it unless torchvision is installed.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         from fnqlora import compat
 
@@ -151,7 +152,7 @@ class Processor:
             stored = [json.loads(file.read_bytes()) for file in self._files]
             named = (each.get("processor_class") for each in (*stored, self._tokenizer.init_kwargs))
             kind = compat.processor_class(next(filter(None, named), None), self._folder)
-            for_images = transformers.AutoImageProcessor.from_pretrained(self._folder, trust_remote_code=False)
+            for_images = AutoImageProcessor.from_pretrained(self._folder, trust_remote_code=False)
             self._check_keywords(for_images)
             for_images = type(for_images).from_pretrained(self._folder, **self._keywords)
             parts = dict.fromkeys(kind.get_attributes())
@@ -166,9 +167,11 @@ class Processor:
         except UserError:
             raise
         except Exception as error:  # transformers' code, on files of any age
-            with_them = " with these `processor_kwargs`" * bool(self._keywords)
+            cure = "Upgrade transformers, or install torchvision" + ", or check `processor_kwargs`" * bool(
+                self._keywords
+            )
             raise UserError(
-                f"The processor in {self._folder} cannot be loaded{with_them}: {first_line(error)}"
+                f"The processor in {self._folder} cannot be loaded ({first_line(error)}). {cure}."
             ) from error
 
     def _check_keywords(self, for_images: Any) -> None:
