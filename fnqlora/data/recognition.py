@@ -74,11 +74,13 @@ def check_prompt(config: DataConfig, may_have_images: bool) -> None:
 
 
 def of_captions(row: Fields, config: DataConfig, kind: Kind) -> RowShape | None:
-    """For a row with images, whose one other column, if it has any, asks nothing."""
+    """For a row with images, that asks nothing and has one other column, or one that is called label or caption."""
     if config.prompt is not None or config.shape != "auto" or kind == "pairs":
         return None
     spare = {*map(fold, config.extras), *SETTING}
     content = [name for name in row.values if name not in spare and not METADATA.fullmatch(name)]
+    if "text" not in content and len(named := [name for name in content if name in USUAL_CAPTIONS]) == 1:
+        content = named
     asking = {*ASKS, *(shape.needs[0] for shape in (*SHAPES, *PROMPT_SHAPES))} - {"text"}
     if len(content) > 1 or asking.intersection(row.values) or (not content and kind == "examples"):
         return None

@@ -149,7 +149,7 @@ def _train(
 ) -> tuple[TrainState, bool]:  # fmt: skip
     """The last state, which is being saved, and whether the run is finished. If not, a signal has stopped it."""
     run, config, model = job.run, job.config, recovery.plan.model
-    has_holes = model.remat and not devices.is_gpu(model.device)
+    has_holes = (model.remat or model.tower_targets) and not devices.is_gpu(model.device)
     trimming = process.trimming(recovery.plan.peak_bytes) if has_holes else contextlib.nullcontext()
     with trimming, process.gc_frozen(), ThreadPoolExecutor(1) as thread:
         stepper = Stepper(job, optimizer, recovery, thread)

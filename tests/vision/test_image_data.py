@@ -153,6 +153,8 @@ def test_pictures_without_a_table_and_captions(folder, tokenizer):
     write_jsonl(folder / "pics" / "metadata.jsonl", [{"file_name": "a.png", "text": "red"}])
     assert seen(fq.data.load(folder / "pics", tokenizer)) == wanted
     assert seen(fq.data.load(folder / "pics", tokenizer, Config(completion="{text}"))) == wanted
+    write_jsonl(folder / "pics" / "metadata.jsonl", [{"file_name": "a.png", "width": 24, "label": "red"}])
+    assert seen(fq.data.load(folder / "pics", tokenizer)) == wanted
     (folder / "pics" / "metadata.jsonl").unlink()
     (folder / "pics" / "a.txt").write_text("red\n")
     with pytest.warns(UserWarning, match="an empty assistant turn .first at b.png"):
