@@ -186,7 +186,7 @@ def test_generate_chat_and_eval_see_as_peft_does(cli, run, seeing, table, tmp_pa
     expected = [stock_reply(theirs, seeing, turn("user", "What?", picture(n))) for n in range(8)]
     assert len(set(expected)) > 1
     one = "--image", table.with_name("1.png"), "--max-new-tokens", 4
-    assert cli("generate", run, *one).strip() == expected[1]
+    assert cli("generate", run, *one).strip() == escape(expected[1])
     other = stock_reply(theirs, seeing, turn("user", "Why?", picture(1)))
     assert cli("generate", run, *one, "--prompt", "Why?").strip() == escape(other)
 
@@ -220,7 +220,7 @@ def test_generate_chat_and_eval_see_as_peft_does(cli, run, seeing, table, tmp_pa
     )
     monkeypatch.setattr("sys.stdin", io.StringIO(turns))
     output = cli("chat", run, "--max-new-tokens", 4)
-    assert output.startswith(f"{expected[1]}\n{expected[0]}\n") and "nothing.png is missing" in output
+    assert output.startswith(escape(f"{expected[1]}\n{expected[0]}\n")) and "nothing.png is missing" in output
 
 
 def test_the_report_has_thumbnails(run):
