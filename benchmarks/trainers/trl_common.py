@@ -42,6 +42,19 @@ def base(name, dense=False, dtype="float32"):
     return model
 
 
+def sft_config(folder, batch_size, micro_batch, dtype, **options):
+    return trl.SFTConfig(
+        tempfile.mkdtemp(dir=folder),
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=batch_size // micro_batch,
+        gradient_checkpointing=False,
+        train_sampling_strategy="sequential",
+        logging_steps=1,
+        **SETTINGS | {"bf16": dtype == "bfloat16"},
+        **options,
+    )
+
+
 def fine_tune(model, args, **options):
     steps = json.loads(args.examples.read_text())
     rows = [
@@ -49,15 +62,7 @@ def fine_tune(model, args, **options):
         for step in steps
         for ids, mask in step
     ]
-    config = trl.SFTConfig(
-        tempfile.mkdtemp(dir=args.examples.parent),
-        per_device_train_batch_size=args.micro_batch,
-        gradient_accumulation_steps=len(steps[0]) // args.micro_batch,
-        gradient_checkpointing=False,
-        train_sampling_strategy="sequential",
-        logging_steps=1,
-        **SETTINGS | {"bf16": args.dtype == "bfloat16"},
-    )
+    config = sft_config(args.examples.parent, len(steps[0]), args.micro_batch, args.dtype)
     train(trl.SFTTrainer(model, config, train_dataset=datasets.Dataset.from_list(rows), **options))
 
 

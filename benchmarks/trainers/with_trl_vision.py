@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 
 import datasets
@@ -32,16 +31,7 @@ nf4 = transformers.BitsAndBytesConfig(
 model = transformers.AutoModelForImageTextToText.from_pretrained(
     args.model, quantization_config=nf4 if args.base == "nf4" else None, dtype=getattr(torch, args.dtype)
 )
-config = trl.SFTConfig(
-    tempfile.mkdtemp(dir=args.steps.parent),
-    per_device_train_batch_size=args.micro_batch,
-    gradient_accumulation_steps=len(steps[0]) // args.micro_batch,
-    gradient_checkpointing=False,
-    train_sampling_strategy="sequential",
-    max_length=None,
-    logging_steps=1,
-    **trl_common.SETTINGS | {"bf16": args.dtype == "bfloat16"},
-)
+config = trl_common.sft_config(args.steps.parent, len(steps[0]), args.micro_batch, args.dtype, max_length=None)
 trl_common.train(
     trl.SFTTrainer(
         model,

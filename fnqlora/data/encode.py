@@ -201,11 +201,8 @@ class Encoder:
                 mask[ids == images[0].token] = False
             for number, group in enumerate([examples] if isinstance(record, Pair) else [[each] for each in examples]):
                 shown = within(group[0].input_ids, images)
-                if (
-                    item := self._fit_prompt(group, where)
-                    if isinstance(record, Prompt)
-                    else self._fit(group, shown, where)
-                ):
+                item = self._fit_prompt(group, where) if isinstance(record, Prompt) else self._fit(group, shown, where)
+                if item:
                     kept = row and self._with_whole(row, record, images, number, group[0], item[0])
                     yield Entry(item, parsed.extras, kept, key, images[: len(shown)])
 

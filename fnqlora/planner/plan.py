@@ -189,10 +189,8 @@ class Plan:
         phases = self._phases_of_the_text(reserved)
         if not len(self.workload.image_sizes):
             return phases
-        images, items = (
-            Images(self.model, self.workload.image_sizes),
-            -(-self.workload.batch_size // self.grid.world_size),
-        )
+        images = Images(self.model, self.workload.image_sizes)
+        items = -(-self.workload.batch_size // self.grid.world_size)
         for name in phases:
             phases[name] |= images.in_a_pass(self.work.rows, items, not self.on_gpu, training=name == "backward")
         return phases if self.model.tower_targets else phases | {"encoding": images.encoding()}

@@ -128,7 +128,7 @@ class Processor:
                 cause, size = " ".join(str(error).split()), " by ".join(map(str, pixels.size))
                 if any(keyword in cause for keyword in self._keywords):
                     raise UserError(f"The processor refuses `processor_kwargs`: {cause:.400}") from None
-                cure = "Crop or scale it" + ", or check `processor_kwargs`" * bool(self._keywords)
+                cure = self._cure("Crop or scale it")
                 raise BadRow(f"the processor refuses {name}, of {size} pixels ({cause:.300}). {cure}.") from None
 
     def _extent(self, output: Mapping[str, Any]) -> Extent:
@@ -158,21 +158,20 @@ class Processor:
             parts = dict.fromkeys(kind.get_attributes())
             parts |= {"image_processor": for_images, "tokenizer": copy.deepcopy(self._tokenizer)}
             own = stored[0] if self._files[0].name == FILES[0] else {}
-            settings = {
-                name: value for name, value in own.items() if name in inspect.signature(kind.__init__).parameters
-            }
-            return type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})(
-                **settings | parts
-            )
+            accepted = inspect.signature(kind.__init__).parameters
+            settings = {name: value for name, value in own.items() if name in accepted}
+            lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+            return lenient(**settings | parts)
         except UserError:
             raise
         except Exception as error:  # transformers' code, on files of any age
-            cure = "Upgrade transformers, or install torchvision" + ", or check `processor_kwargs`" * bool(
-                self._keywords
-            )
+            cure = self._cure("Upgrade transformers, or install torchvision")
             raise UserError(
                 f"The processor in {self._folder} cannot be loaded ({first_line(error)}). {cure}."
             ) from error
+
+    def _cure(self, usual: str) -> str:
+        return f"{usual}, or check `processor_kwargs`" if self._keywords else usual
 
     def _check_keywords(self, for_images: Any) -> None:
         known = sorted(for_images.valid_kwargs.__annotations__.keys() - set(_NOT_SETTINGS))

@@ -69,9 +69,8 @@ class Tower:
         tensors = {self._paths[name]: weight for name, weight in weights.items()}
         tensors |= {f"{self._paths[name]}.{role}": x for name, each in operands.items() for role, x in each.items()}
         encode = self._whole.base_model.get_image_features
-        taken = {
-            name: self._on_the_device(x) for name, x in inputs.items() if name in inspect.signature(encode).parameters
-        }
+        accepted = inspect.signature(encode).parameters
+        taken = {name: self._on_the_device(x) for name, x in inputs.items() if name in accepted}
         with self._lock:
             layers.configure(settings)
             call = functools.partial(encode, **taken, return_dict=True)
