@@ -32,7 +32,9 @@ from .runs.checkpoint import save_state as save_state
 from .sharding.move import gather as gather
 from .sharding.move import shard as shard
 from .sharding.spec import Placement as Placement
+from .train.distill import distill as distill
 from .train.fit import fit as fit
 from .train.grpo import grpo as grpo
+from .train.kto import kto as kto
 from .train.loop import Observer as Observer
 from .train.loop import Step as Step

@@ -18,7 +18,9 @@ from fnqlora import checksums
 from fnqlora.errors import UserError
 
 
-def functions(path: Path, names: list[str], argument: str) -> list[tuple[Callable[..., Any], str]]:
+def functions(
+    path: Path, names: list[str], argument: str, accepts: Callable[[Any], bool] = callable
+) -> list[tuple[Any, str]]:
     """Each with what tells it from others."""
     try:
         source = path.read_bytes()
@@ -30,7 +32,7 @@ def functions(path: Path, names: list[str], argument: str) -> list[tuple[Callabl
     except (Exception, SystemExit) as error:
         raise UserError(f"`{argument}` names {path}, which fails to load:\n{trace(error)}") from error
     for name in names:
-        if not callable(getattr(module, name, None)):
+        if not accepts(getattr(module, name, None)):
             defined = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
             raise UserError(
                 f"{path} defines no function {name!r} for `{argument}`. It has: {', '.join(defined) or 'none'}."
@@ -38,12 +40,15 @@ def functions(path: Path, names: list[str], argument: str) -> list[tuple[Callabl
     return [(getattr(module, name), f"{name} in a file with SHA-256 {digest}") for name in names]
 
 
-def wait_for(awaitable: Awaitable[Any]) -> Any:
-    """On the one loop of the process, to which the user's locks and connections stay bound."""
+def wait_for(awaitable: Awaitable[Any], seconds: float | None = None) -> Any:
+    """On the one loop of the process, to which the user's locks and connections stay bound.
+
+    After `seconds` it is cancelled.
+    """
 
     async def outcome() -> tuple[Any, BaseException | None]:
         try:
-            return await awaitable, None
+            return await asyncio.wait_for(awaitable, seconds), None
         except (Exception, SystemExit) as error:  # SystemExit would end the loop.
             return None, error
 

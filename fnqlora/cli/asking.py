@@ -45,9 +45,9 @@ def user_turn(trained: Trained, text: str, images: Sequence[Path]) -> Turn:
         raise UserError(f"The prompt cannot be built: {fault}") from None
 
 
-def prompt(trained: Trained, prompter: prompts.Prompter, turns: list[Turn]) -> Input:
+def prompt(trained: Trained, prompter: prompts.Prompter, turns: list[Turn], tools: Any = None) -> Input:
     try:
-        return prompter.input_of(trained.filled(Chat(turns)))
+        return prompter.input_of(trained.filled(Chat(turns, tools)))
     except BadRow as fault:
         cure = " Leave the system turn out." if "system" in str(fault) else ""
         raise UserError(f"The prompt cannot be built: {str(fault).partition(' Pass `')[0]}{cure}") from None

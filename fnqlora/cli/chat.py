@@ -8,15 +8,17 @@ import sys
 from pathlib import Path
 
 from fnqlora.cli import asking, values
+from fnqlora.cli.chat_tools import ToolSession
 from fnqlora.cli.flags.inference import ChatFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation
 from fnqlora.data.images import pictures
-from fnqlora.data.messages import Turn
+from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.prompts import Prompter
-from fnqlora.data.rows import SURROGATE, BadRow
+from fnqlora.data.rows import SURROGATE, BadRow, DataRow
 from fnqlora.errors import UserError
 from fnqlora.evaluate.answers import ReplyFormat
+from fnqlora.evaluate.policy import Policy
 from fnqlora.models.vision import sight
 from fnqlora.models.vision.image import Input
 from fnqlora.runs.trained import Trained
@@ -32,10 +34,13 @@ def main(flags: ChatFlags) -> None:
     trained = values.trained(flags)
     if not trained.can_chat:
         raise UserError(f"{flags.run} has no chat template. Have it continue a text with fnqlora generate.")
+    agent = values.agent(flags, trained)
     prompter, sampling = trained.prompter(flags.system), asking.sampling(flags)
     room = flags.max_new_tokens or max(_LEAST_ROOM, asking.room(flags, trained))
     model, unread = trained.open_base()
-    replies, base = ReplyFormat.of(model, trained.tokenizer, chat=True), unread.read(CONSOLE)
+    replies = ReplyFormat.of(model, trained.tokenizer, chat=True)
+    session = ToolSession(agent, replies, flags.seed) if agent else None
+    policy = Policy(model, unread.read(CONSOLE), trained.lora)
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):  # It gives `input` editing and history. Windows' console has its own.
             importlib.import_module("readline").parse_and_bind("set enable-bracketed-paste on")
@@ -47,6 +52,7 @@ def main(flags: ChatFlags) -> None:
     while (text := _read()) is not None and text not in ("/exit", "/quit"):
         if text in ("/reset", "/clear"):
             history, images = [], []
+            session = ToolSession(agent, replies, flags.seed + answered) if agent else None
         elif text == "/help":
             CONSOLE.show(_HELP)
         elif text.partition(" ")[0] == "/image":
@@ -54,12 +60,17 @@ def main(flags: ChatFlags) -> None:
         elif text or images:
             try:
                 shown, images = images, []
-                asked = asking.user_turn(trained, text, shown)
-                kept, (prompt, seen) = _fitting(trained, prompter, [*history, asked], room)
-                left = min(room, (model.context or math.inf) - len(prompt))
-                stream = asking.Stream(replies, prompt, trained.notes.get("tools"))
-                request = generation.Request(answered, prompt, int(left), images=seen)
-                generation.decode(model, base, trained.lora, [request], sampling, replies.stop, stream)
+                asked = asking.user_turn(trained, text + (session.opening if session and not history else ""), shown)
+                kept, prompt = _fitting(
+                    trained, prompter, Chat([*history, asked], session.schemas if session else None), room
+                )
+                left = int(min(room, (model.context or math.inf) - len(prompt.tokens)))
+                request = generation.Request(answered, prompt.tokens, left, images=prompt.images)
+                said = (
+                    session.answer(policy, request, sampling)
+                    if session
+                    else _answer(policy, trained, replies, request, sampling)
+                )
             except UserError as error:
                 CONSOLE.warn(str(error))
             except KeyboardInterrupt:
@@ -67,7 +78,18 @@ def main(flags: ChatFlags) -> None:
                     raise
                 CONSOLE.show("", "(Stopped, and left out of the conversation.)")
             else:
-                history, answered = [*kept, Turn(stream.reply.message, True)], answered + 1
+                history, answered = (
+                    [*kept, *(Turn(message, message["role"] == "assistant") for message in said)],
+                    answered + 1,
+                )
+
+
+def _answer(
+    policy: Policy, trained: Trained, replies: ReplyFormat, request: generation.Request, sampling: generation.Sampling
+) -> list[DataRow]:
+    stream = asking.Stream(replies, request.prompt, trained.notes.get("tools"))
+    generation.decode(*policy[:3], [request], sampling, replies.stop, stream)
+    return [stream.reply.message]
 
 
 def _read() -> str | None:
@@ -99,13 +121,14 @@ def _image(trained: Trained, prompter: Prompter, name: str) -> list[Path]:
     return [path]
 
 
-def _fitting(trained: Trained, prompter: Prompter, turns: list[Turn], room: int) -> tuple[list[Turn], Input]:
+def _fitting(trained: Trained, prompter: Prompter, chat: Chat, room: int) -> tuple[list[Turn], Input]:
     """The latest exchanges that leave room for a reply, and their prompt."""
+    turns = chat.turns
     if SURROGATE.search(turns[-1].message["content"]):
         raise UserError("That holds a broken character. Set the terminal to UTF-8.")
     context = trained.model.context or math.inf
-    for first in range(0, len(turns), 2):
-        prompt = asking.prompt(trained, prompter, turns[first:])
+    for first in (number for number, turn in enumerate(turns) if turn.message["role"] == "user"):
+        prompt = asking.prompt(trained, prompter, turns[first:], chat.tools)
         if (length := len(prompt.tokens)) + min(room, context / 4) <= context:
             break
     if length >= context:

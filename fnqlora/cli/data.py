@@ -14,7 +14,7 @@ from fnqlora.cli import values
 from fnqlora.cli.flags.training import ShowDataFlags
 from fnqlora.cli.startup import CONSOLE, start
 from fnqlora.console import printable
-from fnqlora.data import Dataset, Example
+from fnqlora.data import Dataset, Example, marked
 from fnqlora.data.images import showing
 from fnqlora.data.report import counted, of_held_out, summary
 from fnqlora.io.export import predictions
@@ -27,8 +27,11 @@ SIDES = ("chosen", "rejected")
 def main(flags: ShowDataFlags) -> None:
     start()
     tokenizer = values.model_tokenizer(flags)
-    train, held_out = values.training_data(flags, tokenizer, values.objective(flags), CONSOLE)
+    objective = values.objective(flags)
+    train, held_out = values.training_data(flags, tokenizer, objective, CONSOLE)
     show_data(train, held_out, tokenizer, samples=flags.samples, dump=flags.dump)
+    if objective.agent and objective.agent.schemas:
+        CONSOLE.show("", "Each prompt will also list these tools:", json.dumps(objective.agent.schemas, indent=2))
 
 
 def show_data(train: Dataset, held_out: Dataset | None, tokenizer: Any, *, samples: int, dump: Path | None) -> None:
@@ -39,6 +42,7 @@ def show_data(train: Dataset, held_out: Dataset | None, tokenizer: Any, *, sampl
     for index in np.linspace(0, len(train) - 1, min(samples, len(train))).round().astype(int):
         item, images = train[index], train.images(index)
         for side, example in zip(SIDES if len(item) == 2 else [""], item, strict=True):
+            side = ("bad", "good")[int(train.extras[marked.COLUMN][index])] if train.stats.marked else side
             title = f"Example {index + 1} {side}".strip()
             counts = f"{counted(len(example.mask), 'token')}, {counted(example.mask.sum(), 'target')}"
             console.print(f"\n{title}: {counts}, shown between [[ and ]]", style="bold")
@@ -77,10 +81,12 @@ def _dump(train: Dataset, split: Dataset | None, path: Path) -> int:
     """Writes the examples in file order, those that `split` holds out among them."""
     views = [train] if split is None else [train, split]
     order = sorted((at, side, i) for side, view in enumerate(views) for i, at in enumerate(view.positions))
+    marks = [view.extras[marked.COLUMN] for view in views if train.stats.marked]
     with predictions.whole_file(path) as file:
         for _, held, index in order:
             for side, row in zip(SIDES, views[held].token_rows(index), strict=False):
                 row |= {"side": side} if train.holds_pairs else {}
+                row |= {marked.COLUMN: bool(marks[held][index])} if train.stats.marked else {}
                 row |= {"held_out": bool(held)} if split is not None else {}
                 print(json.dumps(row), file=file)
     return len(order) * len(train[0])

@@ -7,7 +7,16 @@ from typing import Any
 
 from fnqlora import settings
 from fnqlora.cli.flags.export import ExportFlags
-from fnqlora.cli.flags.inference import OF_QUESTIONS, DecodingFlags, EvalFlags, GenerateFlags, RunFlags, ServeFlags
+from fnqlora.cli.flags.inference import (
+    OF_QUESTIONS,
+    OF_TOOLS,
+    DecodingFlags,
+    EvalFlags,
+    GenerateFlags,
+    RunFlags,
+    ServeFlags,
+    ToolFlags,
+)
 from fnqlora.cli.flags.quantize import QuantizeFlags
 from fnqlora.cli.flags.training import LOSSES, ShowDataFlags, SweepFlags, TrainFlags
 from fnqlora.data import loading
@@ -41,7 +50,8 @@ def refuse(flags: Any) -> None:
     if isinstance(flags, EvalFlags) and flags.predictions:
         _refuse_for_predictions(flags.predictions, "--predictions")
     if isinstance(flags, EvalFlags):
-        loading.check_first_rows(flags.data, record.kind_of_rows(record.notes_of(flags.run)))
+        as_trained = record.kind_of_rows(record.notes_of(flags.run))
+        loading.check_first_rows(flags.data, loading.kind_to_score(flags.data, flags.reads or as_trained))
     if isinstance(flags, QuantizeFlags):
         loading.kind_for_any_use(flags.data)
     if isinstance(flags, ShowDataFlags) and flags.dump:
@@ -49,7 +59,7 @@ def refuse(flags: Any) -> None:
     if isinstance(flags, TrainFlags):
         rules = Format2Config if flags.data.format_2_fingerprints else DataConfig
         for config in flags.data, *(source for source, _ in flags.data.each_source()):
-            loading.check_first_rows(rules(**settings.fields_of(config, DataConfig)), LOSSES.get(flags.loss))
+            loading.check_first_rows(rules(**settings.fields_of(config, DataConfig)), flags.reads)
 
 
 def _require_extra(extra: str, *modules: str) -> None:
@@ -75,6 +85,9 @@ def _without_effect(flags: Any) -> Iterator[tuple[str, str]]:
         yield from ((name, cure) for name, cure in _unused_in_training(flags) if name in flags.given)
     if isinstance(flags, DecodingFlags) and flags.seed and not flags.temperature:
         yield "seed", "on greedy decoding. Pass a --temperature above 0, or leave it out."
+    if isinstance(flags, ToolFlags) and not flags.has_tools:
+        given = (name for name in OF_TOOLS if getattr(flags, name) is not None)
+        yield from ((name, "without --tools or --environment. Leave it out.") for name in given)
     if isinstance(flags, EvalFlags):
         yield from _unused_in_eval(flags)
     if isinstance(flags, GenerateFlags):
@@ -92,20 +105,26 @@ def _without_effect(flags: Any) -> Iterator[tuple[str, str]]:
 
 
 def _unused_in_eval(flags: EvalFlags) -> Iterator[tuple[str, str]]:
+    if flags.choices and flags.has_tools:
+        yield "tools" if flags.tools else "environment", "beside --choices, which takes the likeliest label. Keep one."
     if not flags.tasks:
         given = (name for name in ("limit", "shots") if getattr(flags, name) is not None)
         yield from ((name, "without --tasks. Leave it out.") for name in given)
         return
     of_data = [f"data.{name}" for name, value in vars(flags.data).items() if value != getattr(DataConfig, name)]
-    of_rows = [name for name in ("exact_match", "predictions", "metric", "choices") if getattr(flags, name)]
+    answering = "exact_match", "predictions", "metric", "choices", "tools", "environment"
+    of_rows = [name for name in answering if getattr(flags, name)]
     yield from ((name, "on --tasks, which have their own. Run eval once for each.") for name in (*of_data, *of_rows))
 
 
 def _unused_in_training(flags: TrainFlags) -> Iterator[tuple[str, str]]:
     if flags.loss != "dpo":
         yield "dpo_beta", "on this loss. Pass --loss dpo, or leave it out."
-    if flags.loss != "grpo":
-        yield from ((f"grpo.{name}", "on this loss. Pass --loss grpo, or leave it out.") for name in vars(flags.grpo))
+    for loss in (loss for loss in ("grpo", "kto", "distill") if loss != flags.loss):
+        cure = f"on this loss. Pass --loss {loss}, or leave it out."
+        yield from ((f"{loss}.{name}", cure) for name in vars(getattr(flags, loss)))
+    if not (flags.grpo.tools or flags.grpo.environment):
+        yield from ((f"grpo.{name}", "without --grpo.tools or --grpo.environment. Leave it out.") for name in OF_TOOLS)
     if flags.data.extras and flags.loss in LOSSES:
         yield "data.extras", "on a built-in loss. Pass --loss FILE.py:NAME, or leave it out."
     if flags.data.overlong == "cut" and flags.data.max_length is None and not flags.data.sources:

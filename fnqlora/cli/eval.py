@@ -17,6 +17,7 @@ from fnqlora.data.images.features import FeatureCache
 from fnqlora.data.steps import Division
 from fnqlora.errors import UserError
 from fnqlora.evaluate import answers, built_in, figures, labels, rewards
+from fnqlora.evaluate.agent.agent import Agent
 from fnqlora.evaluate.judge import Judge, Scores, Verdict, answerable, joined
 from fnqlora.evaluate.policy import Policy
 from fnqlora.io.export import predictions
@@ -37,10 +38,13 @@ def main(flags: EvalFlags) -> None:
         _run_tasks(flags, trained, adapters)
         return
 
-    asked = _asked_metrics(flags)
-    rows = eval_data.read(flags.data, trained, keep_rows=bool(asked or (trained.record and trained.record.metrics)))
+    agent = values.agent(flags, trained)
+    asked = _asked_metrics(flags) + (_rewards_of_the_run(flags, trained, agent) if agent else ())
+    keep_rows = bool(asked or (trained.record and trained.record.metrics))
+    rows = eval_data.read(flags.data, trained, keep_rows, flags.reads)
     inherited = () if flags.metric else _metrics_of_the_run(trained, rows, flags.data)
-    scored = eval_data.with_replies(rows, flags.data, needed=not (asked or inherited))
+    asked = tuple(metric for metric in asked if metric.name not in [other.name for other in inherited])
+    scored = None if agent else eval_data.with_replies(rows, flags.data, needed=not (asked or inherited))
     check_length(trained.model, (scored or rows).longest)
     inputs.check_images(trained.model, rows)
     if trained.notes.get("images", {}).get("always") and (blind := int((rows.image_facts[:, 0] == 0).sum())):
@@ -48,17 +52,18 @@ def main(flags: EvalFlags) -> None:
     features = FeatureCache()
     rows, scored = features.serving(rows), scored and features.serving(scored)
     try:
-        judge = _judge(flags, trained, scored or rows, inherited + asked)
+        judge = _judge(flags, trained, scored or rows, inherited + asked, agent)
     except UserError as error:
         if not (inherited and scored):
             raise
-        judge = _judge(flags, trained, scored, asked)
+        judge = _judge(flags, trained, scored, asked, agent)
         CONSOLE.warn(f"The run's metrics are left out. {error}")
     model, unread = trained.open_base()
     features.fill(model, [(rows, range(len(rows)))], dataclasses.replace(CONSOLE, quiet=flags.json))
     base, results, details = unread.read(CONSOLE), dict[str, dict[str, float]](), dict[str, Any]()
+    seed = trained.record.settings["seed"] if trained.record else 0
     for name, lora in adapters.items():
-        policy, is_last = Policy(model, base, lora), name == list(adapters)[-1]
+        policy, is_last = Policy(model, base, lora, seed=seed), name == list(adapters)[-1]
         results[name] = _loss(policy, scored, name) if scored else {}
         if judge:
             verdicts, scores = _answer(policy, judge, flags.predictions if is_last else None)
@@ -90,6 +95,20 @@ def _asked_metrics(flags: EvalFlags) -> tuple[rewards.Reward, ...]:
     return metrics
 
 
+def _rewards_of_the_run(flags: EvalFlags, trained: Trained, agent: Agent) -> tuple[rewards.Reward, ...]:
+    """What episodes are scored by: the environment, and unless metrics are named, the run's built-in rewards."""
+    stored = trained.record.fixed.get("grpo", {}).get("reward", []) if trained.record and not flags.metric else []
+    found = (
+        *rewards.resolve([name for name in stored if name in built_in.REWARDS], "metric"),
+        *agent.rewards("metric"),
+    )
+    if not (found or _asked_metrics(flags) or (trained.record and trained.record.metrics)):
+        raise UserError(
+            "Nothing would score the episodes. Pass --metric, such as exact-match or your reward's FILE.py:NAME."
+        )
+    return found
+
+
 def _metrics_of_the_run(trained: Trained, rows: data.Dataset, config: data.DataConfig) -> tuple[rewards.Reward, ...]:
     """For rows of the shape that it had. A file is run only if the user names it: the run may be anyone's."""
     if trained.record is None or (config.path and not set(rows.stats.shapes) <= set(trained.notes["shapes"])):
@@ -101,7 +120,7 @@ def _metrics_of_the_run(trained: Trained, rows: data.Dataset, config: data.DataC
 
 
 def _judge(
-    flags: EvalFlags, trained: Trained, dataset: data.Dataset, metrics: tuple[rewards.Reward, ...]
+    flags: EvalFlags, trained: Trained, dataset: data.Dataset, metrics: tuple[rewards.Reward, ...], agent: Agent | None
 ) -> Judge | None:
     if not metrics:
         return None
@@ -111,9 +130,9 @@ def _judge(
     choices = asking.choices(flags.choices, trained, replies) if flags.choices else None
     context = model.context and model.context - (choices.room if choices else 0)
     rows = answerable(dataset, context, next((name for name, value in asked.items() if value), "metrics"))
-    as_in_grpo = trained.notes.get("sampled") and not any(asked.values())  # so that a metric is the one it logged
+    as_in_grpo = trained.notes.get("sampled") and (agent or not any(asked.values()))  # to give what it logged
     room = trained.notes["longest_reply"] if as_in_grpo else None
-    return Judge(rows, replies, metrics, choices, to_be_read=flags.predictions is not None, room=room)
+    return Judge(rows, replies, metrics, choices, to_be_read=flags.predictions is not None, room=room, agent=agent)
 
 
 def _loss(policy: Policy, dataset: data.Dataset, name: str) -> dict[str, float]:
@@ -132,11 +151,16 @@ def _answer(policy: Policy, judge: Judge, to: Path | None) -> tuple[list[Verdict
         for items in judge.parts(range(len(dataset))):
             last, earlier = judge.answer(policy, items, advance)
             scores.append(judge.score(policy, 0, last, earlier))
-            verdicts += last
+            counts = [verdict.episode.counts for verdict in last if verdict.episode]
+            scores += [{name: [count] for name, count in each.items()} for each in counts]
+            verdicts += [verdict._replace(episode=None) for verdict in last]  # which may hold much
             for verdict in last if progress else ():
                 row = dataset.row(verdict.item)  # One that is no conversation has its prompt's text instead.
                 columns = row.columns if row.messages else {"prompt": judge.asked(verdict)}
-                progress.add({spellings.get(name, name): x for name, x in columns.items()}, _fields(verdict))  # type: ignore[union-attr]
+                added = _fields(verdict) | (
+                    {"episode": judge.completion(verdict).for_rewards} if verdict.episode else {}
+                )
+                progress.add({spellings.get(name, name): x for name, x in columns.items()}, added)  # type: ignore[union-attr]
     return verdicts, joined(scores)
 
 

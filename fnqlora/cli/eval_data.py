@@ -10,6 +10,7 @@ from fnqlora.cli import values
 from fnqlora.cli.flags.training import DataFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.data import loading
+from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
 from fnqlora.runs.record import OF_THE_ROWS, Record, kind_of_rows
 from fnqlora.runs.trained import Trained
@@ -18,25 +19,29 @@ from fnqlora.runs.trained import Trained
 def with_replies(dataset: data.Dataset, config: data.DataConfig, needed: bool) -> data.Dataset | None:
     """Of a preference pair, the chosen reply. The rows of a GRPO run are scored on their references."""
     if not dataset.holds_prompts:
+        dataset = dataset.without_bad_replies()
+        dataset = dataset.remove(dataset.target_counts == 0, "no reference")
+        if not len(dataset):
+            raise UserError("None of these rows has a good reply to score. Pass a --data.path that has.")
         return dataclasses.replace(dataset, store=dataclasses.replace(dataset.store, index=dataset.store.index[:, :1]))
     kept = {name: getattr(config, name) for name in ("max_length", "overlong", "template")}
     reading = data.DataConfig(**kept, processor_kwargs=dataset.config.processor_kwargs)
     if (scored := loading.with_references(dataset, reading)) is None and not needed:
         return None
     if scored is None:
-        raise UserError("These rows have no reference to score. A run's held-out reward is in its metrics.jsonl.")
+        raise UserError("These rows have no reference to score. A run's held-out results are in its metrics.jsonl.")
     unscored = {"no reference": len(dataset) - len(dataset.conversations())}
     unscored |= {f"with its reference, {reason}": tally.rows for reason, tally in scored.stats.dropped.items()}
     stats = dataclasses.replace(dataset.stats, cut=scored.stats.cut)
     return dataclasses.replace(scored, stats=stats, removed={reason: rows for reason, rows in unscored.items() if rows})
 
 
-def read(config: data.DataConfig, trained: Trained, keep_rows: bool) -> data.Dataset:
-    """All of --data.path, or else the run's own held-out set."""
+def read(config: data.DataConfig, trained: Trained, keep_rows: bool, kind: Kind | None) -> data.Dataset:
+    """All of --data.path, as `kind` if there is one, or else the run's own held-out set."""
     if config.eval_path or config.eval_fraction:
         raise UserError("eval scores all of --data.path. Leave out --data.eval-path and --data.eval-fraction.")
     if config.path:
-        kind = kind_of_rows(trained.notes)
+        kind = loading.kind_to_score(config, kind or kind_of_rows(trained.notes))
         stored = trained.record.settings["data"] if trained.record else {}
         if set(map(os.path.abspath, config.path)) <= {*stored.get("path", ()), *stored.get("eval_path", ())}:
             config = dataclasses.replace(config, encoding=config.encoding or stored.get("encoding"))

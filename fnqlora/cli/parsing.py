@@ -16,7 +16,7 @@ from fnqlora import settings
 from fnqlora.cli import config_file, hints, inheritance, plain_values
 from fnqlora.cli.flags import COMMANDS
 from fnqlora.cli.flags.inference import EvalFlags, RunFlags
-from fnqlora.cli.flags.training import LOSSES, RECORDS, TrainFlags
+from fnqlora.cli.flags.training import RECORDS, TrainFlags
 from fnqlora.cli.spelling import as_flags
 from fnqlora.console import Console
 from fnqlora.data import loading
@@ -29,7 +29,17 @@ from fnqlora.runs.sweeps import AXES
 
 R = TypeVar("R", bound=RunFlags)
 _LONGEST_COMPLAINT = 4000
-_ADDING = ("image", "data.image", "data.ignore", "data.extras", "add_tokens", "metric", "choices", "tasks")
+_ADDING: tuple[str, ...] = (
+    "image",
+    "data.image",
+    "data.ignore",
+    "data.extras",
+    "add_tokens",
+    "metric",
+    "choices",
+    "tasks",
+)
+_ADDING += ("grpo.tools", "tools")
 
 
 class BadFlags(Exception):
@@ -164,7 +174,7 @@ def _inheriting(command: str, words: Sequence[str], stored: dict[str, Any], star
         with contextlib.suppress(UserError):
             if (flags := parse_over(data)).data.given:
                 for config in flags.data, *(source for source, _ in flags.data.each_source()):
-                    loading.check_first_rows(config, LOSSES.get(flags.loss), spare_columns=True)
+                    loading.check_first_rows(config, flags.reads, spare_columns=True)
                 return flags
     flags = parse_over(bare)
     if templated and flags.data.prompt is None and flags.data.shape == "auto":

@@ -10,6 +10,7 @@ from fnqlora.errors import UserError
 
 _PATHS = (
     "config", "model", "original", "out", "init_from", "path", "eval_path", "template", "loss", "reward", "metric",
+    "tools", "environment", "teacher",
 )  # fmt: skip
 _PROSE = ("prompt", "completion", "system", "template_kwargs", "processor_kwargs")
 _LONGEST, _LONGEST_NAME, _DEEPEST, _MOST_VALUES = 4000, 240, 200, 100_000

@@ -76,10 +76,11 @@ def _workload(flags: PlanFlags, model: Model) -> Workload:
     objective = values.objective(flags)
     if not flags.data.given:
         lengths = np.full((flags.batch_size, 2 if objective.reads == "pairs" else 1), flags.data.window(model.context))
-        return planning.workload(model, objective, lengths, None, flags)
+        return planning.workload(model, objective.for_run(model, [], CONSOLE), lengths, None, flags)
     tokenizer = values.model_tokenizer(flags)
     dataset, held_out = values.training_data(flags, tokenizer, objective, CONSOLE)
     inputs.check_images(model, dataset, held_out)
+    objective = objective.for_run(model, list(filter(None, (dataset, held_out))), CONSOLE)
     return planning.workload(model, objective, dataset, held_out, flags)
 
 

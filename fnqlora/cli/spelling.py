@@ -6,6 +6,7 @@ import shlex
 from typing import Any
 
 from fnqlora import settings
+from fnqlora.cli.flags.inference import OF_TOOLS
 from fnqlora.cli.flags.training import TrainFlags
 
 # A user's own text, which messages quote, comes first, so that it stays as it is.
@@ -13,7 +14,8 @@ _SPAN = re.compile(r"""(?<!\w)'[^'\n]*'(?!\w)|(?<!\w)"[^"\n]*"(?!\w)|`([^`\n]+)`
 _OF_GENERATE = ("max_new_tokens", "temperature", "repetition_penalty")
 _OF_EVAL = ("choices", "tasks", "limit", "shots", "max_requests", "predictions", "exact_match")
 _OF_EXPORT = ("llama_cpp", "gguf_type", "format")
-_OF_OTHER_COMMANDS = ("step", "devices", "samples", "tokens", *_OF_GENERATE, *_OF_EVAL, *_OF_EXPORT, "host", "port")
+_OF_OTHER_COMMANDS: tuple[str, ...] = ("step", "devices", "samples", "tokens", *_OF_GENERATE, *_OF_EVAL, *_OF_EXPORT)
+_OF_OTHER_COMMANDS += ("tools", "environment", *OF_TOOLS, "host", "port")
 _FLAGS = {
     argument: f"--{name.replace('_', '-')}"
     for name in [*settings.flatten(settings.to_json(TrainFlags())), *_OF_OTHER_COMMANDS]
@@ -26,6 +28,7 @@ _FLAGS = {
     "dataset": "--data",
     "held_out": "--data.eval-fraction or --data.eval-path",
     "preference": "--loss dpo",
+    "marked": "--loss kto",
     "loss_fn": "--loss",
     "metrics": "--metric",
     "optimizer": "--optim",

@@ -83,8 +83,10 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
 
     dataset, held_out = values.training_data(flags, values.model_tokenizer(flags), objective, run.console)
     if not flags.data.given:
-        run.console.say("No --data.path was given, so this run trains on a built-in task.")
-    run.console.say(*report.summary(dataset), *report.of_held_out(dataset, held_out))
+        tasks = "what the environment's reset returns" if flags.reads == "tasks" else "a built-in task"
+        run.console.say(f"No --data.path was given, so this run trains on {tasks}.")
+    if flags.data.given or flags.reads != "tasks":
+        run.console.say(*report.summary(dataset), *report.of_held_out(dataset, held_out))
     config = values.fit_config(flags)
     steps = config.total_steps(len(dataset))
     faults = inputs.faulty_settings(model, options[-1], config, flags.optim, steps, bool(held_out))
@@ -92,6 +94,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     inputs.refuse_new(faults, values.request(flags), saved)
     check_length(model, dataset.longest)  # before the weights are downloaded
     inputs.check_images(model, dataset, held_out)
+    objective = objective.for_run(model, list(filter(None, (dataset, held_out))), run.console)
     objective.check(model, dataset)
     inputs.judge_of(model, objective, held_out, judged)
     if flags.random_weights:
@@ -101,6 +104,7 @@ def prepare(flags: TrainFlags, run: Run, device: torch.device, saved: Record | N
     options = [grid for grid in options if str(grid) == as_before] or options
     _, base = loader.open_base(model, options[0], flags.random_weights, run.console.warn)
     values.check_base_of_start(flags, base)
+    objective = objective.opened(base.model, run.console)
     if len(options) > 1:
         work = planning.workload(base.model, objective, dataset, held_out, config)
         memory = machine.measure(device, config.memory_gb, run.ranks)

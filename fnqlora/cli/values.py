@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,15 @@ from tensordict import TensorDict
 
 from fnqlora import data, settings
 from fnqlora.cli import startup
-from fnqlora.cli.flags.inference import InferenceFlags, RunFlags
+from fnqlora.cli.flags.inference import InferenceFlags, RunFlags, ToolFlags
 from fnqlora.cli.flags.training import DataFlags, TrainFlags
 from fnqlora.console import Console
 from fnqlora.data import loading, mixture, splitting
 from fnqlora.data.config import Format2Config
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
+from fnqlora.evaluate.agent.agent import Agent, Limits
+from fnqlora.evaluate.agent.agent import resolve as resolve_agent
 from fnqlora.io.adapters.reader import adapter_folder
 from fnqlora.io.load import hub, loader, tokenizer
 from fnqlora.models.lora_config import LoraConfig
@@ -28,8 +31,10 @@ from fnqlora.runs.run import Request, Run
 from fnqlora.runs.trained import Trained, dtype_for, is_a_model, open_model, open_run, starting_adapter
 from fnqlora.sharding.spec import Grid, Placement
 from fnqlora.train import inputs, objectives
-from fnqlora.train.config import FitConfig
+from fnqlora.train.config import FitConfig, GrpoConfig
+from fnqlora.train.distill import distill
 from fnqlora.train.grpo import grpo
+from fnqlora.train.kto import kto
 
 _DEMO_STEPS = 30
 
@@ -40,6 +45,9 @@ def pinned(flags: TrainFlags, saved: Record | None) -> TrainFlags:
     if saved and revision == saved.settings.get("revision"):
         same = hub.is_hub_id_of(name, saved.settings["model"])
         revision = (saved.revision or revision) if same else revision if "revision" in flags.given else None
+    asked = {"teacher": flags.to_json()["distill"]["teacher"], "revision": flags.distill.revision}
+    if saved and saved.teacher_revision and asked.items() <= saved.settings["distill"].items():
+        flags = dataclasses.replace(flags, distill=dataclasses.replace(flags.distill, revision=saved.teacher_revision))
     needed = revision or not flags.random_weights
     return dataclasses.replace(flags, revision=hub.commit(name, revision) if needed else None)
 
@@ -61,6 +69,7 @@ def model(flags: TrainFlags, config: Any, device: torch.device, dtype: torch.dty
     name, lora = hub.canonical(flags.model), LoraConfig(**settings.fields_of(flags.lora, LoraConfig))
     options: dict[str, Any] = {"offload": flags.offload, "skip_kernels": flags.skip_kernels, "matmul": flags.matmul}
     described = loader.describe(name, config, lora, flags.quantize, device, dtype, compile=compile, **options)
+    described = loader.with_random_weights(described) if flags.random_weights else described
     return dataclasses.replace(described, revision=flags.revision)
 
 
@@ -115,6 +124,10 @@ def objective(flags: TrainFlags) -> objectives.Objective:
     if name == "grpo":
         options = settings.fields_of(flags.grpo, flags.grpo)
         return objectives.of(grpo(*options.pop("reward"), **options))
+    if name == "kto":
+        return objectives.of(kto(**vars(flags.kto)))
+    if name == "distill":
+        return objectives.of(distill(**vars(flags.distill)))
     return {"sft": objectives.sft(), "dpo": objectives.dpo(flags.dpo_beta)}[name]
 
 
@@ -212,6 +225,19 @@ def trained(flags: RunFlags) -> Trained:
     if given := [name for name in ("step", "model") if getattr(flags, name) is not None]:
         raise UserError(f"--{given[0]} is for a run, and {flags.run} is a bare model. Leave it out.")
     return open_model(run, startup.start(flags.device), flags.dtype, revision=flags.revision, **how)
+
+
+def agent(flags: ToolFlags, trained: Trained) -> Agent | None:
+    """A file is run only if the user names it: the run may be anyone's."""
+    stored = trained.record.fixed.get("grpo", {}) if trained.record else {}
+    if not flags.has_tools and (stored.get("tools") or stored.get("environment")):
+        named = {} if not trained.record or trained.record.from_python else trained.record.settings["grpo"]
+        words = ["--tools", *named["tools"]] if named.get("tools") else []
+        words += ["--environment", named["environment"]] if named.get("environment") else []
+        cure = shlex.join(words) or "--tools or --environment"
+        startup.CONSOLE.warn(f"It was trained with tools, and none will answer its calls. To run them, pass {cure}")
+    limits = (getattr(flags, name) or stored.get(name, getattr(GrpoConfig, name)) for name in Limits._fields)
+    return resolve_agent(flags.tools, flags.environment, Limits(*limits))
 
 
 def _resolved(model: Model) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """The forward pass: pure functions of the model, the two trees and a batch."""
 
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -11,7 +14,7 @@ from fnqlora.core import keys, operands
 from fnqlora.core.batch import Batch
 from fnqlora.core.checks import check_images, check_length, check_tokens, checked_base, checked_batch
 from fnqlora.errors import UserError
-from fnqlora.models import backbone, families, head, layers, seam
+from fnqlora.models import backbone, families, head, layers, routers, seam
 from fnqlora.models.base import Base, PlainBase
 from fnqlora.models.model import Model
 from fnqlora.ops import hashing, logprobs
@@ -40,24 +43,44 @@ def token_logprobs(
 
     The head runs on the targets alone, in chunks. `batch.target_examples` says whose each one is.
     """
-    values, finish = _prepare(model, base, lora, batch, key)
-    skeleton, site = model.skeleton, model.skeleton.head
-    rows, targets = to_device(model, batch.target_rows), to_device(model, batch.target_tokens)
-    adapted = site.name in values.lora or model.vocab_size > skeleton.head_shape[0]
-    seeds = values.seeds.get(site.name)
+    skeleton = model.skeleton
 
-    def from_head(weights: Mapping[str, Tensor]) -> Tensor:
-        tensors = seam.bind(values, site, weights)
+    def from_head(tensors: head.Tensors) -> Tensor:
         if adapted:
-            return head.target_logprobs(model, tensors, hidden, None if seeds is None else seeds[rows], targets)
+            return head.target_logprobs(model, tensors, found.hidden, found.seeds, targets)
         weight, bias = tensors["weight"], tensors.get("bias")
         finishing = skeleton.logit_scale, skeleton.logit_softcap
-        return logprobs.target_logprobs(model.for_products, hidden, weight, bias, targets, *finishing)
+        return logprobs.target_logprobs(model.for_products, found.hidden, weight, bias, targets, *finishing)
 
+    with at_targets(model, base, lora, batch, key) as found:
+        targets = to_device(model, batch.target_tokens)
+        adapted = skeleton.head.name in found.values.lora or model.vocab_size > skeleton.head_shape[0]
+        result = found.with_head(from_head, in_backward=adapted)
+    return found.finish(result) * to_device(model, batch.target_weights)
+
+
+class AtTargets(NamedTuple):
+    """A pass that has come as far as the head."""
+
+    values: seam.Values
+    hidden: Tensor  # of the rows that predict the targets
+    seeds: Tensor | None  # of those, for dropout in the head
+    finish: Callable[[Tensor], Tensor]  # which the pass's result has to go through
+
+    def with_head(self, f: Callable[[head.Tensors], Any], in_backward: bool) -> Any:
+        site = self.values.model.skeleton.head
+        return self.values.base.use(site.name, lambda weights: f(seam.bind(self.values, site, weights)), in_backward)
+
+
+@contextlib.contextmanager
+def at_targets(
+    model: Model, base: TensorDict | Base, lora: TensorDict | None, batch: Batch, key: Tensor | None
+) -> Iterator[AtTargets]:
+    values, finish = _prepare(model, base, lora, batch, key)
+    rows, seeds = to_device(model, batch.target_rows), values.seeds.get(model.skeleton.head.name)
     with values.base.keep_gathered():
         hidden = _hidden(values, batch).index_select(0, rows)
-        result = values.base.use(site.name, from_head, in_backward=adapted)
-    return finish(result) * to_device(model, batch.target_weights)
+        yield AtTargets(values, hidden, None if seeds is None else seeds[rows], finish)
 
 
 def example_logprobs(
@@ -125,7 +148,25 @@ def _prepare(
     elif "Vmap" in transforms and (model.skeleton.recurrent or not model.can_share_prefixes):
         raise UserError(f"{model.name} cannot be vmapped over batches. Loop over them instead.")
     seeds = _seeds(model, batch, key) if key is not None and dropout else {}
-    return seam.Values(model, base, adapter, seeds), finish
+    if model.router_log is None or lora is None or not torch.is_grad_enabled():
+        return seam.Values(model, base, adapter, seeds), finish
+    values = seam.Values(model, base, adapter, seeds, router_logits=[])
+    return values, functools.partial(_noting_the_load, model.router_log, values, batch, finish)
+
+
+def _noting_the_load(
+    log: routers.Log, values: seam.Values, batch: Batch, finish: Callable[[Tensor], Tensor], result: Tensor
+) -> Tensor:
+    """`finish(result)`. A shared row counts for each token that it stands for, and padding for none."""
+    model, is_real = values.model, (batch.groups >= 0).repeat_interleave(batch.bounds[1].diff().long()).float()
+    tokens = torch.zeros(len(batch.tokens)).index_add(0, batch.rows, is_real) if len(batch.rows) else is_real
+    load = routers.load(values.router_logits or [], to_device(model, tokens), model.config.num_experts_per_tok)
+    if model.dtype != torch.float16:
+        log.loads.append(load)
+        return finish(result)
+    joined = finish(torch.cat([result.float().flatten(), load.probabilities]))  # A pass has one loss scale.
+    log.loads.append(load._replace(probabilities=joined[result.numel() :]))
+    return joined[: result.numel()].view(result.shape)
 
 
 def _hidden(values: seam.Values, batch: Batch) -> Tensor:

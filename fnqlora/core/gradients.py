@@ -13,7 +13,7 @@ from fnqlora import compat
 from fnqlora.core import flat, optim, tree
 from fnqlora.core.batch import Batch, pack
 from fnqlora.core.forward import to_device
-from fnqlora.core.losses import LossFn
+from fnqlora.core.losses import LossFn, Totals
 from fnqlora.errors import UserError
 from fnqlora.models.base import Base, ranks_of
 from fnqlora.models.model import Model
@@ -144,12 +144,16 @@ def _with_fillers(ranks: Ranks, batches: Sequence[Batch]) -> Iterator[tuple[Batc
         yield pack([[0, 0], [0, 0]], groups=[0, 0], extras=dict.fromkeys(extras, (0, 0))), False
 
 
-def _totals(model: Model, batch: Batch, result: Any) -> Scalars:
-    """From what a `loss_fn` returned."""
+def checked(result: Any) -> Totals:
+    """What a `loss_fn` returned, with a flat dict as its `aux`."""
     if not (isinstance(result, tuple) and len(result) == 3):
         raise UserError("A loss_fn must return (total, weight, aux), where aux is a dict that may be empty.")
     total, weight, aux = result
-    aux = {} if aux is None else tree.named(aux)
+    return total, weight, {} if aux is None else tree.named(aux)
+
+
+def _totals(model: Model, batch: Batch, result: Any) -> Scalars:
+    total, weight, aux = checked(result)
     if taken := aux.keys() & (*_METRICS, *["loss_scale"] * (model.dtype == torch.float16)):
         raise UserError(f"aux has the key {min(taken)!r}, which is a metric of the step. Rename it.")
     tokens = (batch.bounds[1].diff() * (batch.groups >= 0)).sum()

@@ -50,13 +50,38 @@ def dpo_loss(beta: float = 0.1, reference: TensorDict | None = None) -> LossFn:
         groups = batch.groups[batch.groups >= 0]
         if len(groups) % 2 or not torch.equal(groups[::2], groups[1::2]):
             raise UserError("DPO needs pairs. Pack chosen, then rejected, with groups=[0, 0, 1, 1, ...].")
-        with torch.no_grad():
-            before = token_logprobs(model, base, reference, batch)
-        ratios = token_logprobs(model, base, lora, batch, key) - before
-        rewards = beta * sum_by_example(batch, ratios)[: len(groups)]
+        rewards = beta * log_ratios(model, base, lora, reference, batch, key)[: len(groups)]
         margins = rewards[::2] - rewards[1::2]
         aux = {"accuracy": (margins > 0).sum(), "margin": margins.detach().sum()}
         return -torch.nn.functional.logsigmoid(margins).sum(), torch.tensor(float(len(margins))), aux
+
+    return loss_fn
+
+
+def log_ratios(
+    model: Model, base: Any, lora: TensorDict, reference: TensorDict | None, batch: Batch, key: Tensor | None
+) -> Tensor:
+    """By example: log p / p_ref of its targets."""
+    with torch.no_grad():
+        before = token_logprobs(model, base, reference, batch)
+    return sum_by_example(batch, token_logprobs(model, base, lora, batch, key) - before)
+
+
+def kto_loss(beta: float, bad_weight: float, reference: TensorDict | None, reference_point: Tensor) -> LossFn:
+    """Kahneman-Tversky optimisation (Ethayarajh et al., 2024), as TRL computes it. For each example:
+
+        1 - sigmoid(±beta * (log p / p_ref - reference_point))
+
+    The sign is that of a good reply where `batch.extras["label"]` is 1, and of a bad one where it is 0.
+    """
+
+    def loss_fn(model: Model, base: Any, lora: TensorDict, batch: Batch, key: Tensor | None) -> Totals:
+        is_good, count = batch.extras["label"] > 0, len(batch.groups)
+        rewards = beta * (log_ratios(model, base, lora, reference, batch, key) - reference_point)
+        margins = torch.where(is_good, rewards, -rewards)
+        total = (torch.where(is_good, 1.0, bad_weight) * torch.sigmoid(-margins)).sum()
+        aux = {"accuracy": (margins > 0).sum(), "margin": margins.detach().sum(), "kl": count * reference_point}
+        return total, torch.tensor(float(count)), aux
 
     return loss_fn
 

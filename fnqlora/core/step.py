@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from fnqlora.core import keys, loss_scaling, optim
+from fnqlora.core.balancing import with_load_balancing
 from fnqlora.core.batch import Batch
 from fnqlora.core.checks import checked_batches
 from fnqlora.core.gradients import accumulate, reduce
@@ -43,7 +44,8 @@ def train_step(
     `loss_fn(model, base, lora, batch, key)` returns `(total, weight, aux)`. The loss is the sum of the
     totals over the sum of the weights. `aux` is a dict of further totals, which are added by name, are divided
     likewise, and join the metrics `loss`, `weight`, `tokens`, `target_tokens`, `grad_norm` and `skipped`. With
-    `scale_by_learning_rate` or `adamw` there is `lr` too.
+    `scale_by_learning_rate` or `adamw` there is `lr` too. If the adapter trains a router, the config's load-balancing
+    loss is added, and is the metric `load_balancing` before it is weighted.
 
     If the loss, the gradient or the update is not finite, or there is no weight, the step is skipped: the
     adapter and the optimizer's state stay as they were. In float16, a gradient that overflows is first worked
@@ -56,7 +58,8 @@ def train_step(
     key = keys.fold_in(state.key, state.step)
 
     def gradient(model: Model) -> loss_scaling.Gradient:
-        grads, totals = accumulate(loss_fn, model, base, state.lora, batches, key)
+        balanced = with_load_balancing(loss_fn, model, base, state.lora, batches, key)
+        grads, totals = accumulate(balanced, model, base, state.lora, batches, key)
         return reduce(model, ranks, grads, totals)
 
     grads, metrics = loss_scaling.retrying(gradient, model)

@@ -82,6 +82,19 @@ def in_memory(entries: Entries, form: Form, stats: Stats) -> Dataset:
     return _dataset(arrays, digests, form, stats, lambda name, start, stop: contents[name][start:stop])
 
 
+def of_examples(
+    examples: Sequence[Example],
+    rows: Dataset,
+    items: Sequence[int],
+    extras: Mapping[str, Sequence[float]] | None = None,
+) -> Dataset:
+    """Each was made from one of the `items` of `rows`, and has that one's images."""
+    columns = extras or {}
+    entries = (Entry([example], [values[i] for values in columns.values()]) for i, example in enumerate(examples))
+    made = in_memory(entries, Form(1, tuple(columns)), Stats())
+    return replace(made, find_images=lambda position: rows.images(items[position]))
+
+
 def cached(name: str, make: Callable[[], tuple[Entries, Stats]], form: Form) -> Dataset:
     """Likewise, under `name`. Entries are made only if that is absent, half-written, damaged or out of date."""
     folder, most = root() / name, limit()

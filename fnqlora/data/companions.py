@@ -22,7 +22,7 @@ def add(record: Content, row: Fields, shape: RowShape) -> Content:
         before = _passage(row, "context", chats[0])
         after = _passage(row, "input", chats[0])
         chats = [_with_passages(chat, before, after) for chat in chats]
-    keywords = _keywords(row)
+    keywords = keywords_of(row)
     chats = [Chat(_continuing(chat.turns), chat.tools, keywords) for chat in chats]
     if isinstance(record, Chat):
         return _with_reasoning(chats[0], row)
@@ -112,7 +112,7 @@ def _with_reasoning(chat: Chat, row: Fields) -> Chat:
     return chat._replace(turns=[*chat.turns[:-1], last._replace(message=message)])
 
 
-def _keywords(row: Fields) -> dict[str, Any] | None:
+def keywords_of(row: Fields) -> dict[str, Any] | None:
     name = "chat_template_kwargs"
     if is_empty(value := row.get(name)):
         return None

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnqlora import checksums
+from fnqlora.data import companions, marked
 from fnqlora.data.config import DataConfig
-from fnqlora.data.rows import as_plain, fold
+from fnqlora.data.rows import Fields, as_plain, fold
 from fnqlora.data.stats import Stats
 from fnqlora.errors import UserError
 from fnqlora.models.vision.image import Image
@@ -32,6 +33,11 @@ class KeptRow(NamedTuple):
     place: str
     # The ids and the mask of its replies alone, where the example is cut or has other targets too.
     whole: tuple[list[int], list[bool]] | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any] | None:
+        """Its own, for the chat template."""
+        return companions.keywords_of(Fields(self.columns))
 
     def as_exchange(self) -> dict[str, Any]:
         """Of a prompt: a row whose completion is its reference."""
@@ -124,6 +130,10 @@ class Dataset:
     @property
     def holds_prompts(self) -> bool:
         return self.store.prompts
+
+    def without_bad_replies(self) -> "Dataset":
+        """For what takes replies to be right."""
+        return self.remove(self.extras[marked.COLUMN] == 0, "marked as bad") if self.stats.marked else self
 
     @property
     def has_images(self) -> bool:

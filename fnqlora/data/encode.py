@@ -45,7 +45,7 @@ class Encoder:
     ) -> None:
         self.template, self.vocabulary, self.config = template, template.vocabulary, config
         self.kind, self.keep_rows = kind, keep_rows
-        self.stats, self._processor = Stats(), processor
+        self.stats, self._processor = Stats(marked=kind == "marked examples"), processor
         self._has_met_an_image = False
         self._skipped = ""  # the reason under which bad rows are counted
         self._document: list[int] = []  # the tokens of plain text that are in no window yet
@@ -98,7 +98,7 @@ class Encoder:
                     has_headers = True
                     self.stats.headers += [[name, name.written] for name in row.columns if isinstance(name, ColumnName)]
                 self._count_fields(row, where)
-                if reason := row.dropped or _reason_without_targets(row.record):
+                if reason := row.dropped or _reason_without_targets(row.record, self.kind):
                     count(self.stats.dropped, reason, where)
                 else:
                     shown = marks.pictures_of(row.record)
@@ -289,7 +289,7 @@ def _key(content: list[str]) -> int:
     return hash_of("\0".join(" ".join(text.split()) for text in content).encode())
 
 
-def _reason_without_targets(record: Content) -> str | None:
+def _reason_without_targets(record: Content, kind: Kind) -> str | None:
     if isinstance(record, TokenIds):
         return None
     if isinstance(record, Passage):
@@ -301,7 +301,7 @@ def _reason_without_targets(record: Content) -> str | None:
             if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
                 return "an empty assistant turn"
         asked = [message["content"] for message, *_ in chat.turns if message["role"] == "user"]
-        if not all(map(str.strip, asked)):
+        if not all(map(str.strip, asked[:-1] if kind == "tasks" else asked)):
             return "an empty user turn"
     return None
 

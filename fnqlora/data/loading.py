@@ -15,13 +15,16 @@ from fnqlora.data.config import DataConfig
 from fnqlora.data.dataset import Dataset
 from fnqlora.data.encode import Encoder
 from fnqlora.data.images.processor import Processor
+from fnqlora.data.marked import COLUMN as MARK
+from fnqlora.data.marked import HOW_TO_MARK, NO_MARK
 from fnqlora.data.report import tallies
 from fnqlora.data.rows import BadColumn, BadRow
-from fnqlora.data.shapes import Kind
+from fnqlora.data.shapes import AS_PROMPTS, Kind
 from fnqlora.data.stats import Stats
 from fnqlora.errors import UserError, warn
 
 _FILES_CHECKED, _ROWS_CHECKED = 20, 10_000
+_TASKS, _HELD_OUT_TASKS = 4096, 16  # of an environment that has no data
 
 
 def load(
@@ -30,13 +33,15 @@ def load(
     config: DataConfig = DataConfig(),  # noqa: B008 (frozen)
     *,
     preference: bool | None = False,
-    prompts: bool = False,
+    prompts: bool | None = False,
+    marked: bool = False,
     progress: bool = False,
 ) -> Dataset:
     """Reads and tokenises a path, several paths, a list of dicts or a `datasets.Dataset`. Files are cached.
 
     With `preference`, rows are prompt/chosen/rejected and each item is a pair. None leaves that to the columns.
-    With `prompts`, for `fq.grpo`, a row needs only a prompt, and its columns are kept for the rewards.
+    With `prompts`, for `fq.grpo`, a row needs only a prompt, and its columns are kept for the rewards. None, for
+    `fq.distill`, takes a row as a prompt if it has no reply. With `marked`, for `fq.kto`, each reply is good or bad.
     The rows are those of `source`, whatever `config.path` says. A held-out set takes a call of its own.
     The model's context is the tokenizer's `model_max_length`, which `fq.load_tokenizer` sets.
 
@@ -50,16 +55,23 @@ def load(
             "`eval_path` and `eval_fraction` have no effect on fq.data.load. "
             "Leave them out, and load the held-out set with a call of its own."
         )
-    if prompts and preference:
-        raise UserError("Pass `prompts` or `preference`, not both.")
-    kind: Kind | None = "prompts" if prompts else None if preference is None else "pairs" if preference else "examples"
-    dataset = read(source, tokenizer, config, kind, progress)
+    dataset = read(source, tokenizer, config, _kind(preference, prompts, marked), progress)
     if idle := idle_settings(config, [dataset]):
         raise UserError(" ".join(idle.values()))
     for line in tallies(dataset.stats):
         if line.startswith("Dropped"):
             warn(line)
     return dataset
+
+
+def _kind(preference: bool | None, prompts: bool | None, marked: bool) -> Kind | None:
+    if bool(preference) + (prompts is None or prompts) + marked > 1:
+        raise UserError("Pass only one of `prompts`, `preference` and `marked`.")
+    if prompts is None:
+        return "examples or prompts"
+    if prompts or marked:
+        return "prompts" if prompts else "marked examples"
+    return None if preference is None else "pairs" if preference else "examples"
 
 
 def read(
@@ -71,8 +83,8 @@ def read(
     chosen = template.find(config.template, tokenizer)
     kind = kind or records.kind_of(found[0], config)
     processor, folders = Processor(tokenizer, config.processor_keywords), [os.path.abspath(x.folder) for x in found]
-    rows = keep_rows or kind == "prompts"
-    form = cache.Form(2 if kind == "pairs" else 1, config.extras, rows, kind == "prompts", processor, folders)
+    extras, as_prompts = (*config.extras, *[MARK] * (kind == "marked examples")), kind in AS_PROMPTS
+    form = cache.Form(2 if kind == "pairs" else 1, extras, keep_rows or as_prompts, as_prompts, processor, folders)
     digests = [each.digest and each.digest() for each in found]
     reading = config.of_the_rows
     with contextlib.ExitStack() as stack:  # so that a bar never outlasts an error
@@ -87,9 +99,11 @@ def read(
             dataset = cache.in_memory(entries, form, stats)
         else:
             libraries = version("transformers"), version("tokenizers")
-            settings = asdict(reading), config.as_in_format_2, processor.settings
+            settings = asdict(reading), config.as_in_format_2, processor.settings, kind
             name = cache.key(digests, chosen.vocabulary.digest(), chosen.source, settings, form[:4], libraries)
             dataset = _renamed(cache.cached(name, make, form), [each.name for each in found])
+    if kind == "examples or prompts" and not dataset.target_counts.any():
+        return read(source, tokenizer, config, "prompts", progress)
     reread = functools.partial(read, source, tokenizer, config, kind, keep_rows=True)
     return replace(dataset, tokenizer=tokenizer, config=reading, reread=reread)
 
@@ -112,8 +126,12 @@ def prepare(
         train, held_out = read_rows(config.path), None
     elif kind == "pairs":
         raise UserError("`preference=True` needs `path`, with the columns 'prompt', 'chosen' and 'rejected'.")
+    elif kind == "marked examples":
+        raise UserError(f"`marked=True` needs `path`. {HOW_TO_MARK}")
     elif config.prompt is not None or config.shape != "auto":
         raise UserError("`prompt` and `shape` describe the columns of a file. Pass `path`.")
+    elif kind == "tasks":
+        return _without_rows(read_rows([{"prompt": ""}]), config, tokenizer)
     else:
         train, held_out = (_renamed(read_rows(rows), [task.NAME]) for rows in task.generate())
 
@@ -123,6 +141,16 @@ def prepare(
         split = splitting.by_position if config.as_in_format_2 else splitting.split
         train, held_out = split(train, config.eval_fraction, seed)
     return train if config.as_in_format_2 or held_out is None else splitting.without(train, held_out), held_out
+
+
+def _without_rows(empty: Dataset, config: DataConfig, tokenizer: Any) -> tuple[Dataset, Dataset]:
+    """For an environment that sets its own tasks: one empty prompt, many times."""
+    if config.eval_fraction:
+        raise UserError("`eval_fraction` needs `path`. The environment's own tasks are held out without it.")
+    empty = _renamed(empty, ["the environment"])
+    if config.eval_path:
+        return empty.select([0] * _TASKS), read(config.eval_path, tokenizer, config.of_the_rows, "tasks")
+    return empty.select([0] * _TASKS), empty.select([0] * _HELD_OUT_TASKS)
 
 
 def idle_settings(config: DataConfig, datasets: Sequence[Dataset]) -> dict[str, str]:
@@ -187,6 +215,8 @@ def _entries(encoder: Encoder, found: list[sources.DataSource], progress: bool) 
             lines.append("Fewer tiles or pixels, set in `processor_kwargs`, give an image fewer tokens.")
         if any("context" in reason for reason in stats.dropped):
             lines.append("Shorten the rows, or pass a `max_length` to cut them at.")
+        if NO_MARK in stats.dropped:
+            lines.append(HOW_TO_MARK)
         if "no target" in stats.dropped:
             lines.append("A conversation needs an assistant turn, or `train_on_all`.")
         raise UserError("\n".join(lines))
@@ -204,6 +234,18 @@ def check_first_rows(config: DataConfig, kind: Kind | None, spare_columns: bool 
                 excused = spare_columns
             if first and all(isinstance(row, BadRow) for _, row in first) and not excused:
                 raise UserError(f"{source.name}, {first[0][0]}: {first[0][1]}")
+
+
+def kind_to_score(config: DataConfig, as_trained: Kind | None) -> Kind | None:
+    """A run that learned from marks is also scored on rows that have none."""
+    local = [each for name in config.path if sources.is_local(name) for each in sources.resolve(name, ())]
+    if as_trained != "marked examples" or not local:
+        return as_trained
+    with contextlib.suppress(UserError):
+        for _, row in itertools.islice(records.read(local[0], config, as_trained, lambda note: None), _ROWS_CHECKED):
+            if isinstance(row, records.ParsedRow) and row.dropped != NO_MARK:
+                return as_trained
+    return None
 
 
 def kind_for_any_use(config: DataConfig) -> Kind | None:

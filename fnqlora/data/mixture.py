@@ -35,7 +35,8 @@ def mix(
     train = replace(whole, stats=joined(stats), removed=removed).select(np.concatenate(chosen))
     read_apart = [part.stats for part in held_out if all(part.stats is not source.stats for source in sources)]
     headers = [names for part in held_out for names in part.stats.headers]
-    rest = replace(whole, stats=replace(joined(read_apart), headers=headers)).select(np.arange(start, len(whole)))
+    rest = replace(whole, stats=replace(joined(read_apart), headers=headers, marked=train.stats.marked))
+    rest = rest.select(np.arange(start, len(whole)))
     return train, rest if held_out else None
 
 
@@ -53,11 +54,14 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
     if any(config.processor_keywords != seeing[0].processor_keywords for config in seeing):
         raise UserError("The sources have different `processor_kwargs`, and a model learns under one. Set them once.")
     processor = Processor(first.tokenizer, seeing[0].processor_keywords)
-    form = cache.Form(len(first[0]), tuple(first.extras), first.store.rows is not None, first.holds_prompts, processor)
+    all_have_rows, all_are_prompts = all(p.store.rows for p in parts), all(p.holds_prompts for p in parts)
+    form = cache.Form(len(first[0]), tuple(first.extras), all_have_rows, all_are_prompts, processor)
     rows = [(len(p.sources), checksums.of_bytes([p.store.rows[0].data])) for p in parts if p.store.rows]
     contents = [(part.fingerprint, part.template, checksums.of_bytes([part.keys.tobytes()])) for part in parts]
     name = cache.key(contents, rows, [part.store.image_places for part in parts])
-    whole = cache.cached(name, lambda: (_entries(parts), Stats(template_source=next(iter(templates), None))), form)
+    whole = cache.cached(
+        name, lambda: (_entries(parts, all_have_rows), Stats(template_source=next(iter(templates), None))), form
+    )
     whole = replace(whole, config=replace(whole.config, processor_kwargs=seeing[0].processor_kwargs))
     names = [source for part in parts for source in part.sources]
     return replace(whole, sources=names, tokenizer=first.tokenizer, reread=functools.partial(_with_rows, parts))
@@ -67,12 +71,12 @@ def _with_rows(parts: Sequence[Dataset]) -> Dataset:
     return _concatenate([part.with_rows() for part in parts])
 
 
-def _entries(parts: Sequence[Dataset]) -> Iterator[cache.Entry]:
+def _entries(parts: Sequence[Dataset], with_rows: bool) -> Iterator[cache.Entry]:
     sources_before = 0
     for part in parts:
         columns, keys = list(part.extras.values()), part.keys
         for i, item in enumerate(part):
-            row = part.row(i) if part.store.rows else None
+            row = part.row(i) if with_rows else None
             row = row and row._replace(source=sources_before + row.source)
             yield cache.Entry(item, [column[i] for column in columns], row, int(keys[i, 0]), part.images(i))
         sources_before += len(part.sources)

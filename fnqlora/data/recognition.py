@@ -8,15 +8,19 @@ from fnqlora.data import suggestions
 from fnqlora.data.column_templates import column_of, is_among, placeholders
 from fnqlora.data.config import DataConfig
 from fnqlora.data.images.columns import USUAL as USUAL_IMAGE_COLUMNS
+from fnqlora.data.images.columns import ImageColumns
 from fnqlora.data.rows import BadColumn, BadRow, Fields, fold
 from fnqlora.data.shapes import (
+    AS_PROMPTS,
     PROMPT_SHAPES,
     SETTING,
     SHAPES,
     SIDES,
+    WITHOUT_A_PROMPT,
     Kind,
     RowShape,
     captioned,
+    ends_in_a_reply,
     filled,
     filled_prompt,
     pair,
@@ -35,7 +39,9 @@ def candidates(config: DataConfig, kind: Kind) -> list[RowShape]:
     if config.completion is not None and not placeholders(config.completion):
         raise UserError(_NAMES_NO_COLUMN.format("completion", config.completion))
     named = tuple(dict.fromkeys(placeholders(config.prompt) + placeholders(config.completion)))
-    if kind == "prompts":
+    if kind == "marked examples" and (config.train_on_all or config.shape == "text"):
+        raise UserError("A mark is for a reply, so `train_on_all` and that `shape` do not apply. Leave them out.")
+    if kind in AS_PROMPTS:
         if config.train_on_all or config.shape in ("text", "token-ids"):
             raise UserError("Only prompts are read, so `train_on_all` and that `shape` do not apply. Leave them out.")
         if config.prompt is not None:
@@ -51,6 +57,44 @@ def candidates(config: DataConfig, kind: Kind) -> list[RowShape]:
     if config.completion is None:
         raise UserError("`prompt` needs `completion`, such as `completion='{category}'`.")
     return [RowShape("table", named, partial(filled, config.prompt, config.completion))]
+
+
+class Recogniser:
+    """Of one source. The first row that is an example gives its shape to the rest, and so does the first prompt."""
+
+    def __init__(self, config: DataConfig, kind: Kind) -> None:
+        kinds: list[Kind] = [kind]
+        if kind == "examples or prompts":  # The settings may leave only one.
+            only_examples = config.train_on_all or config.shape in ("text", "token-ids")
+            only_prompts = config.prompt is not None and config.completion is None
+            kinds = ["examples"] if only_examples else ["prompts"] if only_prompts else ["examples", "prompts"]
+        self._config, self._candidates = config, {each: candidates(config, each) for each in kinds}
+        self._found: dict[Kind, RowShape] = {}
+
+    @property
+    def headers(self) -> list[tuple[str, ...]]:
+        return headers([shape for shapes in self._candidates.values() for shape in shapes], self._config)
+
+    def shape(self, row: Fields, images: ImageColumns) -> RowShape:
+        kind = self._kind(row)
+        if kind not in self._found:
+            self._found[kind] = self._first(row, kind, images)
+        return self._found[kind]
+
+    def _kind(self, row: Fields) -> Kind:
+        if len(self._candidates) == 1:
+            return next(iter(self._candidates))
+        shape = _first_with_values(row, self._candidates["prompts"])
+        return "examples" if shape is None or holds_pairs(row.values) or ends_in_a_reply(row, shape) else "prompts"
+
+    def _first(self, row: Fields, kind: Kind, images: ImageColumns) -> RowShape:
+        config, shapes = self._config, self._candidates[kind]
+        if images.names and (shape := of_captions(row, config, kind)):
+            return shape
+        check_prompt(config, images.declared)
+        if kind == "tasks" and len(shapes) > 1 and not _first_with_values(row, shapes):
+            return WITHOUT_A_PROMPT
+        return first_fitting(row, shapes) if kind in AS_PROMPTS else recognise(row, shapes, config.extras)
 
 
 def headers(shapes: list[RowShape], config: DataConfig) -> list[tuple[str, ...]]:
@@ -82,10 +126,10 @@ def of_captions(row: Fields, config: DataConfig, kind: Kind) -> RowShape | None:
     if "text" not in content and len(named := [name for name in content if name in USUAL_CAPTIONS]) == 1:
         content = named
     asking = {*ASKS, *(shape.needs[0] for shape in (*SHAPES, *PROMPT_SHAPES))} - {"text"}
-    if len(content) > 1 or asking.intersection(row.values) or (not content and kind == "examples"):
+    if len(content) > 1 or asking.intersection(row.values) or (not content and kind not in AS_PROMPTS):
         return None
     name = next(iter(content), None)
-    read = partial(uncaptioned, name) if kind == "prompts" else partial(captioned, content[0])
+    read = partial(uncaptioned, name) if kind in AS_PROMPTS else partial(captioned, content[0])
     return RowShape(CAPTIONS, tuple(content), read)
 
 
@@ -106,13 +150,18 @@ def first_fitting(row: Fields, shapes: list[RowShape]) -> RowShape:
     """For prompts."""
     if len(shapes) == 1:
         return _recognise(row, row.values, shapes)
-    if shape := next((shape for shape in shapes if all(name in row for name in shape.needs)), None):
+    if shape := _first_with_values(row, shapes):
         return shape
     template = suggestions.prompt(list(row.values))
     found = ", ".join(map(repr, row.values)) or "none"
     raise BadRow(
         f"field 'prompt' is missing: the columns are {found}. Name the ones to use, as in `prompt={template!r}`."
     )
+
+
+def _first_with_values(row: Fields, shapes: list[RowShape]) -> RowShape | None:
+    """A template's is taken as it is."""
+    return next((shape for shape in shapes if shape.name == "table" or all(name in row for name in shape.needs)), None)
 
 
 def _fits(shape: RowShape, columns: Collection[str]) -> bool:

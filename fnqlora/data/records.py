@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fnqlora.data import column_templates, companions, recognition, shapes, suggestions, unread, verdicts
+from fnqlora.data import column_templates, companions, marked, recognition, shapes, suggestions, unread, verdicts
 from fnqlora.data.config import DataConfig
 from fnqlora.data.images import columns, marks
 from fnqlora.data.messages import Chat
@@ -27,6 +27,7 @@ from fnqlora.data.shapes import Content, Prompt, RowShape, TokenIds
 from fnqlora.data.sources import DataSource
 
 _MARKS_A_BAD_REPLY = "is {!r}, which marks a bad reply that would be learned"
+_TO_LEARN_FROM_IT = "To learn from such rows too, pass `marked=True`"
 Decode = Callable[[list[int]], str]
 
 
@@ -47,22 +48,18 @@ def read(
     source: DataSource, config: DataConfig, kind: shapes.Kind, note: Callable[[str], None],
     decode: Decode | None = None, model_sees: bool = False,
 ) -> Iterator[tuple[str, ParsedRow | BadRow]]:  # fmt: skip
-    """Each row with its place. The first that has a shape gives it to the rest."""
-    candidates, shape, hidden = recognition.candidates(config, kind), None, config.hidden
+    """Each row with its place."""
+    recogniser, hidden = recognition.Recogniser(config, kind), config.hidden
     finder = columns.Finder(config, source.folder, model_sees)
-    for place, value in source.read(ReadOptions(recognition.headers(candidates, config), config.encoding, note)):
+    marker = marked.Marker() if kind == "marked examples" else None
+    for place, value in source.read(ReadOptions(recogniser.headers, config.encoding, note)):
         try:
             if isinstance(value, BadRow):
                 raise value
             row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value, hidden)
             images = columns.NONE if config.as_in_format_2 else finder.take(row)
-            shape = shape or (recognition.of_captions(row, config, kind) if images.names else None)
-            if shape is None:
-                recognition.check_prompt(config, images.declared)
-            if kind == "prompts":
-                shape = shape or recognition.first_fitting(row, candidates)
-            shape = shape or recognition.recognise(row, candidates, config.extras)
-            yield place, _parse(value, row, shape, images, source.folder, config, decode)
+            parsed = _parse(value, row, recogniser.shape(row, images), images, source.folder, config, decode, marker)
+            yield place, parsed._replace(dropped=None) if kind == "tasks" else parsed
         except BadRow as fault:
             yield place, fault
 
@@ -106,7 +103,7 @@ def _json(value: Any) -> str | None:
 
 def _parse(
     value: Any, row: Fields, shape: RowShape, images: columns.ImageColumns, folder: Path, config: DataConfig,
-    decode: Decode | None,
+    decode: Decode | None, marker: marked.Marker | None,
 ) -> ParsedRow:  # fmt: skip
     record = shape.read(row)
     if isinstance(value, Passage) and shape.name == "text":
@@ -117,12 +114,19 @@ def _parse(
         raise BadRow("the row has an image, and its run was begun without such rows.")
     _check_flags(record, config)
     extras = [as_number(row.require(fold(name)), name) for name in config.extras]
+    is_good = None
+    if marker:
+        record, is_good = marker.take(record, row)
+        extras.append(float(bool(is_good)))
     if shape.name == "table":
         content = [column_templates.text_at(name, row, lists=True) for name in shape.needs]
     else:
         content = texts(record.chosen if isinstance(record, shapes.Pair) else record)
     parsed = ParsedRow(shape.name, record, extras, {} if isinstance(value, Passage) else value, content, row.ignored)
-    return _with_leftovers(parsed._replace(image_columns=images.filled), row, shape, config, decode)
+    parsed = parsed._replace(
+        image_columns=images.filled, dropped=marked.NO_MARK if marker and is_good is None else None
+    )
+    return _with_leftovers(parsed, row, shape, config, decode)
 
 
 def _with_leftovers(
@@ -155,7 +159,7 @@ def _with_leftovers(
         faults |= {path: suggestions.how_to_use([path], row, shape, config, is_prompt) for path in left.prose}
         return parsed._replace(unless_read={column_templates.column_of(path): faults[path] for path in faults})
     if left.bad:
-        return parsed._replace(dropped=f"{without_indices(left.bad[0])!r} marks the reply as bad")
+        return parsed._replace(dropped=f"{without_indices(left.bad[0])!r} marks the reply as bad. {_TO_LEARN_FROM_IT}")
     _refuse_doubtful(left.doubtful + _numeric_verdicts(row, config), config)
     if left.prose and (decode or not isinstance(record, TokenIds)):
         use = suggestions.how_to_use(left.prose, row, shape, config, is_prompt)
@@ -165,7 +169,8 @@ def _with_leftovers(
 
 def _refuse_doubtful(fields: list[unread.Field], config: DataConfig) -> None:
     if fields:
-        fault = f"{_MARKS_A_BAD_REPLY.format(fields[0].value)}. Take such rows out, as `skip_bad_rows` does"
+        fault = f"{_MARKS_A_BAD_REPLY.format(fields[0].value)}. {_TO_LEARN_FROM_IT}. "
+        fault += "Or take them out, as `skip_bad_rows` does"
         raise unread.refusal(fields[0].path, fault, config.ignore)
 
 

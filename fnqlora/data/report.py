@@ -1,5 +1,6 @@
 """A dataset's counts, in words."""
 
+from fnqlora.data import marked
 from fnqlora.data.dataset import Dataset
 from fnqlora.data.stats import Stats, Tally
 
@@ -14,6 +15,11 @@ def size(dataset: Dataset) -> str:
     if dataset.holds_prompts:
         return f"{counted(len(dataset), 'prompt')}, {counted(int(dataset.lengths.sum()), 'token')}{shown}"
     noun = "pair" if dataset.holds_pairs else "example"
+    if dataset.stats.marked:
+        good = int(dataset.extras[marked.COLUMN].sum())
+        shown += f", {good:,} marked good and {len(dataset) - good:,} bad"
+    if prompts := int((dataset.target_counts == 0).sum()):
+        shown += f", {prompts:,} with only a prompt"
     tokens, targets = int(dataset.lengths.sum()), int(dataset.target_counts.sum())
     return f"{counted(len(dataset), noun)}, {counted(tokens, 'token')}, {counted(targets, 'target')}{shown}"
 

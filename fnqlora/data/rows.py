@@ -158,6 +158,10 @@ class Fields:
         values = [] if absent else as_list(value, self.name(name))
         return ((item, f"{self.name(name)}[{index}]") for index, item in enumerate(values))
 
+    def inner(self) -> list["Fields"]:
+        """The objects of the row that have been opened, such as its turns."""
+        return [fields for fields in self._all if fields.path]
+
     def unread(self) -> Iterator[tuple["Fields", str, Any]]:
         """What nothing has read anywhere in the row: the object, the name and the value."""
         return ((fields, name, x) for fields in self._all for name, x in fields._unread.items() if not is_empty(x))

@@ -33,7 +33,9 @@ class Prompt(NamedTuple):
 
 
 Content = Chat | Pair | Passage | TokenIds | Prompt
-Kind = Literal["examples", "pairs", "prompts"]  # what rows are read as
+# What rows are read as. Tasks are prompts that may be empty, as an environment will complete them.
+Kind = Literal["examples", "pairs", "prompts", "tasks", "marked examples", "examples or prompts"]
+AS_PROMPTS = "prompts", "tasks"
 
 
 class RowShape(NamedTuple):
@@ -231,6 +233,19 @@ def _prompt(name: str, row: Fields) -> Prompt:
     return Prompt(in_setting(row, as_context(turns)), as_messages, reference or reference_of(row))
 
 
+def ends_in_a_reply(row: Fields, shape: RowShape) -> bool:
+    """Of a row that has one of the `PROMPT_SHAPES`, or a template's. The row is read on a copy."""
+    copy = Fields(row.values)
+    if shape.needs in (("messages",), ("conversations",)):
+        return any(each.message["role"] == "assistant" for each in read_turns(copy, shape.needs[0])[-1:])
+    prompt = shape.read(copy)
+    has_a_reference = isinstance(prompt, Prompt) and bool((prompt.reference or "").strip())
+    is_cut_from_it = shape.name != "table" and not any(name in copy for name in REFERENCES)  # It is a prefill.
+    return (has_a_reference and not is_cut_from_it) or (
+        shape.name != "table" and is_list(copy.values.get("completion"))
+    )
+
+
 def filled_prompt(prompt: str, completion: str | None, row: Fields) -> Prompt:
     reference = reference_of(row) if completion is None else fill(completion, row, lists=False)
     return Prompt(Chat([turn("user", fill(prompt, row))]), False, reference)
@@ -244,6 +259,9 @@ def reference_of(row: Fields) -> str | None:
     return None
 
 
+WITHOUT_A_PROMPT = RowShape(
+    "columns", (), lambda row: Prompt(in_setting(row, [turn("user", "")]), True, reference_of(row))
+)
 PROMPT_SHAPES = [  # The first that fits is taken, since the other columns are for the rewards.
     RowShape(shape, (column,), partial(_prompt, column))
     for column, shape in {

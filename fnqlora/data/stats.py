@@ -31,6 +31,7 @@ class Stats:
     # What all conversations have, or "" where they differ or have none: a system turn, and tools as JSON.
     common: list[str] = field(default_factory=list)
     rows: int = 0
+    marked: bool = False  # whether each reply was read as good or bad
     dropped: dict[str, Tally] = field(default_factory=dict)  # by reason
     cut: dict[str, Tally] = field(default_factory=dict)
     noted: dict[str, Tally] = field(default_factory=dict)  # rows that were kept, but deserve a look
@@ -70,6 +71,7 @@ def joined(parts: Sequence[Stats]) -> Stats:
         whole.template = whole.template or part.template
         whole.template_source = whole.template_source or part.template_source
         whole.rows += part.rows
+        whole.marked |= part.marked
         if part.common:
             whole.narrow_common(*part.common)
     return whole

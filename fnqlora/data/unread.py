@@ -163,7 +163,7 @@ def _is_an_option(field: Field) -> bool:
 
 def _may_be_bad(field: Field, layout_is_known: bool) -> bool:
     parent = without_indices(field.path).removesuffix(field.name).strip(".").rpartition(".")[2]
-    if field.depth and verdicts.may_rate(parent) and field.name in ("value", "score", "rating", "label", "type"):
+    if field.depth and verdicts.may_rate(parent) and field.name in verdicts.OF_A_RATING:
         return verdicts.may_be_bad(parent, field.value, layout_is_known)
     return verdicts.may_be_bad(field.name, field.value, layout_is_known and not field.depth)
 

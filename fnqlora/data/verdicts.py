@@ -1,4 +1,4 @@
-"""Fields that mark a reply as bad."""
+"""Fields that mark a reply as good or bad."""
 
 import re
 from collections.abc import Mapping
@@ -24,6 +24,44 @@ _BAD: tuple[str, ...] = (
     "disliked",
 )
 _BAD += ("downvoted", "unhelpful", "not_helpful")
+_GOOD: tuple[str, ...] = (
+    "good",
+    "chosen",
+    "accepted",
+    "desirable",
+    "correct",
+    "right",
+    "up",
+    "upvote",
+    "upvoted",
+    "like",
+    "liked",
+)
+_GOOD += ("helpful", "approved", "positive", "+1")
+OF_A_RATING = "value", "score", "rating", "label", "type"  # the keys under which an object has one
+_THUMBS_UP = re.compile(r":?thumbs?_?up:?|👍.?")
+_SAYS_GOOD = re.compile(r"(is_?)?(thumbs?_?up|upvoted|liked)")
+
+
+def is_good(name: str, value: Any) -> bool | None:
+    """What a field that `may_judge` says of its reply. None if it is no such word or number."""
+    word, switch = _spelled(value), as_switch(value)
+    if is_list(value) or isinstance(value, Mapping):
+        return None
+    if says_bad(name) or _MAY_SAY_BAD.fullmatch(_spelled(name)):
+        return None if switch is None else not switch
+    if word in _GOOD or _THUMBS_UP.fullmatch(word):
+        return True
+    return False if word in (*_BAD, "negative") or _THUMBS_DOWN.fullmatch(word) or is_minus_one(value) else switch
+
+
+def is_minus_one(value: Any) -> bool:
+    return str(value).strip().replace("\u2212", "-") in ("-1", "-1.0")
+
+
+def is_a_button(name: str) -> bool:
+    """Whether a field of this name says only that one of two was pressed."""
+    return says_bad(name) or bool(_SAYS_GOOD.fullmatch(_spelled(name)))
 
 
 def says_bad(name: str) -> bool:
@@ -64,7 +102,9 @@ def may_rate(name: str) -> bool:
 
 def may_judge(name: str) -> bool:
     """Whether a column of this name can mark replies."""
-    return any(kind.fullmatch(_spelled(name)) for kind in (_SAYS_BAD, _MAY_SAY_GOOD, _MAY_SAY_BAD, _MAY_RATE))
+    return any(
+        kind.fullmatch(_spelled(name)) for kind in (_SAYS_BAD, _SAYS_GOOD, _MAY_SAY_GOOD, _MAY_SAY_BAD, _MAY_RATE)
+    )
 
 
 def _spelled(text: object) -> str:

@@ -23,7 +23,7 @@ class ReplyFormat:
 
     def __init__(self, tokenizer: Any, stop: Collection[int], chat: bool) -> None:
         self.tokenizer, self.stop, self.is_chat = tokenizer, stop, chat
-        self._parser = ReplyParser(tokenizer) if chat else None
+        self.parser = ReplyParser(tokenizer) if chat else None
 
     @classmethod
     def of(cls, model: Model, tokenizer: Any, chat: bool) -> "ReplyFormat":
@@ -39,8 +39,8 @@ class ReplyFormat:
     ) -> Reply:  # fmt: skip
         """Up to the first stop, or the first text of `until`. A reply's targets may go on after it."""
         said = list(itertools.takewhile(lambda token: token not in self.stop, tokens))
-        if self._parser:
-            return self._parser.parse(prompt, said, tools, partial=partial, until=until)
+        if self.parser:
+            return self.parser.parse(prompt, said, tools, partial=partial, until=until)
         text = self.tokenizer.decode(said, clean_up_tokenization_spaces=False)
         return Reply(stops.before(text, until, partial).strip(), "", [])
 
@@ -110,13 +110,14 @@ def answer(
     """Greedily, in up to `room` tokens each. With a sharded base every rank makes the call."""
     requests = (generation.Request(i, each.prompt, room, images=each.images) for i, each in enumerate(asked))
     generated = generation.complete(*policy[:3], requests, generation.Sampling(), replies.stop, advance, policy.reserve)
-    found = []
-    for i, question in enumerate(asked):
-        given = replies.parse_without_prefill(question.prompt, generated[i], question.tools)
-        if generated[i][-1] not in replies.stop and question.reference != generated[i]:
-            given = given._replace(content=f"{given.content} ...")
-        found.append(Answer(question, generated[i], given))
-    return found
+    return [as_answer(replies, question, generated[i]) for i, question in enumerate(asked)]
+
+
+def as_answer(replies: ReplyFormat, question: Question, tokens: list[int]) -> Answer:
+    given = replies.parse_without_prefill(question.prompt, tokens, question.tools)
+    if tokens[-1] not in replies.stop and question.reference != tokens:
+        given = given._replace(content=f"{given.content} ...")
+    return Answer(question, tokens, given)
 
 
 def room_to_match(reference: int) -> int:

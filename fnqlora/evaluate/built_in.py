@@ -53,12 +53,16 @@ def json_fields(parsed_replies: list[Reply], reference_replies: list[str], **_: 
 
 
 def tool_calls(
-    parsed_replies: list[Reply], parsed_references: list[Reply], log_metric: Callable[[str, float], None], **_: Any
-) -> list[float]:
-    """The reply makes the reference's calls in any order, or like it none. Its text does not count."""
+    completions: list[Any], parsed_replies: list[Reply], parsed_references: list[Reply],
+    log_metric: Callable[[str, float], None], **_: Any,
+) -> list[float]:  # fmt: skip
+    """The reply, or all of an episode's, makes the reference's calls in any order, or like it none."""
     scores = []
-    for reply, other in zip(parsed_replies, parsed_references, strict=True):
-        given, expected = calls_of(reply), calls_of(other)
+    for completion, reply, other in zip(completions, parsed_replies, parsed_references, strict=True):
+        earlier = (
+            [] if isinstance(completion, str) else [x for turn in completion[:-1] for x in turn.get("tool_calls", ())]
+        )
+        given, expected = calls_of(reply._replace(tool_calls=earlier + reply.tool_calls)), calls_of(other)
         scores.append(float(_counted(given) == _counted(expected)))
         log_metric("decision", bool(given) == bool(expected))
         if expected:

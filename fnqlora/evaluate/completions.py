@@ -10,15 +10,17 @@ from fnqlora.data.messages import Turn, read_turns
 from fnqlora.data.replies import Reply
 from fnqlora.data.rows import BadRow, DataRow, as_row
 from fnqlora.evaluate import answers
+from fnqlora.evaluate.agent.episode import Episode
 
 
 class Completion(NamedTuple):
     row: KeptRow  # as a prompt
     tokens: list[int]
     text: str  # all that was sampled, for people to read
-    reply: Reply  # with the prompt's prefill
-    for_rewards: Any  # as TRL gives it: text, or a list of one message
+    reply: Reply  # the last, with the prompt's prefill
+    for_rewards: Any  # as TRL gives it: text, or a list of messages
     reference: Reply | None
+    environment: Any = None
 
 
 class Completions:
@@ -36,6 +38,20 @@ class Completions:
         message = self._message(text, self.replies.parse(prompt, []), reply, said)
         for_rewards = [message] if row.as_messages else message["content"]
         return Completion(row, tokens, text, reply, for_rewards, self.reference(row))
+
+    def of_episode(self, episode: Episode) -> Completion:
+        """With every turn, and the tools' results."""
+        prompt, messages, lines = episode.prompt, [], []
+        for turn in episode.turns:
+            said = self.of(prompt, turn.reply, episode.row)
+            messages += [*said.for_rewards, *(result.message for result in turn.results)]
+            lines += [said.text, *(result.line for result in turn.results)]
+            prompt = prompt + turn.reply + turn.inserted
+        last = self.of(prompt, episode.last_reply, episode.row)._replace(environment=episode.environment)
+        if not episode.turns:
+            return last
+        text = "\n".join([*lines, last.text])
+        return last._replace(tokens=episode.tokens, text=text, for_rewards=messages + last.for_rewards)
 
     def reference(self, row: KeptRow) -> Reply | None:
         """Without any reasoning that opens it."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fnqlora.core import keys
+from fnqlora.core.generation.sampling import Sampling
 from fnqlora.data import Dataset, prompts, reasoning, template
 from fnqlora.data.dataset import KeptRow
 from fnqlora.data.replies import Reply
@@ -15,12 +17,17 @@ from fnqlora.data.rows import fold
 from fnqlora.data.shapes import holds_messages
 from fnqlora.errors import UserError
 from fnqlora.evaluate import answers, built_in, completions, rewards
+from fnqlora.evaluate.agent.agent import Agent, Prompts
+from fnqlora.evaluate.agent.episode import Episode
+from fnqlora.evaluate.agent.playing import Player
 from fnqlora.evaluate.answers import Answer, Question
 from fnqlora.evaluate.completions import Completion
 from fnqlora.evaluate.labels import Label, Labels
 from fnqlora.evaluate.policy import Policy
 from fnqlora.evaluate.rewards import Reward
+from fnqlora.models.base import ranks_of
 from fnqlora.models.vision.image import Input
+from fnqlora.ops.ranks import on_every_rank
 
 _AT_ONCE = 1024  # rows
 _OF_A_PROMPT = ("prompt", "messages", "conversations", "chosen")  # columns that may hold messages
@@ -34,27 +41,32 @@ class Verdict(NamedTuple):
     answer: Answer
     confidence: float | None = None  # of a label that was chosen
     free: str | None = None  # what it says when it is not held to the labels
+    episode: Episode | None = None  # that led to it, if the model had tools
 
 
 class Judge:
     def __init__(
         self, dataset: Dataset, replies: answers.ReplyFormat, metrics: Sequence[Reward] = (),
         labels: Labels | None = None, to_be_read: bool = False, room: int | None = None,
+        agent: Agent | None = None,
     ) -> None:  # fmt: skip
         """The dataset has its rows. An answer that can only be wrong is cut short, unless it is `to_be_read`."""
         self.dataset, self.replies, self.metrics, self.labels = dataset, replies, tuple(metrics), labels
         self._completions = completions.Completions(replies)
-        self._every_reply = any(metric.function is built_in.tool_calls for metric in metrics) and not labels
+        self._every_reply = any(metric.function is built_in.tool_calls for metric in metrics)
+        self._every_reply &= not (labels or agent)
+        self._agent = agent
         self._questions = functools.lru_cache(_AT_ONCE)(self._read_questions)  # A run asks them at each evaluation.
         longest = max(len(question.reference) for item in range(len(dataset)) for question in self._questions(item))
         may_reason = reasoning.has_a_place(template.settled(replies.tokenizer))
         is_open = to_be_read or may_reason or any(metric.function is not built_in.exact_match for metric in metrics)
-        is_open |= dataset.holds_prompts
+        is_open |= dataset.holds_prompts or agent is not None
         usual = prompts.room_for_a_reply({"longest_reply": longest}) if is_open else answers.room_to_match(longest)
         self.room = room or usual
         for metric in metrics:
-            rows = (self._as_a_prompt(item, self._questions(item)[-1]) for item in range(len(dataset)))
-            rewards.check(metric, ((dataset.place_of(row), row) for row in rows))
+            rewards.check(metric, self._rows(), bool(agent and agent.environments))
+        if agent:
+            agent.check(replies, self._rows())
 
     def parts(self, items: Sequence[int]) -> Iterator[Sequence[int]]:
         """So many as are answered at once."""
@@ -68,6 +80,8 @@ class Judge:
         last = [questions[-1] for _, questions in each]
         if self.labels:
             return self._label(policy, self.labels, items, last, advance), []
+        if self._agent:
+            return self._play(policy, self._agent, items, last, advance), []
         earlier = [(item, question) for item, questions in each for question in questions[:-1]]
         asked = [*last, *(question for _, question in earlier)]
         found = answers.answer(policy, self.replies, asked, self.room, advance)
@@ -85,7 +99,7 @@ class Judge:
         return scores
 
     def _call(self, metric: Reward, policy: Policy, epoch: float, verdicts: list[Verdict]) -> Scores:
-        said, logged = list(map(self._completion, verdicts)), collections.defaultdict(list)
+        said, logged = list(map(self.completion, verdicts)), collections.defaultdict(list)
         columns = dict.fromkeys(name for completion in said for name in completion.row.columns)
         arguments = rewards.arguments(policy, epoch, said, columns) | {
             "log_metric": lambda name, value: logged[f"{metric.name}/{name}"].append(float(value)),
@@ -129,9 +143,42 @@ class Judge:
             verdicts.append(Verdict(item, answer, label.confidence, free))
         return verdicts
 
-    def _completion(self, verdict: Verdict) -> Completion:
+    def _play(
+        self, policy: Policy, agent: Agent, items: Sequence[int], asked: list[Question], advance: Callable[[], None]
+    ) -> list[Verdict]:
+        prompts, key = Prompts(agent, self.dataset, self.replies, policy.model.context), keys.key(policy.seed)
+        episodes: list[Episode] = []
+
+        def begin() -> None:
+            for item, question in zip(items, asked, strict=True):
+                episodes.append(prompts.episode(item, item, self._before_any_call(item, question), key))
+
+        def verdict(episode: Episode, question: Question) -> Verdict:
+            question = question._replace(prompt=episode.prompt + episode.answered, tools=episode.schemas)
+            return Verdict(
+                episode.number, answers.as_answer(self.replies, question, episode.last_reply), episode=episode
+            )
+
+        on_every_rank(ranks_of(policy.base), begin)
+        Player(self.replies, agent.limits).play(policy, episodes, Sampling(), self.room, finished=advance)
+        return list(map(verdict, episodes, asked))
+
+    def _before_any_call(self, item: int, question: Question) -> KeptRow:
+        """An example's own calls and results are for the model to find again."""
+        row = self._as_a_prompt(item, question)
+        asking = [number for number, turn in enumerate(row.messages, 1) if turn["role"] == "user"]
+        return row if self.dataset.holds_prompts or not asking else row._replace(messages=row.messages[: asking[-1]])
+
+    def _rows(self) -> Iterator[tuple[str, KeptRow]]:
+        rows = (self._as_a_prompt(item, self._questions(item)[-1]) for item in range(len(self.dataset)))
+        return ((self.dataset.place_of(row), row) for row in rows)
+
+    def completion(self, verdict: Verdict) -> Completion:
         question, tokens, _ = verdict.answer
-        found = self._completions.of(question.prompt, tokens, self._as_a_prompt(verdict.item, question))
+        if verdict.episode:
+            found = self._completions.of_episode(verdict.episode)
+        else:
+            found = self._completions.of(question.prompt, tokens, self._as_a_prompt(verdict.item, question))
         if self.dataset.holds_prompts:
             return found
         return found._replace(reference=self.replies.parse(question.prompt, question.reference, question.tools))
@@ -157,7 +204,9 @@ def answerable(dataset: Dataset, context: int | None, argument: str) -> Dataset:
     """With its rows. Those that have a reply, and fit the model with all of it. `argument` asked for answers."""
     if dataset.stats.shapes == ["text"]:
         raise UserError(f"Plain text has no prompts to answer. Leave `{argument}` out.")
-    dataset = dataset.with_rows()
+    dataset = dataset.with_rows().without_bad_replies()
+    if not len(dataset):
+        raise UserError(f"Every row is marked as bad, so none has a reply to compare with. Leave `{argument}` out.")
     if dataset.holds_prompts:
         return dataset
     examples = map(dataset.whole, range(len(dataset)))

@@ -38,7 +38,7 @@ class Label(NamedTuple):
 def find(dataset: Dataset, replies: answers.ReplyFormat) -> Found:
     """The last replies of a training set."""
     counts = collections.Counter[str]()
-    for text in _last_replies(dataset, replies):
+    for text in _last_replies(dataset.without_bad_replies(), replies):
         if text is None or len(text) > LONGEST or (text not in counts and len(counts) == MOST):
             return Found([], False)
         counts[text] += 1

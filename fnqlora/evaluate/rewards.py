@@ -26,7 +26,9 @@ _OURS: tuple[str, ...] = ("prompts", "completions", "completion_ids", "trainer_s
 _OURS += ("reference_replies", "parsed_replies", "parsed_references")
 _LARGEST = float(np.finfo(np.float32).max)
 A_FUNCTION = "a function"  # the identity of one that is not named by text
+OF_AN_ENVIRONMENT = "get_reward"
 _LOCAL = (*dis.haslocal, *dis.hasfree)  # the instructions that name a variable, or two
+CHOICES = f"{', '.join(built_in.REWARDS)}, or FILE.py:NAME for a function of your own"
 Arguments = dict[str, Any]  # A list among them has an entry for each reply.
 
 
@@ -59,10 +61,7 @@ class Reward(NamedTuple):
 
 def resolve(given: Sequence[str | Callable[..., Any]], role: str = "reward") -> tuple[Reward, ...]:
     """From functions, the names of built-in ones, and FILE.py:NAME. Each file is run once."""
-    choices = f"{', '.join(built_in.REWARDS)}, or FILE.py:NAME for a function of your own"
     argument = "grpo.reward" if role == "reward" else "metrics"
-    if not given and role == "reward":
-        raise UserError(f"GRPO needs a reward. Pass `grpo.reward` with {choices}.")
     in_files = collections.defaultdict(list)
     for path, _, name in (each.rpartition(":") for each in given if isinstance(each, str) and ":" in each):
         in_files[path].append(name)
@@ -79,15 +78,16 @@ def resolve(given: Sequence[str | Callable[..., Any]], role: str = "reward") -> 
             name = each.rpartition(":")[2] if ":" in each else found[1]
             name = name.replace("-", "_") if role == "reward" else name
         else:
-            raise UserError(f"`{argument}` is {each!r:.80}. Pass {choices}.")
+            raise UserError(f"`{argument}` is {each!r:.80}. Pass {CHOICES}.")
         taken = any(other.name == name for other in rewards)
         rewards.append(Reward(f"{name}_{len(rewards) + 1}" if taken else name, *found, role))
     return tuple(rewards)
 
 
-def check(reward: Reward, rows: Iterable[tuple[str, KeptRow]]) -> None:
+def check(reward: Reward, rows: Iterable[tuple[str, KeptRow]], has_environments: bool = False) -> None:
     """Whether the rows, each with its place, have what it reads."""
     missing, needs = set(reward.columns), built_in.NEEDS.get(reward.identity)
+    missing -= {"environments"} if has_environments else set()
     columns: list[str] = []
     for place, row in rows:
         if not (missing or needs):
@@ -108,7 +108,10 @@ def check(reward: Reward, rows: Iterable[tuple[str, KeptRow]]) -> None:
 def arguments(policy: Policy, epoch: float, said: Sequence[Completion], columns: Iterable[str]) -> Arguments:
     """All but the two functions that log."""
     rows = [completion.row for completion in said]
-    return {name: [row.columns.get(name) for row in rows] for name in columns} | {
+    environments = [completion.environment for completion in said]
+    return {
+        **{name: [row.columns.get(name) for row in rows] for name in columns},
+        **({"environments": environments} if any(each is not None for each in environments) else {}),
         "prompts": [row.messages if row.as_messages else row.messages[-1]["content"] for row in rows],
         "completions": [completion.for_rewards for completion in said],
         "completion_ids": [completion.tokens for completion in said],
@@ -148,7 +151,7 @@ def _call(reward: Reward, arguments: Arguments) -> list[Any]:
     count, parameters = len(arguments["completions"]), reward.parameters
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     given = {name: [None] * count for name in reward.columns} | {
-        name: copy.deepcopy(x) if isinstance(x, list) else x
+        name: (copy.copy if name == "environments" else copy.deepcopy)(x) if isinstance(x, list) else x
         for name, x in arguments.items()
         if takes_all or name in parameters
     }

@@ -37,7 +37,10 @@ def hidden_states(
     grid = grid.minimum(ends[:, None] - 1).to(tokens.device, non_blocking=True)
     values = values._replace(seeds={name: seeds[grid.flatten()] for name, seeds in values.seeds.items()})
     with _connected(values, {}):
-        return _run(values, {"input_ids": tokens[grid]}).flatten(0, 1)[real]
+        hidden = _run(values, {"input_ids": tokens[grid]})
+    if values.router_logits:
+        values.router_logits[:] = [logits[real] for logits in values.router_logits]
+    return hidden.flatten(0, 1)[real]
 
 
 def logits(values: seam.Values, hidden: Tensor) -> Tensor:
@@ -48,7 +51,11 @@ def logits(values: seam.Values, hidden: Tensor) -> Tensor:
 def _run(values: seam.Values, inputs: dict[str, Any]) -> Tensor:
     skeleton = values.model.skeleton
     loose = {path: values.base.leaves[name] for name, path in skeleton.loose.items()}
-    return functional_call(skeleton.backbone, loose, (), inputs | {"use_cache": False}, tie_weights=False)[0]
+    inputs = inputs | {"use_cache": False} | ({} if values.router_logits is None else {"output_router_logits": True})
+    output = functional_call(skeleton.backbone, loose, (), inputs, tie_weights=False)
+    if values.router_logits is not None:
+        values.router_logits.extend(logits.flatten(0, -2) for logits in output.get("router_logits") or ())
+    return output[0]
 
 
 @contextlib.contextmanager

@@ -216,6 +216,17 @@ def routers(module: nn.Module) -> dict[str, nn.Module]:
     return {path: m for path, m in inside if getattr(getattr(m, "weight", None), "ndim", 0) == 2}
 
 
+def chooses_experts(router: str) -> bool:
+    """By the name of one of those, or of a layer that is read directly."""
+    return not {"gate", "router"}.isdisjoint(router.split("."))
+
+
+def load_balancing(text_config: Any) -> float:
+    """The weight of that loss. Families that balance in another way, as DeepSeek-V3 does, name none."""
+    has_the_loss = hasattr(text_config, "output_router_logits") and hasattr(text_config, "num_experts_per_tok")
+    return float(getattr(text_config, "router_aux_loss_coef", None) or 0) if has_the_loss else 0.0
+
+
 def is_gated_delta_net(module: nn.Module) -> bool:
     """Qwen3-Next's linear attention, as its successors have it too."""
     fused_inputs = hasattr(module, "in_proj_qkv") or hasattr(module, "in_proj_qkvz")

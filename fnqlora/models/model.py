@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fnqlora.console import format_bytes
 from fnqlora.errors import UserError
-from fnqlora.models import families, vocabulary
+from fnqlora.models import families, routers, vocabulary
 from fnqlora.models.experts import ExpertLinear, Router
 from fnqlora.models.layers import Adaptable, Embedding, Settings, StandIn
 from fnqlora.models.lora_config import ALL_LINEAR, DENSE_LINEAR, LoraConfig, matching
@@ -47,6 +47,7 @@ class Model:
     backend: Backend = PORTABLE  # the kernels that it uses
     matmul: Fixed[str] = "float"  # or "int8": the arithmetic of the blocks' linear layers and of the head
     tower: TowerWeights | None = dataclasses.field(default=None, compare=False)  # if the checkpoint has one
+    router_log: routers.Log | None = None  # in a step that balances the experts
 
     def __post_init__(self) -> None:
         _ = self.trained_rows
@@ -89,6 +90,12 @@ class Model:
             )
         known += [] if chosen <= set(known) else self.skeleton.tower_linears
         return tuple(name for name in known if name in chosen)
+
+    @functools.cached_property
+    def load_balancing(self) -> float:
+        """The config's weight of that loss, if the adapter trains a router, and otherwise 0."""
+        trained = (name for name in self.targets if isinstance(self.skeleton.adaptable.get(name), Router))
+        return families.load_balancing(self.config) if any(map(families.chooses_experts, trained)) else 0.0
 
     @functools.cached_property
     def tower_targets(self) -> tuple[str, ...]:

@@ -28,6 +28,7 @@ class Values(NamedTuple):
     base: Base
     lora: Operands
     seeds: Mapping[str, Tensor]  # for dropout, by module
+    router_logits: list[Tensor] | None = None  # If it is a list, the pass adds each layer's, by row.
 
 
 def bind(values: Values, site: Site, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -80,6 +81,7 @@ def run_block(
     site, training = model.skeleton.blocks[index], torch.is_grad_enabled()
     compilable = not (site.recurrent or model.skeleton.selects_keys)  # These loop over the examples.
     compilable &= getattr(extra.get("packed_layout"), "ahead", None) is None
+    compilable &= values.router_logits is None  # transformers' hooks note them.
     kwargs |= extra
     # The block gets copies of these as they are now, so that a recomputation neither sees nor overwrites later ones.
     shared = families.shared_between_blocks(kwargs)

@@ -1,9 +1,12 @@
 """The processes that work together. They come with a placement, never from the environment."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor
+
+from fnqlora.errors import UserError
 
 T = TypeVar("T")
 
@@ -50,3 +53,17 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def on_every_rank(ranks: Ranks, f: Callable[[], T]) -> list[T]:
+    """Each rank's `f()`, which makes no collective. If one finds bad input, all raise that."""
+    try:
+        result: T | UserError = f()
+    except UserError as error:
+        result = error
+    with ranks.lockstep():
+        results = ranks.all_gather(result)
+    for each in results:
+        if isinstance(each, UserError):
+            raise each
+    return results  # type: ignore[return-value]

@@ -44,8 +44,10 @@ class Advice:
             return f"It is predicted to fit in {size}{cost} with: {self.arguments}"
         subject = f"Even with {self.arguments} it" if self.settings else "It"
         smaller = "model" if self.plan.keeps_start else "`rank` or model"
+        if self.plan.workload.teacher:
+            smaller = f"`distill.teacher`, {smaller}"
         if self.plan.workload.replies:
-            smaller = f"`grpo.max_new_tokens`, {smaller}"
+            smaller = f"`{'distill' if self.plan.workload.teacher else 'grpo'}.max_new_tokens`, {smaller}"
         return f"{subject} needs {size}. Use more memory or devices, or a smaller {smaller}."
 
 

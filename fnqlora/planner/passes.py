@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from fnqlora import devices
+from fnqlora.core import divergence
 from fnqlora.core.generation import limits
 from fnqlora.models.layers import MLP_SLICE
 from fnqlora.models.model import Model
@@ -21,6 +22,7 @@ class Passes:
     model: Model
     saved: Saved
     device: str
+    teacher: Model | None = None
 
     def training(self, share: Share) -> float:
         model, rows = self.model, share.rows
@@ -59,6 +61,10 @@ class Passes:
 
     def _loss(self, rows: int) -> int:
         model = self.model
+        if self.teacher:  # Both models' hidden states, and the gradient of one in float32, beside a few rows' logits
+            widths = model.skeleton.head_shape[1], self.teacher.skeleton.head_shape[1]
+            states = rows * (self.saved.outside + 8 * widths[0] + widths[1] * model.dtype.itemsize)
+            return states + divergence.working_bytes(torch.device(self.device), model.dtype, model.vocab_size, rows)
         tile_rows, tile_columns = logprobs.tile_shape(torch.device(self.device), rows)
         per_logit = 20 if model.skeleton.head.name in (*model.targets, *model.trained_rows) else 10
         return rows * self.saved.outside + per_logit * min(rows, tile_rows) * min(model.vocab_size, tile_columns)

@@ -128,12 +128,15 @@ class Plan:
             return {}
         model = self.model
         block_input = 1 << (self._passes.block_input(self.work.rows) - 1).bit_length()
+        of_teacher = self._teacher.host_memory() if self._teacher else {}
         return {
             "base": sum(self._units.values()) // self.grid.shard if self.grid.spec.cpu_offload else 0,
             "embedding": tree.nbytes([model.base_shapes[name] for name in model.host_leaves]),
+            **({"teacher": of_teacher["base"] + of_teacher["embedding"]} if self._has_a_second_base else {}),
             "activations": model.remat * block_input if "activations" in model.offload else 0,
             "checkpoint": self._checkpoint,
-            "loading": max(x.nbytes for x in model.skeleton.shapes.values()),  # Each weight is read whole.
+            # Each weight is read whole.
+            "loading": max(of_teacher.get("loading", 0), *(x.nbytes for x in model.skeleton.shapes.values())),
             "runtime": _RUNTIME_WITH_GPU_LIBRARIES,
         }
 
@@ -171,8 +174,10 @@ class Plan:
         passes, sizes = self.work.passes, self._units
         blocks = {site.name for site in self.model.skeleton.blocks}
         again = {u: passes * (1 + (u in blocks)) for u in sizes if u != REST and self.grid.spec.reshard_after_forward}
+        of_teacher = sum(self._teacher._units.values()) if self._teacher else 0
         return {
             "base_gathered": sum(size * again.get(unit, 1) for unit, size in sizes.items()),
+            **({"teacher_gathered": of_teacher * (passes if again else 1)} if self._teacher else {}),
             "adapters_gathered": self._adapter if self.grid.shards_adapters else 0,
             "gradients_reduced": self._adapter if self.grid.world_size > 1 else 0,
         }
@@ -181,6 +186,9 @@ class Plan:
         adapter = self._adapter // (self.grid.world_size if self.grid.shards_adapters else 1)
         memory = {"base": self._base[0], "adapters": adapter, "optimizer": 2 * adapter}
         memory["starting_adapter"] = self._adapter if self.keeps_start else 0
+        if self._teacher and self.workload.teacher:
+            of_adapter = self._teacher._adapter * self.workload.teacher.has_an_adapter
+            memory["teacher"] = self._teacher._base[0] * self._has_a_second_base + of_adapter
         memory["checkpoint"] = 0 if self.on_gpu else self._checkpoint
         memory |= dict.fromkeys(("gradients", "activations", "cache", "gathered"), 0)
         return memory | {"runtime": self.profile.runtime}
@@ -197,6 +205,10 @@ class Plan:
 
     def _phases_of_the_text(self, reserved: limits.Room | None) -> dict[str, Sizes]:
         phases = {"backward": self._backward(), "update": {"gradients": self._update(self.donates)}}
+        if self._teacher:  # Its pass comes first, and its hidden states and its head then wait for the model's.
+            its_pass = self._teacher._forward(self._teacher._passes.evaluation(self.work.rows))
+            phases["teaching"] = its_pass | {"gradients": self._adapter}
+            phases["backward"]["gathered"] += its_pass["gathered"] * self._has_a_second_base
         if rows := self.workload.evaluated_rows(self.grid.world_size, self.micro_tokens):
             phases["evaluation"] = self._forward(self._passes.evaluation(rows))
         if self.workload.has_metrics and self.workload.held_out is not None and not self._sampling:
@@ -217,8 +229,9 @@ class Plan:
     def _sampling(self) -> limits.Footprint | None:
         if not (replies := self.workload.replies):
             return None
-        batches = self.workload.longest_prompts(self.grid.world_size)
-        return max(limits.footprint(self.model, prompts, *replies, self._cell_budget) for prompts in batches)
+        batches = (prompts + replies.preamble for prompts in self.workload.longest_prompts(self.grid.world_size))
+        each = replies.samples, replies.max_new_tokens + replies.inserted
+        return max(limits.footprint(self.model, prompts, *each, self._cell_budget) for prompts in batches)
 
     @property
     def _cell_budget(self) -> int:
@@ -227,7 +240,20 @@ class Plan:
 
     @property
     def _passes(self) -> Passes:
-        return Passes(self.model, self.saved, self.device)
+        teacher = self.workload.teacher
+        return Passes(self.model, self.saved, self.device, teacher.model if teacher else None)
+
+    @functools.cached_property
+    def _teacher(self) -> "Plan | None":
+        """As if it were the model, for the sizes of its base and of its passes."""
+        if (teacher := self.workload.teacher) is None:
+            return None
+        alone = dataclasses.replace(self.workload, data=self.workload.trained_lengths, held_out=None, teacher=None)
+        return dataclasses.replace(self, model=teacher.model, saved=self.workload.saved_by_the_teacher, workload=alone)
+
+    @property
+    def _has_a_second_base(self) -> bool:
+        return self.workload.teacher is not None and not self.workload.teacher.shares_the_base
 
     @functools.cached_property
     def _adapter(self) -> int:

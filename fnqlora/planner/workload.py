@@ -9,6 +9,8 @@ import numpy as np
 
 from fnqlora.core.batch import Batch
 from fnqlora.data import Dataset, steps
+from fnqlora.models.model import Model
+from fnqlora.planner import activations
 
 _REHEARSED = 32  # a run of up to this many steps is divided in advance; a longer one meets the worst case
 _SAMPLED = 4  # steps of a longer run, to see what sharing prefixes saves
@@ -19,6 +21,21 @@ class Replies(NamedTuple):
 
     samples: int
     max_new_tokens: int
+    inserted: int = 0  # the most tokens of tools' results in each
+    preamble: int = 0  # tokens that each prompt gains, in which its tools are listed
+
+    @property
+    def tokens(self) -> int:
+        """The most that an example has beyond its row's."""
+        return self.preamble + self.max_new_tokens + self.inserted
+
+
+class Teacher(NamedTuple):
+    """A second model, which every micro-batch goes through without a gradient."""
+
+    model: Model
+    has_an_adapter: bool
+    shares_the_base: bool
 
 
 class Share(NamedTuple):
@@ -44,6 +61,7 @@ class Workload:
     padded: bool
     replies: Replies | None
     has_metrics: bool = False  # for which the held-out rows are answered
+    teacher: Teacher | None = None
 
     @functools.cached_property
     def share(self) -> Callable[[int, int], Share]:
@@ -58,6 +76,11 @@ class Workload:
         if not isinstance(self.data, Dataset) or count * self.batch_size >= len(lengths):
             return lengths
         return lengths[np.concatenate([self._items(step) for step in range(count)])]
+
+    @functools.cached_property
+    def saved_by_the_teacher(self) -> activations.Saved:
+        assert self.teacher is not None
+        return activations.trace(self.teacher.model)
 
     @functools.cached_property
     def image_sizes(self) -> np.ndarray:
@@ -107,7 +130,7 @@ class Workload:
 
     def _worst_case(self, lengths: np.ndarray, ranks: int, micro_tokens: int) -> Share:
         """The longest items meet in one step, and sharing saves no row."""
-        samples, new_tokens = self.replies or (1, 0)
+        samples, new_tokens = (self.replies.samples, self.replies.tokens) if self.replies else (1, 0)
         sizes = (lengths.max(1) * lengths.shape[1] if self.padded else lengths.sum(1)) + new_tokens
         longest = _largest(sizes, -(-min(self.batch_size, len(sizes)) // ranks))
         count = samples * len(longest)

@@ -39,6 +39,9 @@ class Record:
     labels: list[str] = dataclasses.field(default_factory=list)  # the training replies, if they are few and short
     classifies: bool = False  # whether those repeat
     images: dict[str, Any] | None = None  # their `columns` and their placing. None if no row has one.
+    reads: Kind | None = None  # what the objective read the rows as
+    teacher_revision: str | None = None
+    sampled: bool = False  # whether it trained on replies of its own
 
     @property
     def headline(self) -> str:
@@ -59,7 +62,8 @@ class Record:
             "matmul": self.settings["matmul"],
             "dtype": self.fixed.get("dtype"),
             "chat": self.chat,
-            **({"sampled": True} if "grpo" in self.fixed else {}),  # after the template's own generation prompt
+            **({"sampled": True} if self.sampled else {}),  # after the template's own generation prompt
+            **({"reads": self.reads} if self.reads not in (None, "examples", "pairs") else {}),
             "system": system,
             "tools": json.loads(tools or "null"),
             "prompts": list(dict.fromkeys(source["prompt"] for source in sources)),
@@ -101,6 +105,9 @@ def _migrated(stored: dict[str, Any], version: int, folder: Path) -> Record:
     for values in filter(None, (stored["settings"], stored.get("defining"))):
         values.setdefault("matmul", "float")
         values.get("lora", {}).setdefault("vision", False)
+    if "grpo" in stored.get("defining", {}):
+        stored["sampled"] = True
+        stored["defining"]["grpo"] = {"tools": [], "environment": None} | stored["defining"]["grpo"]
     if version < 3 and "data" in stored["settings"] and not stored.get("from_python"):
         # Its rows were read and split by other rules, and its adapter was started on any base.
         stored["settings"]["data"]["format_2_fingerprints"] = _fingerprints(stored, folder)
@@ -134,4 +141,4 @@ def notes_of(folder: Path) -> dict[str, Any]:
 
 def kind_of_rows(notes: dict[str, Any]) -> Kind | None:
     """What to read data for, to score what has these notes. A GRPO run's rows may be bare prompts."""
-    return "prompts" if notes.get("sampled") else None
+    return notes.get("reads") or ("prompts" if notes.get("sampled") else None)

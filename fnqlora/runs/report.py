@@ -39,8 +39,10 @@ def write_run(
         shown_once = {row["step"]: row for row in reversed(samples) if "item" in row}
         for row in shown_once.values():
             row["prompt"] = page.Illustrated(row["prompt"], thumbnails(row["item"]))
-        shown = ([row[name] for name in ("step", "prompt", "reply", "reward")] for row in samples)
-        sections += ["<h2>Sampled replies</h2>", table(["Step", "Prompt", "Reply", "Reward"], shown)]
+        said, title = ("Episode", "episodes") if "episode" in samples[0] else ("Reply", "replies")
+        header = ["Step", "Prompt", said, *["Reward"] * ("grpo" in record.fixed)]
+        shown = ([row[name] for name in ("step", "prompt", "reply", "reward")][: len(header)] for row in samples)
+        sections += [f"<h2>Sampled {title}</h2>", table(header, shown)]
 
     def named(name: str) -> str:
         return run.console.spell(f"`{name}`").strip("`")

@@ -9,6 +9,7 @@ from fnqlora.settings import Fixed
 
 Switch = Literal["auto", "on", "off"]
 Sink = Literal["tensorboard", "wandb"]
+Direction = Literal["reverse", "forward"]
 MAX_NEW_TOKENS = 2**20
 
 
@@ -34,6 +35,13 @@ class OptimConfig:
         require_at_least(0, weight_decay=self.weight_decay, warmup_steps=self.warmup_steps, clip=self.clip)
 
 
+def check_episode_limits(section: str, max_turns: int | None, tokens: int | None, seconds: float | None) -> None:
+    require_counts(**{f"{section}max_turns": max_turns, f"{section}max_result_tokens": tokens})
+    require_at_most(MAX_NEW_TOKENS, **{f"{section}max_result_tokens": tokens})
+    require_positive(**{f"{section}tool_timeout": seconds})
+    require_at_most(86_400, **{f"{section}tool_timeout": seconds})
+
+
 @dataclasses.dataclass(frozen=True)
 class GrpoConfig:
     """For --loss grpo: several replies are sampled for each prompt, and the better ones become more likely."""
@@ -43,19 +51,63 @@ class GrpoConfig:
     samples: int = 8
     """Replies for each prompt."""
     max_new_tokens: int = 256
-    """A longer reply is cut off."""
+    """A longer reply is cut off. With tools, it is for all of an episode's replies together."""
     temperature: float = 1.0
     """Of the sampling, and of the probabilities in the loss."""
     beta: float = 0.0
     """The weight of the KL divergence from the starting adapter."""
+    tools: tuple[str, ...] = ()
+    """Functions that the model may call, as FILE.py:NAME. They have type hints and a docstring, and may be async."""
+    environment: str | None = None
+    """FILE.py:NAME of a class as for TRL's environment_factory: reset, public methods as tools, and get_reward."""
+    max_turns: int = 10
+    """How often in an episode the model's calls are answered."""
+    max_result_tokens: int = 1024
+    """For all the results of an episode. Those of one turn are cut to half of what is left."""
+    tool_timeout: float = 30.0
+    """Seconds after which a call's result is an error."""
 
     def __post_init__(self) -> None:
+        check_episode_limits("grpo.", self.max_turns, self.max_result_tokens, self.tool_timeout)
         require_counts(**{"grpo.samples": self.samples, "grpo.max_new_tokens": self.max_new_tokens})
         require_at_least(2, **{"grpo.samples": self.samples})
         require_at_most(4096, **{"grpo.samples": self.samples})
         require_at_most(MAX_NEW_TOKENS, **{"grpo.max_new_tokens": self.max_new_tokens})
         require_positive(**{"grpo.temperature": self.temperature})
         require_at_least(0, **{"grpo.beta": self.beta})
+
+
+@dataclasses.dataclass(frozen=True)
+class KtoConfig:
+    """For --loss kto: replies that are marked good become more likely, and those marked bad less."""
+
+    beta: float = 0.1
+    """How closely it keeps to the starting adapter."""
+    bad_weight: float = 1.0
+    """The weight of a bad row, where a good one has 1."""
+
+    def __post_init__(self) -> None:
+        require_positive(**{"kto.beta": self.beta, "kto.bad_weight": self.bad_weight})
+
+
+@dataclasses.dataclass(frozen=True)
+class DistillConfig:
+    """For --loss distill: the model learns a teacher's probabilities of every token."""
+
+    teacher: str | None = None
+    """A preset, a hub id, a model's folder, a run or an adapter, with the same vocabulary."""
+    revision: str | None = None
+    """Of a teacher on the hub. The commit is recorded, and the run keeps to it."""
+    kl: Direction = "reverse"
+    """reverse keeps to what the teacher finds likely. forward covers all that it does."""
+    max_new_tokens: int = 512
+    """Of a reply that is sampled, for a row that has only a prompt."""
+
+    def __post_init__(self) -> None:
+        require_counts(**{"distill.max_new_tokens": self.max_new_tokens})
+        require_at_most(MAX_NEW_TOKENS, **{"distill.max_new_tokens": self.max_new_tokens})
+        if self.kl not in get_args(Direction):
+            raise UserError(f"`distill.kl` is {self.kl!r:.40}. Pass reverse or forward.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,7 +64,8 @@ def fit(
     It returns the last state. With `metrics`, or if `patience` runs out, the folder's adapter is the best step's.
 
     Args:
-        loss_fn: as for `train_step`, or `fq.grpo(...)`. The default is cross-entropy. It scores `held_out` too.
+        loss_fn: as for `train_step`, or what `fq.grpo`, `fq.kto` or `fq.distill` gives. The default is cross-entropy.
+            It scores `held_out` too.
         optimizer: any `GradientTransformation`. The default is AdamW at 3e-4, with warm-up, cosine and clipping.
         lora: the adapter to start from, or the folder of one or of a run. The default is a new one, from `seed`.
         metrics: the names of built-in ones, or functions as for `fq.grpo`. They score greedy replies to `held_out`,
@@ -108,6 +109,9 @@ def fit(
         run.console.say(line)
     for line in report.removals(held_out) if held_out else ():
         run.console.say(f"Held out: {line}")
+    objective = objective.for_run(model, list(filter(None, (dataset, held_out))), run.console).opened(
+        model, run.console
+    )
     request = _request(model, dataset, lora, loss_fn, chosen, config)
     start = inputs.starting_adapter(model, lora, run.console)
     job = Job(run, request, model, base, start, dataset, held_out, objective, chosen, config, resume, judged, observers)

@@ -12,9 +12,10 @@ from fnqlora import settings
 from fnqlora.console import Console
 from fnqlora.core import optim, tree
 from fnqlora.core.checks import check_length, check_tokens, checked_base, checked_lora
-from fnqlora.data import Dataset, splitting, unread
+from fnqlora.data import Dataset, marked, splitting, unread
 from fnqlora.data.encode import over_the_context
 from fnqlora.data.rows import fold
+from fnqlora.data.shapes import AS_PROMPTS
 from fnqlora.errors import UserError
 from fnqlora.evaluate.answers import ReplyFormat
 from fnqlora.evaluate.judge import Judge, answerable
@@ -79,11 +80,15 @@ def check_data(job: Job) -> None:
 def check_part(job: Job, name: str, part: Dataset) -> None:
     model, objective, dataset = job.model, job.objective, job.dataset
     check_dataset(name, part)
-    if objective.reads == "examples" and part.holds_pairs:
+    if objective.reads not in (None, "pairs", *AS_PROMPTS) and part.holds_pairs:
         raise UserError(f"`{name}` holds preference pairs. Pass a `loss_fn` for them, such as fq.dpo_loss().")
-    if part.holds_prompts and objective.reads != "prompts":
+    if part.holds_prompts and objective.reads not in (*AS_PROMPTS, "examples or prompts"):
         raise UserError(f"`{name}` holds only prompts. Pass loss_fn=fq.grpo(...), or load it without prompts=True.")
-    if objective.reads == "prompts" and not part.holds_prompts:
+    if not part.holds_prompts and objective.reads != "examples or prompts" and not part.target_counts.all():
+        raise UserError(f"Some of `{name}` is only a prompt. Pass loss_fn=fq.distill(...), or leave prompts=None out.")
+    if part.stats.marked and not objective.reads_column(marked.COLUMN):
+        raise UserError(f"`{name}` has replies that are marked good or bad. Pass loss_fn=fq.kto().")
+    if objective.reads in AS_PROMPTS and not part.holds_prompts:
         raise UserError(f"GRPO needs `{name}` as prompts. Load it with fq.data.load(..., prompts=True).")
     if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
         raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
@@ -108,7 +113,7 @@ def judge_of(model: Model, objective: Objective, held_out: Dataset | None, metri
     if taken := {"loss", objective.headline} & {metric.name for metric in metrics}:
         raise UserError(f"`metrics` has one named {min(taken)!r}, which the loss logs already. Rename its function.")
     rows, room = answerable(held_out, model.context, "metrics"), objective.replies and objective.replies.max_new_tokens
-    return Judge(rows, ReplyFormat.of_data(model, held_out), metrics, room=room)
+    return Judge(rows, ReplyFormat.of_data(model, held_out), metrics, room=room, agent=objective.agent)
 
 
 def check_fields(objective: Objective, dataset: Dataset) -> None:

@@ -10,7 +10,8 @@ from fnqlora.train.job import Job
 
 
 def announce(job: Job, plan: Plan) -> None:
-    run, model, config, items = job.run, plan.model, job.config, job.objective.reads or "examples"
+    run, model, config = job.run, plan.model, job.config
+    items = "prompts" if job.dataset.holds_prompts else "pairs" if job.dataset.holds_pairs else "examples"
     run.console.say(
         repr(model),
         f"{job.steps:,} steps of {config.batch_size} {items} into {run.path}: {plan.grid}",

@@ -6,20 +6,25 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from fnqlora import user_code
-from fnqlora.core import gradients, losses, provenance
+from fnqlora.console import Console
+from fnqlora.core import gradients, keys, losses, provenance
 from fnqlora.core.batch import Batch
 from fnqlora.data import Dataset, steps
 from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
+from fnqlora.evaluate.agent.agent import Agent
 from fnqlora.evaluate.policy import Policy
 from fnqlora.models.model import Model
-from fnqlora.planner.workload import Replies
+from fnqlora.planner.workload import Replies, Teacher
 from fnqlora.settings import Fixed
+from fnqlora.sharding.spec import Grid
 
 Items = Sequence[int] | np.ndarray
 _A_FUNCTION = "a function"
+_TRAINING, _HELD_OUT = 2, 3  # folded into the seed's key, whose 0 and 1 make the adapter and dropout
 
 
 class Work(NamedTuple):
@@ -40,12 +45,16 @@ class Objective:
     reads: Kind | None  # None leaves it to the data whether rows are pairs
     knows_shared_prefixes: bool = False  # With those, a batch's rows are not its tokens.
 
-    on_policy: ClassVar[bool] = False  # Otherwise `work` runs a step ahead, on another thread, with an older policy.
     headline: ClassVar[str] = "loss"  # the metric that the console shows
     without_gradient: ClassVar[str] = "Does the total of `loss_fn` depend on the adapter?"
 
     def __call__(self, *arguments: Any) -> losses.Totals:
         return self.loss_fn(*arguments)
+
+    @property
+    def on_policy(self) -> bool:
+        """Otherwise `work` runs a step ahead, on another thread, with an older policy."""
+        return self.replies is not None
 
     @property
     def user_functions(self) -> tuple[Callable[..., Any], ...]:
@@ -55,6 +64,18 @@ class Objective:
     def reads_column(self, column: str) -> bool:
         """Whether it can make use of a column that is no part of the examples, as a user's loss can of `extras`."""
         return self.loss_fn is not losses.cross_entropy and provenance.of(self.loss_fn) is None
+
+    def for_run(self, model: Model, datasets: Sequence[Dataset], console: Console) -> "Objective":
+        """With what it takes from the run's model and data, the training set first. No weight is downloaded yet."""
+        return self
+
+    def opened(self, model: Model, console: Console) -> "Objective":
+        """With the files of any model of its own checked, as the run's are now."""
+        return self
+
+    def loaded(self, grid: Grid, console: Console) -> "Objective":
+        """With that model's weights."""
+        return self
 
     def check(self, model: Model, dataset: Dataset) -> None:
         """Refuse, before the run begins, data that it cannot use."""
@@ -78,11 +99,21 @@ class Objective:
 
     def lengths(self, of_items: np.ndarray) -> np.ndarray:
         """The most tokens in each of the things that a step divides, for items of these lengths."""
-        return of_items
+        return of_items if self.replies is None else np.repeat(of_items + self.replies.tokens, self.replies.samples)
 
     @property
     def replies(self) -> Replies | None:
         """For the plan: what it samples for each item, if it does."""
+        return None
+
+    @property
+    def teacher(self) -> Teacher | None:
+        """For the plan."""
+        return None
+
+    @property
+    def agent(self) -> Agent | None:
+        """What the model may call when it answers."""
         return None
 
 
@@ -93,6 +124,16 @@ class _Dpo(Objective):
     def work(self, policy: Policy, dataset: Dataset, items: Items, division: steps.Division) -> Work:
         """The reference is the adapter that the run began with."""
         return Work(steps.divide(dataset, items, division), losses.dpo_loss(self.dpo_beta, policy.start))
+
+
+def sampling_key(policy: Policy, held_out: bool) -> Tensor:
+    """Each step has its own, and every evaluation the same."""
+    key = keys.key(policy.seed)
+    return keys.fold_in(key, _HELD_OUT) if held_out else keys.fold_in(keys.fold_in(key, _TRAINING), policy.step)
+
+
+def only_in_fit(*_: Any) -> losses.Totals:
+    raise UserError("This loss needs a whole step, and its run's model. Pass it to fq.fit as `loss_fn`.")
 
 
 def sft() -> Objective:

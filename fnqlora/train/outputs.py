@@ -44,6 +44,8 @@ def begin(job: Job, record: Record, resumed: int) -> None:
             tokenizer.save_pretrained(scratch)
             files.publish_into(scratch, run.tokenizer)
     if record.from_python and held_out:
+        held_out = held_out.without_bad_replies()
+        held_out = held_out if held_out.holds_prompts else held_out.select(np.flatnonzero(held_out.target_counts))
         tokens = (next(held_out.token_rows(item)) for item in range(len(held_out)))
         rows = held_out.conversations() if held_out.holds_prompts else tokens
         files.write_text(run.held_out, "".join(json.dumps(row, default=Picture.as_text) + "\n" for row in rows))
@@ -68,7 +70,11 @@ def end(job: Job, record: Record, saver: Saver, state: TrainState | None) -> Non
                     _classification(policy, job.held_out, record.labels, run.console) if record.classifies else None
                 )
             with run.console.attempting("Generating held-out answers for the report"):
-                shown = [] if by_class and not job.held_out.has_images else _some_answers(policy, job.held_out)
+                shown = (
+                    []
+                    if by_class and not job.held_out.has_images
+                    else _some_answers(policy, job.held_out.without_bad_replies())
+                )
     if run.ranks.is_main:
         with run.console.attempting("Writing the report"):
             thumbnails = functools.partial(_thumbnails, job.dataset)

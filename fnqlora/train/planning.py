@@ -40,7 +40,7 @@ def workload(
 ) -> Workload:
     """`data` may be just the lengths of its examples."""
     share, padded = _shares_prefixes(model, objective, config), not model.skeleton.packed
-    generated = objective.replies, bool(config.metric)
+    generated = objective.replies, bool(config.metric), objective.teacher
     return Workload(data, held_out, config.batch_size, config.seed, config.total_steps, share, padded, *generated)
 
 

@@ -20,7 +20,7 @@ from fnqlora.train.config import OptimConfig
 from fnqlora.train.job import Job
 
 _ARGUMENTS = {"data": "dataset", "lora.init_from": "lora", "loss": "loss_fn", "optim": "optimizer"}  # by stored name
-_CHECKSUMS = ("model", "data", "lora.init_from")
+_CHECKSUMS = ("model", "data", "lora.init_from", "distill.teacher")
 _WHILE_TRAINING = ("eval_every", "checkpoint.every", "checkpoint.keep", "log_to", "profile", "metric")
 _ITS_SETTINGS = {"model": ("model", "revision"), "data": ("data", "add_tokens")}
 

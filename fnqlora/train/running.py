@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import secrets
 import signal
 from collections.abc import Callable
@@ -62,6 +63,7 @@ def run_job(job: Job) -> TrainState:
             _encode_images(job, features, plan, resumed)
             if isinstance(job.base, UnreadBase):
                 job = dataclasses.replace(job, base=job.base.read(run.console))
+            job = dataclasses.replace(job, objective=job.objective.loaded(job.grid, run.console))
             if warning := untrained.warning(job.model, job.base, job.dataset):
                 run.console.warn(warning)
             optimizer = optimizers.build(job.optimizer, record.chosen["warmup_steps"], job.steps)
@@ -94,7 +96,7 @@ def _decide(job: Job) -> tuple[Record, Plan, int]:
         chat=job.dataset.template is not None,
         from_python=job.request.given is None,
         held_out=job.held_out.fingerprint if job.held_out else None,
-        common=stats.common,
+        common=_common(job),
         shapes=stats.shapes,
         longest_reply=_longest_reply(job),
         revision=job.model.revision,
@@ -103,6 +105,9 @@ def _decide(job: Job) -> tuple[Record, Plan, int]:
         labels=found.labels,
         classifies=found.repeat,
         images={"columns": stats.image_columns, **stats.placing} if job.dataset.has_images else None,
+        reads=job.objective.reads,
+        teacher_revision=job.objective.teacher.model.revision if job.objective.teacher else None,
+        sampled=job.objective.replies is not None,
     )
     saved, resumed = resuming.starting_point(job.run, record, job.request.given)
     for message in inputs.check_settings(job, saved):
@@ -120,6 +125,12 @@ def _encode_images(job: Job, features: FeatureCache, plan: Plan, resumed: int) -
     parts = [(job.dataset, sorted(reached)), *([(job.held_out, range(len(job.held_out)))] if job.held_out else [])]
     features.fill(job.model, parts, job.run.console, (ranks.rank % plan.machine.local_ranks, plan.machine.local_ranks))
     ranks.barrier()
+
+
+def _common(job: Job) -> list[str]:
+    """With the tools that every episode was shown, so that the adapter is prompted with them."""
+    common, agent = job.dataset.stats.common, job.objective.agent
+    return [common[0], json.dumps(agent.schemas)] if common and agent and agent.schemas else common
 
 
 def _labels(job: Job) -> labels.Found:

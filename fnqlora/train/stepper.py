@@ -21,6 +21,7 @@ from fnqlora.errors import UserError
 from fnqlora.evaluate import figures
 from fnqlora.evaluate.judge import Judge, Scores, joined
 from fnqlora.evaluate.policy import Policy
+from fnqlora.ops.ranks import on_every_rank
 from fnqlora.planner import machine
 from fnqlora.planner.plan import Plan
 from fnqlora.runs import metrics
@@ -62,25 +63,17 @@ class Stepper:
         job, ranks = self._job, self._job.run.ranks
         epoch = int(state.step) * job.config.batch_size / len(job.dataset)
 
-        def attempt(plan: Plan, items: Sequence[int]) -> list[Scores | UserError]:
+        def attempt(plan: Plan, items: Sequence[int]) -> list[Scores]:
             with ranks.lockstep():
                 lora = tree.nest(checked_lora(plan.model, state.lora))
             policy = self._policy(plan, state)._replace(lora=lora)
             answered = judge.answer(policy, items[ranks.rank :: ranks.size])
-            try:
-                found: Scores | UserError = judge.score(policy, epoch, *answered)
-            except UserError as error:  # Every rank has to stop.
-                found = error
-            with ranks.lockstep():
-                return ranks.all_gather(found)
+            return on_every_rank(ranks, lambda: judge.score(policy, epoch, *answered))
 
         parts = []
         for items in judge.parts(range(len(judge.dataset))):
             lengths = judge.dataset.select(items).lengths
-            for part in self._recovery.attempt(functools.partial(attempt, items=items), lengths, training=False):
-                if isinstance(part, UserError):
-                    raise part
-                parts.append(part)
+            parts += self._recovery.attempt(functools.partial(attempt, items=items), lengths, training=False)
         return {name: figures.mean(values) for name, values in joined(parts).items()}
 
     def metrics(self, step: int, results: dict[str, Tensor], work: Work, began: float) -> metrics.Row:

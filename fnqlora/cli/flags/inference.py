@@ -9,11 +9,13 @@ from tyro.conf import Positional
 from fnqlora import settings
 from fnqlora.cli.flags.training import Dtype, Matmul, Quantize
 from fnqlora.data.config import DataConfig
+from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive, require_seed
-from fnqlora.train.config import MAX_NEW_TOKENS
+from fnqlora.train.config import MAX_NEW_TOKENS, check_episode_limits
 
 # The data flags of generate.
 OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows", "ignore", "image", "processor_kwargs")
+OF_TOOLS = ("max_turns", "max_result_tokens", "tool_timeout")  # the limits of an episode
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +55,28 @@ class InferenceFlags(_HowToRun, RunFlags):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvalFlags(InferenceFlags):
+class ToolFlags:
+    tools: tuple[str, ...] = ()
+    """Functions that the model may call, as FILE.py:NAME. Those of training run only if they are named here."""
+    environment: str | None = None
+    """FILE.py:NAME of an environment, as for --grpo.environment."""
+    max_turns: int | None = None
+    """How often in a row the model's calls are answered. The default is the run's, or 10."""
+    max_result_tokens: int | None = None
+    """For all the results of those. The default is the run's, or 1,024."""
+    tool_timeout: float | None = None
+    """Seconds after which a call's result is an error. The default is the run's, or 30."""
+
+    def __post_init__(self) -> None:
+        check_episode_limits("", self.max_turns, self.max_result_tokens, self.tool_timeout)
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalFlags(ToolFlags, InferenceFlags):
     """Score the base and the adapter, on --data.path or the run's held-out set. Or on standard --tasks."""
 
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
@@ -77,9 +100,15 @@ class EvalFlags(InferenceFlags):
     """Print the results as JSON."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_at_least(1, limit=self.limit)
         require_at_least(0, shots=self.shots)
         _check_choices(self.choices)
+
+    @property
+    def reads(self) -> Kind | None:
+        """What the tools need the rows of --data.path as."""
+        return "tasks" if self.environment else "prompts" if self.tools else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -143,8 +172,12 @@ class GenerateFlags(DecodingFlags):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ChatFlags(DecodingFlags):
+class ChatFlags(ToolFlags, DecodingFlags):
     """Talk to a run or a model in the terminal. The templates are those of training."""
+
+    def __post_init__(self) -> None:
+        ToolFlags.__post_init__(self)
+        DecodingFlags.__post_init__(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -16,12 +16,18 @@ from fnqlora.io.load.presets import PRESETS
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.runs import record, sweeps
 from fnqlora.sharding.spec import Placement
-from fnqlora.train.config import FitConfig, GrpoConfig, OptimConfig
+from fnqlora.train.config import DistillConfig, FitConfig, GrpoConfig, KtoConfig, OptimConfig
 
 Quantize = Literal["nf4", "int8", "none"]
 Matmul = Literal["float", "int8"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-LOSSES: dict[str, Kind] = {"sft": "examples", "dpo": "pairs", "grpo": "prompts"}  # and what each reads
+LOSSES: dict[str, Kind] = {  # and what each reads
+    "sft": "examples",
+    "dpo": "pairs",
+    "kto": "marked examples",
+    "grpo": "prompts",
+    "distill": "examples or prompts",
+}
 RECORDS = {"train": record.NAME, "sweep": sweeps.NAME}  # where each command that resumes keeps its flags
 
 
@@ -109,11 +115,13 @@ class _Inputs:
     """Special tokens to add to the tokenizer, or that it has. Their rows of the embedding and the head are trained."""
     data: DataFlags = dataclasses.field(default_factory=DataFlags)
     loss: str = "sft"
-    """sft is cross-entropy on the targets. dpo needs prompt/chosen/rejected data. grpo needs prompts and a reward.
-    FILE.py:NAME is your own loss_fn."""
+    """sft is cross-entropy on the targets. dpo needs prompt/chosen/rejected data, and kto replies that are marked good
+    or bad. grpo needs prompts and a reward, and distill a teacher. FILE.py:NAME is your own loss_fn."""
     dpo_beta: float = 0.1
     """How closely DPO keeps to its reference."""
     grpo: GrpoConfig = dataclasses.field(default_factory=GrpoConfig)
+    kto: KtoConfig = dataclasses.field(default_factory=KtoConfig)
+    distill: DistillConfig = dataclasses.field(default_factory=DistillConfig)
     optim: OptimConfig = dataclasses.field(default_factory=OptimConfig)
     out: str | None = None
     """The run's folder. The default is a new one under runs/."""
@@ -145,17 +153,25 @@ class TrainFlags(FitConfig, _Inputs):
         super().__post_init__()
         require_positive(dpo_beta=self.dpo_beta)
         if self.loss not in LOSSES and not all(self.loss.rpartition(":")):
-            raise UserError(f"--loss is {self.loss!r}. Pass sft, dpo, grpo, or FILE.py:NAME for your own function.")
+            raise UserError(f"--loss is {self.loss!r}. Pass {', '.join(LOSSES)}, or FILE.py:NAME for your own.")
         if blank := [token for token in self.add_tokens if not token.strip()]:
             raise UserError(f"--add-tokens has {blank[0]!r}. Pass tokens of visible text, in quotes, such as '<tool>'.")
         if self.resume and self.out is None:
             raise UserError("--resume needs --out, the folder of the run to continue.")
+
+    @property
+    def reads(self) -> Kind | None:
+        """What the objective will read the rows as."""
+        return "tasks" if self.loss == "grpo" and self.grpo.environment else LOSSES.get(self.loss)
 
     def to_json(self) -> dict[str, Any]:
         """As a run records them, with paths made absolute, so that it resumes from any directory."""
 
         def absolute(name: Any) -> Any:
             return os.path.abspath(name) if name and os.path.exists(name) else name
+
+        def of_a_model(name: str | None) -> Any:
+            return name if name in PRESETS else absolute(name)
 
         def in_a_file(function: str) -> str:
             path, colon, name = function.rpartition(":")
@@ -168,9 +184,11 @@ class TrainFlags(FitConfig, _Inputs):
             data |= {"template": absolute(data["template"])} if "template" in data else {}
         stored["lora"]["init_from"] = absolute(self.lora.init_from)
         stored["grpo"]["reward"] = list(map(in_a_file, self.grpo.reward))
+        stored["grpo"]["tools"] = list(map(in_a_file, self.grpo.tools))
+        stored["grpo"]["environment"] = self.grpo.environment and in_a_file(self.grpo.environment)
+        stored["distill"]["teacher"] = of_a_model(self.distill.teacher)
         stored["metric"] = list(map(in_a_file, self.metric))
-        model = self.model if self.model in PRESETS else absolute(self.model)
-        return stored | {"model": model, "loss": in_a_file(self.loss)}
+        return stored | {"model": of_a_model(self.model), "loss": in_a_file(self.loss)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Batched:
     def __init__(self, bound: Bound, share: float = 1.0) -> None:
         """`share` is its part of the memory that a cache may take."""
         self.live: list[Sequence] = []
+        self.paused: list[Sequence] = []  # They have cells, and no slot.
         self.bound, self.rows, self.recordings = bound, Rows(bound.model), Recordings(bound)
         self._device, self._cells = bound.model.device, Cells()
         self.budget = int(share * cell_budget(bound.model, devices.total_memory(self._device)))
@@ -57,7 +58,6 @@ class Batched:
 
     def admit(self, waiting: Waiting) -> list[Sequence]:
         """Give slots to the first of those that there is room for. A sequence on its own always fits."""
-        model = self.bound.model
         admitted: list[Sequence] = []
         for sequence in [s for s in self.live if s.length == self._switch]:
             self.release(sequence)  # Long RoPE changes its frequencies here, so all its keys are computed again.
@@ -65,27 +65,36 @@ class Batched:
         computed = in_full = 0
         while waiting and len(self.live) < SLOTS:
             sequence = waiting[0]
-            lenders = [] if not model.can_share_prefixes else admitted if model.skeleton.recurrent else self.live
-            prefixes = (other.cells[: shared_length(sequence.identity, other.identity)] for other in lenders)
-            prefix: list[int] = max(prefixes, key=len, default=[])
+            earlier = sequence.follows if sequence.follows in self.paused else None
+            # A sequence's last token has not been through the model.
+            prefix = earlier.cells[: earlier.length - 1] if earlier else self._shared_prefix(sequence, admitted)
             sequence.borrowed = len(prefix)
             fresh = sequence.length - sequence.borrowed
             computed, in_full = computed + fresh, in_full + sequence.length
-            if (self.live and self._promised() + fresh + sequence.remaining > self.budget) or (
-                admitted and is_too_much(computed, in_full)
-            ):
+            if not (earlier or self._has_room(sequence)) or (admitted and is_too_much(computed, in_full)):
                 break
             sequence.slot = min(set(range(1, 1 + SLOTS)) - {other.slot for other in self.live})
             self._cells.share(prefix)
             sequence.cells = prefix + self._cells.take(fresh + min(sequence.remaining - 1, _AHEAD))
             self.live.append(waiting.popleft())
             admitted.append(sequence)
+            if earlier:
+                self.release(earlier)
         return admitted
 
+    def pause(self, sequence: Sequence) -> None:
+        """A recurrent state cannot be borrowed, so what follows such a model's sequence is computed whole."""
+        model = self.bound.model
+        if model.can_share_prefixes and not model.skeleton.recurrent:
+            self.live.remove(sequence)
+            self.paused.append(sequence)
+        else:
+            self.release(sequence)
+
     def release(self, sequence: Sequence) -> None:
-        self.live.remove(sequence)
+        (self.live if sequence in self.live else self.paused).remove(sequence)
         self._cells.release(sequence.cells)
-        if not self.live:
+        if not (self.live or self.paused):
             self._cells = Cells()  # so that the next prompts' cells lie in order again
 
     def start(self, sequences: list[Sequence]) -> list[int]:
@@ -158,9 +167,22 @@ class Batched:
         for sequence in sequences:
             self._table[sequence.slot, : len(sequence.cells)] = self._tensor(sequence.cells)
 
-    def _promised(self) -> int:
-        """The cells that are in use, or may yet be."""
-        return self._cells.in_use + sum(s.length + s.remaining - len(s.cells) for s in self.live)
+    def _shared_prefix(self, sequence: Sequence, admitted: list[Sequence]) -> list[int]:
+        """The cells that it can borrow."""
+        model = self.bound.model
+        if not model.can_share_prefixes:
+            return []
+        lenders = admitted if model.skeleton.recurrent else self.live + self.paused
+        prefixes = (other.cells[: shared_length(sequence.identity, other.identity)] for other in lenders)
+        return max(prefixes, key=len, default=[])
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        """For it and all that will follow it, beside what the others use or may yet. So no cache is ever given up."""
+        others = self.live + self.paused
+        if not self.live and not (self.paused and sequence.pauses):
+            return True
+        promised = self._cells.in_use + sum(s.longest - len(s.cells) for s in others)
+        return len(others) < SLOTS and promised + sequence.longest - sequence.borrowed <= self.budget
 
     def _tensor(self, values: Any) -> Tensor:
         return upload(values, self._device)
@@ -171,6 +193,7 @@ class Single:
 
     def __init__(self, bound: Bound) -> None:
         self.live: list[Sequence] = []
+        self.paused: list[Sequence] = []  # None ever is.
         self.bound, self.rows = bound, Rows(bound.model)
         self._state: dict[str, Any] = {}
 
@@ -182,6 +205,8 @@ class Single:
 
     def release(self, sequence: Sequence) -> None:
         self.live, self._state = [], {}
+
+    pause = release
 
     def start(self, sequences: list[Sequence]) -> list[int]:
         return _next_tokens(self, self._run(sequences[0].prompt.tolist()), sequences)

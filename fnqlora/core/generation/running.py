@@ -46,26 +46,29 @@ class RunningBatch:
         if sequence.length + sequence.remaining > positions + 1:
             self._shortened.add(sequence)
             sequence.max_new_tokens = int(positions + 1 - len(sequence.prompt))
-        self.waiting.append(sequence)
+        if sequence.follows:  # whose room is taken already
+            self.waiting.appendleft(sequence)
+        else:
+            self.waiting.append(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         self._shortened.discard(sequence)
         if sequence in self.waiting:
             self.waiting.remove(sequence)
-        elif sequence in self.engine.live:
+        elif sequence in self.engine.live or sequence in self.engine.paused:
             self.engine.release(sequence)
 
     def advance(self, emit: Emit) -> bool:
-        """Start those that there is room for, or else take all a step or a few further. False if there are none.
+        """Start those that there is room for, or else take all a step or a few further. False if none can go on.
 
         `emit` is called for each new token, and must not use the model. With a sharded base every rank makes the call.
         """
-        busy = bool(self.waiting or self.engine.live)
+        admitted = self.engine.admit(self.waiting)
+        busy = bool(self.engine.live)
         if not (self._base.ranks.all_reduce_max(busy) if self._base.sharded else busy):
             return False
         if not busy:  # Another rank is, and needs this one's shards.
-            self.waiting.append(Sequence(-1, np.zeros(1, np.int64), 1))
-        admitted = self.engine.admit(self.waiting)
+            admitted = self.engine.admit(Waiting([Sequence(-1, np.zeros(1, np.int64), 1)]))
         self.engine.rows.mark_seen(admitted)
         sequences = admitted or list(self.engine.live)
         for tokens in [self.engine.start(admitted)] if admitted else self.engine.step():
@@ -90,7 +93,8 @@ class RunningBatch:
         if not ended and sequence in self._shortened:
             limit = self._model.skeleton.position_limit
             warn(f"A text was cut short, as {self._model.name} has only {limit:,} positions.")
-        self.cancel(sequence)
+        self._shortened.discard(sequence)
+        (self.engine.pause if sequence.pauses else self.engine.release)(sequence)
         return True
 
 
@@ -116,7 +120,7 @@ def run(
             engine.make_room(reserve)
         values = seam.Values(model, checked, operands.prepare(model, lora).operands, {})
         result = engine.bound.run(values, lambda: f(RunningBatch(engine, checked, stops)))
-    is_reusable = keeps and engine.bound.all_at_hand and not engine.live
+    is_reusable = keeps and engine.bound.all_at_hand and not (engine.live or engine.paused)
     if is_reusable and isinstance(engine, Batched) and (reserve or limits.is_small(model, engine.room)):
         spare.put(key, (engine, parts), base)  # The parts stay, so that no others can take their addresses.
     return result

@@ -32,6 +32,9 @@ class Sequence:
     ends: Ends | None = None
     alternatives: int | None = None  # With a number, each new token gets a `Logprob` that lists so many.
     images: tuple[image.Image, ...] = ()  # of the prompt
+    pauses: bool = False  # whether it keeps its cache when it ends, until another follows it or it is cancelled
+    follows: "Sequence | None" = None  # one that paused, with all of whose tokens the prompt begins
+    inserted: int = 0  # the most tokens that those which follow it will be given, beside the new ones
     logprobs: list[Logprob] = dataclasses.field(default_factory=list)
     new: list[int] = dataclasses.field(default_factory=list)
     slot: int = 1
@@ -59,6 +62,11 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.max_new_tokens - len(self.new)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that it can come to, with all that follow it."""
+        return len(self.prompt) + self.max_new_tokens + self.inserted
 
     @property
     def needs_logits(self) -> bool:

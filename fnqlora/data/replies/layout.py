@@ -139,6 +139,13 @@ class Layout:
         return [following[:1]] if markup.tags(following[:1]) else []
 
     @cached_property
+    def call_tags(self) -> set[str]:
+        """Those that stand before a call, and never before content."""
+        gaps = [*self.between(START, CALL), *self.between(CONTENT, CALL)]
+        usual = [self.header, *self.leads, *self.endings]
+        return {tag for gap in gaps for tag in markup.tags(gap)} - {tag for gap in usual for tag in markup.tags(gap)}
+
+    @cached_property
     def before_result(self) -> Markup:
         """From a call to its result."""
         text = probes.render(self.template, probes.reply(calls=1), probes.TOOL_RESULT)

@@ -22,7 +22,7 @@ class ReplyParser:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        layout = _layout(tokenizer)
+        self._layout = layout = _layout(tokenizer)
         self._reader = _choose(layout, tokenizer)
         self._vocabulary = vocabulary = layout.template.vocabulary
         # A group of samples shares its prompt, and so does each prefix of a streamed reply.
@@ -45,6 +45,13 @@ class ReplyParser:
         """
         text = stops.before(self._vocabulary.decode_within(reply_tokens), until, partial)
         return self._reader.read(self._prefill(tuple(prompt_tokens)) + text, tools, partial=partial)
+
+    @property
+    def reads_calls(self) -> bool:
+        return self._layout.syntax is not None
+
+    def has_a_malformed_call(self, reply: Reply) -> bool:
+        return self._reader.opens_a_call(reply.content) or any(tag in reply.content for tag in self._layout.call_tags)
 
 
 def response_template(tokenizer: Any) -> dict[str, Any] | None:

@@ -53,6 +53,9 @@ class Reader:
         ends = [found.end() for found in self._anchor.finditer(prompt)]
         return prompt[ends[-1] :] if ends else ""
 
+    def opens_a_call(self, text: str) -> bool:
+        return bool(self._calls and self._calls.open_re.search(text))
+
     def read(self, text: str, tools: list[DataRow] | None = None, *, partial: bool = False) -> Reply:
         from transformers.utils.chat_parsing import ResponseParser
 

@@ -132,7 +132,7 @@ def open_base(
     """Without `tell`, for a model that will not run, no kernel is checked or used."""
     weights = None
     if random_weights:
-        model = dataclasses.replace(model, fingerprint=_RANDOM + model.name)
+        model = with_random_weights(model)
         model = dataclasses.replace(model, tower=tower.at_random(model))
     else:
         model, weights = open_weights(model)
@@ -155,6 +155,10 @@ def idle_settings(model: Model, grid: Grid, recomputes: bool) -> dict[str, str]:
     if "embedding" in model.offload and not model.host_leaves:
         idle["offload"] = "`offload='embedding'` has no effect, as the embedding is tied to the head. Leave it out."
     return idle
+
+
+def with_random_weights(model: Model) -> Model:
+    return dataclasses.replace(model, fingerprint=_RANDOM + model.name)
 
 
 def has_random_weights(model: Model) -> bool:

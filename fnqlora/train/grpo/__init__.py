@@ -2,18 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from fnqlora.core import keys, losses
+from fnqlora.console import Console
+from fnqlora.core import losses
 from fnqlora.core.batch import Batch, pack
 from fnqlora.core.checks import check_length
-from fnqlora.data import Dataset, Example, cache, steps
-from fnqlora.data.stats import Stats
+from fnqlora.data import Dataset, cache, steps
+from fnqlora.data.dataset import KeptRow
+from fnqlora.data.shapes import Kind
+from fnqlora.errors import UserError
 from fnqlora.evaluate import completions, rewards
+from fnqlora.evaluate.agent import agent
+from fnqlora.evaluate.agent.agent import Agent
+from fnqlora.evaluate.answers import ReplyFormat
 from fnqlora.evaluate.figures import mean
 from fnqlora.evaluate.policy import Policy
 from fnqlora.models.model import Model
@@ -22,9 +28,9 @@ from fnqlora.settings import Fixed
 from fnqlora.train.config import GrpoConfig
 from fnqlora.train.grpo import rollout
 from fnqlora.train.grpo.rollout import ReplyGroup, Rollout
-from fnqlora.train.objectives import Items, Objective, Work
+from fnqlora.train.objectives import Items, Objective, Work, sampling_key
 
-_TRAINING, _HELD_OUT = 2, 3  # folded into the seed's key, whose 0 and 1 make the adapter and dropout
+_EVALUATED_AT_ONCE = 1024  # replies, each of which may have an environment
 
 
 def grpo(
@@ -33,6 +39,11 @@ def grpo(
     max_new_tokens: int = GrpoConfig.max_new_tokens,
     temperature: float = GrpoConfig.temperature,
     beta: float = GrpoConfig.beta,
+    tools: Sequence[str | Callable[..., Any]] = (),
+    environment: str | Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
+    max_turns: int = GrpoConfig.max_turns,
+    max_result_tokens: int = GrpoConfig.max_result_tokens,
+    tool_timeout: float = GrpoConfig.tool_timeout,
 ) -> losses.LossFn:
     """Reinforcement learning, as the `loss_fn` of `fit`, on data from `fq.data.load(..., prompts=True)`.
 
@@ -44,20 +55,40 @@ def grpo(
             completion. Several are summed.
         samples: replies for each prompt.
         beta: the weight of the KL divergence from the adapter that the run starts with.
+        tools: functions that the model may call, with type hints and a docstring. `max_new_tokens` is then for all of
+            an episode's replies together, and a reward's `completions` are whole conversations.
+        environment: as TRL's `environment_factory`. It is called for each episode.
+        max_turns: how often in an episode the model's calls are answered.
+        max_result_tokens: for all the results of an episode.
+        tool_timeout: seconds after which a call's result is an error.
     """
     listed = [each for given in reward for each in (given if isinstance(given, list | tuple) else [given])]
-    config, functions = GrpoConfig((), samples, max_new_tokens, temperature, beta), rewards.resolve(listed)
+    limits = agent.Limits(max_turns, max_result_tokens, tool_timeout)
+    config = GrpoConfig((), samples, max_new_tokens, temperature, beta, (), None, *limits)
+    functions = rewards.resolve(listed)
     config = dataclasses.replace(config, reward=tuple(function.identity for function in functions))
+    found = agent.resolve([tools] if isinstance(tools, str) or callable(tools) else tools, environment, limits, "grpo.")
+    if found:
+        of_environment = next((each.identity for each in found.environments.values()), None)
+        config = dataclasses.replace(config, tools=found.identities, environment=of_environment)
+        functions += found.rewards("reward")
+    elif idle := [name for name, value in limits._asdict().items() if value != getattr(GrpoConfig, name)]:
+        raise UserError(f"`grpo.{idle[0]}` has no effect without `grpo.tools` or `grpo.environment`. Leave it out.")
+    if not functions:
+        own = ", or give the environment a method get_reward" * bool(environment)
+        raise UserError(f"GRPO needs a reward. Pass `grpo.reward` with {rewards.CHOICES}{own}.")
     loss_fn = losses.grpo_loss(beta, temperature, None)
-    return _Grpo("grpo", loss_fn, "prompts", knows_shared_prefixes=True, grpo=config, functions=functions)
+    reads: Kind = "prompts" if environment is None else "tasks"
+    return _Grpo("grpo", loss_fn, reads, knows_shared_prefixes=True, grpo=config, functions=functions, calling=found)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Grpo(Objective):
     grpo: Fixed[GrpoConfig]
     functions: tuple[rewards.Reward, ...]
+    calling: Agent | None
+    preamble: int = 0  # the tokens in which a prompt lists its tools
 
-    on_policy: ClassVar[bool] = True
     headline: ClassVar[str] = "reward"
     without_gradient: ClassVar[str] = (
         "Each prompt's replies had equal rewards, or none, and only a difference teaches. "
@@ -66,27 +97,35 @@ class _Grpo(Objective):
 
     @property
     def user_functions(self) -> tuple[Callable[..., Any], ...]:
-        return tuple(reward.function for reward in self.functions if reward.identity == rewards.A_FUNCTION)
+        of_rewards = (reward.function for reward in self.functions if reward.identity == rewards.A_FUNCTION)
+        return (*of_rewards, *(self.agent.user_functions if self.agent else ()))
 
     def reads_column(self, column: str) -> bool:
-        return any(reward.reads_column(column) for reward in self.functions)
+        return any(reader.reads_column(column) for reader in (*self.functions, self.agent) if reader)
+
+    def for_run(self, model: Model, datasets: Sequence[Dataset], console: Console) -> Objective:
+        if self.agent is None or not datasets or not all(part.holds_prompts for part in datasets):
+            return self
+        replies = ReplyFormat.of_data(model, datasets[0])
+        for part in datasets:
+            self.agent.check(replies, _rows(part))
+        prompts = agent.Prompts(self.agent, datasets[0], replies, model.context)
+        return dataclasses.replace(self, preamble=prompts.preamble())
 
     def check(self, model: Model, dataset: Dataset) -> None:
         check_length(model, dataset.longest + self.grpo.max_new_tokens, "Lower `grpo.max_new_tokens` or `max_length`.")
         for function in self.functions:
-            rows = map(completions.with_reference, map(dataset.row, range(len(dataset))))
-            rewards.check(function, ((dataset.place_of(row), row) for row in rows))
+            rewards.check(function, _rows(dataset), bool(self.agent and self.agent.environments))
 
     def work(self, policy: Policy, dataset: Dataset, items: Items, division: steps.Division) -> Work:
         """Replies with equal rewards have no gradient but the KL term's. Without that they are only counted."""
-        key = keys.fold_in(keys.fold_in(keys.key(policy.seed), _TRAINING), policy.step)
-        result = rollout.sample(policy, dataset, items, key, self.grpo, self.functions)
+        result = self._sample(policy, dataset, items, held_out=False)
         informative = [group for group in result.groups if group.spread or self.grpo.beta]
-        sampled = sum(len(reply) for group in result.groups for reply in group.tokens)
-        trained = sum(len(reply) for group in informative for reply in group.tokens)
-        prompted = self.grpo.samples * int(dataset.select(items).lengths.sum())
-        counts = {"tokens": prompted + sampled, "target_tokens": sampled}
-        metrics, shown = self._metrics(result) | counts, _shown(dataset, (informative or result.groups)[0])
+        examples = [sample.example for group in result.groups for sample in group.samples]
+        sampled = sum(int(example.mask.sum()) for example in examples)
+        trained = sum(int(sample.example.mask.sum()) for group in informative for sample in group.samples)
+        counts = {"tokens": sum(len(example.mask) for example in examples), "target_tokens": sampled}
+        metrics, shown = self._metrics([result]) | counts, _shown(dataset, (informative or result.groups)[0])
         if not informative:
             return Work([pack([[0]])], lambda *_: (torch.zeros(()), torch.ones(()), {}), metrics, shown)
         loss_fn = losses.grpo_loss(self.grpo.beta, self.grpo.temperature, policy.start)
@@ -101,54 +140,62 @@ class _Grpo(Objective):
         self, policy: Policy, dataset: Dataset, division: steps.Division, at_once: int,
         advance: Callable[[int], None] = lambda count: None,
     ) -> dict[str, float]:  # fmt: skip
-        """The loss is the negative reward, so that the lowest is the best. Every evaluation has the same key."""
-        key = keys.fold_in(keys.key(policy.seed), _HELD_OUT)
-        metrics = self._metrics(rollout.sample(policy, dataset, range(len(dataset)), key, self.grpo, self.functions))
+        """The loss is the negative reward, so that the lowest is the best."""
+        items, size = range(len(dataset)), max(1, _EVALUATED_AT_ONCE // self.grpo.samples)
+        parts = (items[start : start + size] for start in items[::size])
+        metrics = self._metrics([self._sample(policy, dataset, part, held_out=True) for part in parts])
         return {"loss": 0 - metrics["reward"]} | metrics
-
-    def lengths(self, of_items: np.ndarray) -> np.ndarray:
-        return np.repeat(of_items + self.grpo.max_new_tokens, self.grpo.samples)
 
     @property
     def replies(self) -> Replies:
-        return Replies(self.grpo.samples, self.grpo.max_new_tokens)
+        inserted = self.grpo.max_result_tokens if self.agent else 0
+        return Replies(self.grpo.samples, self.grpo.max_new_tokens, inserted, self.preamble)
 
-    def _metrics(self, result: Rollout) -> dict[str, float]:
+    @property
+    def agent(self) -> Agent | None:
+        return self.calling
+
+    def _sample(self, policy: Policy, dataset: Dataset, items: Items, held_out: bool) -> Rollout:
+        key = sampling_key(policy, held_out)
+        return rollout.sample(policy, dataset, items, key, self.grpo, self.functions, self.agent)
+
+    def _metrics(self, results: Sequence[Rollout]) -> dict[str, float]:
+        result = rollout.joined(results)
         groups, scores = result.groups, np.concatenate([group.scores for group in result.groups])
+        samples = [sample for group in groups for sample in group.samples]
         return {
             "reward": mean(x for group in groups for x in group.rewards),
             "reward_std": mean(group.spread for group in groups),
             **{f"reward/{reward.name}": mean(column) for reward, column in zip(self.functions, scores.T, strict=True)},
             "equal_groups": mean(not group.spread for group in groups),
-            "reply_length": mean(len(x) for group in groups for x in group.tokens),
-            "cut_off": mean(x for group in groups for x in group.cut_off),
+            "reply_length": mean(sample.example.mask.sum() for sample in samples),
+            "cut_off": mean(sample.cut_off for sample in samples),
+            **{name: mean(sample.counts[name] for sample in samples) for name in samples[0].counts if self.agent},
             **{f"logged/{name}": mean(values) for name, values in result.logged.items()},
         }
 
 
+def _rows(dataset: Dataset) -> Iterable[tuple[str, KeptRow]]:
+    rows = map(completions.with_reference, map(dataset.row, range(len(dataset))))
+    return ((dataset.place_of(row), row) for row in rows)
+
+
 def _batches(prompts: Dataset, groups: Sequence[ReplyGroup], division: steps.Division) -> list[Batch]:
     """A prompt's replies stay on one rank, so that they share its computation."""
-
-    def entries() -> Iterable[cache.Entry]:
-        for group in groups:
-            prompt = prompts[group.item][0].input_ids
-            for tokens, advantage in zip(group.tokens, group.advantages, strict=True):
-                ids = np.concatenate([prompt, tokens])
-                yield cache.Entry([Example(ids, np.arange(len(ids)) >= len(prompt))], [advantage])
-
-    replies = cache.in_memory(entries(), cache.Form(1, ("advantage",)), Stats())
-    items = [group.item for group in groups for _ in group.tokens]
-    replies = dataclasses.replace(replies, find_images=lambda reply: prompts.images(items[reply]))
+    examples = [sample.example for group in groups for sample in group.samples]
+    items = [group.item for group in groups for _ in group.samples]
+    replies = cache.of_examples(
+        examples, prompts, items, {"advantage": [x for group in groups for x in group.advantages]}
+    )
     of_this_rank = np.arange(len(replies)).reshape(len(groups), -1)[division.rank :: division.world_size]
     return steps.divide(replies, of_this_rank.flatten(), division._replace(rank=0, world_size=1))
 
 
 def _shown(dataset: Dataset, group: ReplyGroup) -> list[dict[str, Any]]:
-    messages = dataset.row(group.item).messages
-    prompt = next((turn for turn in reversed(messages) if turn["role"] != "assistant"), messages[-1])["content"]
     return [
-        {"prompt": prompt, "reply": text, "reward": None if math.isnan(reward) else float(reward)}
+        {"prompt": sample.asked, "reply": sample.text, "reward": None if math.isnan(reward) else float(reward)}
+        | ({"episode": sample.messages} if sample.messages else {})
         | ({"item": group.item} if dataset.has_images else {})
         | {f"logged/{name}": values[i] for name, values in group.extras.items() if i < len(values)}
-        for i, (text, reward) in enumerate(zip(group.texts, group.rewards, strict=True))
+        for i, (sample, reward) in enumerate(zip(group.samples, group.rewards, strict=True))
     ]

@@ -1,7 +1,8 @@
 """Sampling replies to a step's prompts and scoring them. Ranks divide the prompts, and then all know every result."""
 
 import collections
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,24 +10,37 @@ from torch import Tensor
 
 from fnqlora.core import generation, tree
 from fnqlora.core.checks import checked_lora
-from fnqlora.data import Dataset
-from fnqlora.errors import UserError
-from fnqlora.evaluate import answers, completions, rewards
+from fnqlora.data import Dataset, Example
+from fnqlora.data.rows import DataRow
+from fnqlora.evaluate import answers, completions, judge, rewards
+from fnqlora.evaluate.agent.agent import Agent, Prompts
+from fnqlora.evaluate.agent.episode import Episode
+from fnqlora.evaluate.agent.playing import Player
 from fnqlora.evaluate.policy import Policy
 from fnqlora.evaluate.rewards import Reward
 from fnqlora.io.load.tokenizer import stop_tokens
 from fnqlora.models.base import ranks_of
+from fnqlora.ops.ranks import on_every_rank
 from fnqlora.train.config import GrpoConfig
 from fnqlora.train.objectives import Items
+
+
+class Sample(NamedTuple):
+    """A reply, or a whole episode."""
+
+    example: Example  # whose targets are the tokens that were sampled
+    asked: str
+    text: str
+    messages: list[DataRow]  # of an episode, after its prompt
+    cut_off: bool
+    counts: dict[str, int]
 
 
 class ReplyGroup(NamedTuple):
     """One prompt's replies."""
 
     item: int
-    tokens: list[list[int]]
-    texts: list[str]
-    cut_off: list[bool]
+    samples: list[Sample]
     scores: np.ndarray  # (replies, functions). NaN is no verdict.
     extras: dict[str, list[Any]]  # by reply, from `log_extra`
 
@@ -44,7 +58,7 @@ class ReplyGroup(NamedTuple):
     @property
     def advantages(self) -> np.ndarray:
         if not self.spread:
-            return np.zeros(len(self.tokens))
+            return np.zeros(len(self.samples))
         return np.nan_to_num((self.rewards - np.nanmean(self.rewards)) / (self.spread + 1e-4))
 
 
@@ -54,53 +68,60 @@ class Rollout(NamedTuple):
 
 
 def sample(
-    policy: Policy, dataset: Dataset, items: Items, key: Tensor, config: GrpoConfig, functions: Sequence[Reward]
-) -> Rollout:
-    """A reply depends on the key, its prompt's item and its own number."""
-    model, ranks, count = policy.model, ranks_of(policy.base), config.samples
+    policy: Policy, dataset: Dataset, items: Items, key: Tensor, config: GrpoConfig, functions: Sequence[Reward],
+    agent: Agent | None,
+) -> Rollout:  # fmt: skip
+    """A reply depends on the key, its prompt's item and its own number. A fault on one rank stops them all."""
+    ranks = ranks_of(policy.base)
     rank_items = [int(item) for item in items[ranks.rank :: ranks.size]]
     with ranks.lockstep():
-        lora = tree.nest(checked_lora(model, policy.lora))
-    stop = stop_tokens(model, answers.trained_tokenizer(dataset), chat=True)
-    requests = (
-        generation.Request(i * count + n, dataset[i][0].input_ids, config.max_new_tokens, images=dataset.images(i))
-        for i in rank_items
-        for n in range(count)
-    )
+        policy = policy._replace(lora=tree.nest(checked_lora(policy.model, policy.lora)))
+    stop = stop_tokens(policy.model, answers.trained_tokenizer(dataset), chat=True)
+    reader = completions.for_dataset(dataset, tuple(stop))
+    numbered = [(item * config.samples + n, item) for item in rank_items for n in range(config.samples)]
     sampling = generation.Sampling(key, temperature=config.temperature)
-    replies = generation.complete(model, policy.base, lora, requests, sampling, stop, reserve=policy.reserve)
 
-    result: Rollout | UserError = Rollout([], {})
-    try:
-        if rank_items:
-            tokens = [replies[i * count + n] for i in rank_items for n in range(count)]
-            result = _scored(policy, dataset, items, rank_items, tokens, stop, functions)
-    except UserError as error:  # Every rank has to stop.
-        result = error
-    with ranks.lockstep():
-        results = ranks.all_gather(result)
+    if agent is None:
+        episodes = _single_replies(policy, dataset, numbered, sampling, config.max_new_tokens, stop)
+    else:
+        prompts, episodes = _prompts(agent, dataset, reader.replies, policy.model.context), []
+        on_every_rank(ranks, lambda: episodes.extend(prompts.episode(n, i, dataset.row(i), key) for n, i in numbered))
+        Player(reader.replies, agent.limits).play(policy, episodes, sampling, config.max_new_tokens)
 
-    groups: dict[int, ReplyGroup] = {}
-    logged: dict[str, list[float]] = collections.defaultdict(list)
-    for each in results:
-        if isinstance(each, UserError):
-            raise each
-        groups |= {group.item: group for group in each.groups}
-        for name, values in each.logged.items():
-            logged[name] += values
-    return Rollout([groups[item] for item in items], logged)
+    read = {episode: reader.of_episode(episode) for episode in episodes}
+    whole = joined(on_every_rank(ranks, lambda: _scored(policy, dataset, items, rank_items, read, functions)))
+    groups = {group.item: group for group in whole.groups}
+    return whole._replace(groups=[groups[item] for item in items])
+
+
+def joined(parts: Sequence[Rollout]) -> Rollout:
+    return Rollout([group for part in parts for group in part.groups], judge.joined([part.logged for part in parts]))
+
+
+_prompts = functools.lru_cache(maxsize=2)(Prompts)  # a run's training set and its held-out set
+
+
+def _single_replies(
+    policy: Policy, dataset: Dataset, numbered: list[tuple[int, int]], sampling: generation.Sampling, room: int,
+    stop: Collection[int],
+) -> list[Episode]:  # fmt: skip
+    episodes = [Episode(n, dataset.row(i), dataset[i][0].input_ids.tolist(), dataset.images(i)) for n, i in numbered]
+    requests = (generation.Request(each.number, each.prompt, room, images=each.images) for each in episodes)
+    replies = generation.complete(*policy[:3], requests, sampling, stop, reserve=policy.reserve)
+    for episode in episodes:
+        episode.last_reply = replies[episode.number]
+        episode.cut_off = episode.last_reply[-1] not in stop
+    return episodes
 
 
 def _scored(
-    policy: Policy, dataset: Dataset, items: Items, rank_items: list[int], tokens: list[list[int]], stop: list[int],
-    functions: Sequence[Reward],
+    policy: Policy, dataset: Dataset, items: Items, rank_items: list[int],
+    episodes: dict[Episode, completions.Completion], functions: Sequence[Reward],
 ) -> Rollout:  # fmt: skip
-    count, logged = len(tokens) // len(rank_items), collections.defaultdict(list)
-    rows = [row for row in map(dataset.row, rank_items) for _ in range(count)]
-    reader = completions.for_dataset(dataset, tuple(stop))
-    prompts = [dataset[item][0].input_ids.tolist() for item in rank_items for _ in range(count)]
-    read = list(map(reader.of, prompts, tokens, rows))
-    texts = [completion.text for completion in read]
+    if not episodes:
+        return Rollout([], {})
+    count, logged = len(episodes) // len(rank_items), collections.defaultdict(list)
+    read = list(episodes.values())
     columns = dict.fromkeys(name for item in items for name in dataset.row(item).columns)
     extras: dict[str, list[Any]] = {}
     arguments = rewards.arguments(policy, policy.step * len(items) / len(dataset), read, columns) | {
@@ -109,10 +130,22 @@ def _scored(
     }
     places = [dataset.place(item) for item in rank_items]
     scores = np.array([rewards.score(function, arguments, places) for function in functions]).T
+    samples = list(map(_sample, episodes, read))
 
     def group(number: int) -> ReplyGroup:
         span = slice(number * count, (number + 1) * count)
-        cut_off, noted = [x[-1] not in stop for x in tokens[span]], {name: x[span] for name, x in extras.items()}
-        return ReplyGroup(rank_items[number], tokens[span], texts[span], cut_off, scores[span], noted)
+        return ReplyGroup(
+            rank_items[number], samples[span], scores[span], {name: x[span] for name, x in extras.items()}
+        )
 
     return Rollout(list(map(group, range(len(rank_items)))), dict(logged))
+
+
+def _sample(episode: Episode, completion: completions.Completion) -> Sample:
+    example = Example(
+        np.array(episode.prompt + episode.tokens), np.array([False] * len(episode.prompt) + episode.sampled)
+    )
+    turns = episode.row.messages
+    asked = next((turn for turn in reversed(turns) if turn["role"] != "assistant"), turns[-1])["content"]
+    messages = [] if episode.tools is None else completion.for_rewards
+    return Sample(example, asked, completion.text, messages, episode.cut_off, episode.counts)

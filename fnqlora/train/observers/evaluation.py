@@ -59,7 +59,7 @@ def _interval(job: Job) -> int:
     """It goes by tokens and not by the clock, so that a run repeats."""
     if job.held_out is None:
         return job.steps
-    samples, new_tokens = job.objective.replies or (1, 0)
+    samples, new_tokens, *_ = job.objective.replies or (1, 0)
     trained = job.steps * job.config.batch_size * samples * (job.dataset.lengths.mean() + new_tokens)
     tokens, sampled = int(job.held_out.lengths.sum()), len(job.held_out) * new_tokens
     cost = samples * (_SCORED * tokens + _GENERATED * sampled / 2)

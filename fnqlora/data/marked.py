@@ -1,0 +1,99 @@
+"""Reading whether a row's reply is good or bad, for an objective that learns from both."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fnqlora.data import unread, verdicts
+from fnqlora.data.messages import Chat, as_context
+from fnqlora.data.rows import BadColumn, BadRow, Fields, Passage, as_switch, is_empty
+from fnqlora.data.shapes import Content
+
+COLUMN = "label"  # of a dataset's `extras`: 1 for a good reply, and 0 for a bad one
+NO_MARK = "no mark"
+HOW_TO_MARK = "Mark each reply in a column such as 'label', with true or false, 1 or 0, good or bad, or up or down."
+_OF_A_TURN = re.compile(r"\w+(\[\d+\])?")
+
+
+class _Mark(NamedTuple):
+    path: str
+    name: str
+    value: Any
+
+    @property
+    def is_good(self) -> bool | None:
+        return verdicts.is_good(self.name, self.value)
+
+
+class Marker:
+    """Of one source."""
+
+    def __init__(self) -> None:
+        self._spellings_of_bad: dict[str, set[bool]] = {}  # by column: whether it was -1, and not 0
+
+    def take(self, record: Content, row: Fields) -> tuple[Content, bool | None]:
+        """The record with only the reply that is marked as its target, and whether that is good."""
+        if isinstance(record, Passage):
+            raise BadColumn("plain text has no reply to mark. Name a `prompt` and a `completion`.")
+        turns = [fields for fields in row.inner() if _is_a_turn(fields)]
+        if earlier := [mark for fields in turns[:-1] for mark in _marks(fields) if mark.is_good is not None]:
+            raise BadRow(f"field {earlier[0].path!r} marks a turn before the last. Give each marked reply a row.")
+        of_the_turn = [mark for fields in turns[-1:] for mark in _marks(fields)]
+        is_good = self._verdict([*_marks(row), *of_the_turn])
+        return _with_its_reply(record, bool(of_the_turn)) if isinstance(record, Chat) else record, is_good
+
+    def _verdict(self, marks: list[_Mark]) -> bool | None:
+        if marks and all(mark.is_good is None for mark in marks):
+            path, _, value = marks[0]
+            kind = (
+                BadColumn if re.fullmatch(r"-?[\d.]+", str(value).strip()) else BadRow
+            )  # The rest of a scale is none.
+            raise kind(f"field {path!r} is {value!r:.40}, which is neither good nor bad. {HOW_TO_MARK}")
+        marks = [mark for mark in marks if mark.is_good is not None]
+        if len(buttons := [mark for mark in marks if verdicts.is_a_button(mark.name)]) > 1:
+            marks = [mark for mark in marks if mark not in buttons or as_switch(mark.value) is not False]
+        for mark in marks:
+            self._refuse_three_values(mark)
+        for one, other in itertools.pairwise(marks):
+            if one.is_good != other.is_good:
+                cure = f"Keep one, as with {unread.ignoring([other.path], ())}."
+                raise BadRow(f"field {one.path!r} is {one.value!r} and {other.path!r} is {other.value!r}. {cure}")
+        return marks[0].is_good if marks else None
+
+    def _refuse_three_values(self, mark: _Mark) -> None:
+        if verdicts.is_minus_one(mark.value) or str(mark.value).strip() in ("0", "0.0"):
+            (spellings := self._spellings_of_bad.setdefault(mark.name, set())).add(verdicts.is_minus_one(mark.value))
+            if len(spellings) > 1:
+                raise BadColumn(
+                    f"field {mark.path!r} has both -1 and 0, so 0 may be no verdict. Leave such cells empty."
+                )
+
+
+def _is_a_turn(fields: Fields) -> bool:
+    return bool(_OF_A_TURN.fullmatch(fields.path)) and ("role" in fields or "from" in fields)
+
+
+def _marks(fields: Fields) -> Iterator[_Mark]:
+    """Those that can be read then count as read. A column that a template has taken is none."""
+    for name, value in list(fields.values.items()):
+        is_free = fields.is_unread(name) or (bool(fields.path) and verdicts.is_bad(name, value))
+        if not (is_free and verdicts.may_judge(name)) or fields.name(name) in fields.paths_read:
+            continue
+        if isinstance(value, Mapping):
+            inner = next((key for key in verdicts.OF_A_RATING if not is_empty(value.get(key))), None)
+            mark = inner and _Mark(f"{fields.name(name)}.{inner}", name, value[inner])
+        else:
+            mark = _Mark(fields.name(name), name, value) if str(value).strip() else None
+        if mark and mark.is_good is not None:
+            fields.get(name)
+        yield from [mark] if mark else ()
+
+
+def _with_its_reply(chat: Chat, is_marked_itself: bool) -> Chat:
+    """That is all which follows the user's last turn. One that says that it is bad has been left out so far."""
+    start = max((number for number, turn in enumerate(chat.turns, 1) if turn.message["role"] == "user"), default=0)
+    reply = chat.turns[start:]
+    if is_marked_itself and reply and reply[-1].message["role"] == "assistant":
+        reply[-1] = reply[-1]._replace(target=True, flag=None)
+    return chat._replace(turns=as_context(chat.turns[:start]) + reply)

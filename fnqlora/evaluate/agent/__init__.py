@@ -1,0 +1,1 @@
+"""Episodes: the model calls tools, they answer, and it goes on."""

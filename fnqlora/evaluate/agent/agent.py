@@ -1,0 +1,193 @@
+"""What a model may call, and within which limits. It turns a row into the beginning of an episode."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fnqlora import user_code
+from fnqlora.core import keys
+from fnqlora.data import Dataset, template
+from fnqlora.data.dataset import KeptRow
+from fnqlora.data.messages import Chat, Turn
+from fnqlora.data.prompts import Prompter
+from fnqlora.data.replies.results import ResultWriter
+from fnqlora.data.rows import IMAGE_MARK, BadRow, DataRow
+from fnqlora.errors import UserError
+from fnqlora.evaluate import rewards
+from fnqlora.evaluate.agent import environments, tools
+from fnqlora.evaluate.agent.environments import Environment
+from fnqlora.evaluate.agent.episode import Episode
+from fnqlora.evaluate.agent.tools import Tool, Toolbox
+from fnqlora.evaluate.answers import ReplyFormat
+from fnqlora.evaluate.rewards import Reward
+
+
+class Limits(NamedTuple):
+    """Of an episode."""
+
+    max_turns: int
+    max_result_tokens: int
+    tool_timeout: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Agent:
+    tools: tuple[Tool, ...]
+    identities: tuple[str, ...]  # of those, for resuming
+    environments: Mapping[str | None, Environment]  # under None if there is just one
+    limits: Limits
+
+    @property
+    def schemas(self) -> list[DataRow]:
+        """Of the tools that every episode has."""
+        only = self.environments.get(None)
+        return [tool.schema for tool in (*self.tools, *(only.tools.values() if only else ()))]
+
+    @property
+    def user_functions(self) -> list[Callable[..., Any]]:
+        """Those that a call from Python gave."""
+        named = [(tool.function, identity) for tool, identity in zip(self.tools, self.identities, strict=True)]
+        named += [(method, each.identity) for each in self.environments.values() for method in each.methods.values()]
+        return [function for function, identity in named if identity == rewards.A_FUNCTION]
+
+    def rewards(self, role: str) -> tuple[Reward, ...]:
+        """The environments' own."""
+        by_kind = {each.kind: each.reward(role) for each in self.environments.values()}
+        return tuple(filter(None, by_kind.values()))
+
+    def reads_column(self, column: str) -> bool:
+        chooses = column == environments.COLUMN and bool(self.environments) and None not in self.environments
+        return chooses or any(each.reset.reads_column(column) for each in self.environments.values())
+
+    def check(self, replies: ReplyFormat, rows: Iterable[tuple[str, KeptRow]]) -> None:
+        """Whether the template can show the tools, and the rows, each with its place, can begin episodes."""
+        if every := [*self.tools, *(tool for each in self.environments.values() for tool in each.tools.values())]:
+            _check_template(replies, [every[0].schema])
+        missing = {each: set(each.reset.columns) - {"prompt"} for each in self.environments.values()}
+        used = set()
+        for place, row in rows:
+            environment = self._environment(row, place)
+            _offered([*self.tools, *(environment.tools.values() if environment else ())], row, place)
+            if environment:
+                missing[environment] -= row.columns.keys()
+                used.add(environment)
+        for environment in (each for each in missing if each in used and missing[each]):
+            name = min(missing[environment])
+            raise UserError(f"{environment.reset.name} takes {name!r}, which is no column of the data. Add it.")
+
+    def begin(self, row: KeptRow, place: str, seed: int) -> tuple[KeptRow, Toolbox, Any]:
+        """The row with the tools and the text of its environment, those tools, and that environment."""
+        instance, methods, text = None, list[Tool](), ""
+        if environment := self._environment(row, place):
+            columns = {"prompt": row.messages} | row.columns
+            if None not in self.environments:
+                del columns[environments.COLUMN]
+            instance, methods, text = environment.start(columns, seed, place)
+        offered = _offered([*self.tools, *methods], row, place)
+        *earlier, last = row.messages
+        messages = [*earlier, last | {"content": last["content"] + text}]
+        schemas = [tool.schema for tool in offered.values()] or None
+        return row._replace(messages=messages, tools=schemas, as_messages=True), offered, instance
+
+    def _environment(self, row: KeptRow, place: str) -> Environment | None:
+        if not self.environments or None in self.environments:
+            return self.environments.get(None)
+        if not isinstance(name := row.columns.get(environments.COLUMN), str) or name not in self.environments:
+            known = ", ".join(map(repr, self.environments))
+            raise UserError(f"{place}: field {environments.COLUMN!r} is {name!r:.40}. It must be one of {known}.")
+        return self.environments[name]
+
+
+class Prompts:
+    """Those of a dataset's episodes, which are rendered anew with their tools."""
+
+    def __init__(self, agent: Agent, dataset: Dataset, replies: ReplyFormat, context: int | None) -> None:
+        self._agent, self._dataset, self._context = agent, dataset, context
+        self._prompter = Prompter(replies.tokenizer, False, processor_keywords=dataset.config.processor_keywords)
+
+    def episode(self, number: int, item: int, row: KeptRow, key: Tensor) -> Episode:
+        """`row` is the item's, as a prompt. The key and the number seed its environment."""
+        place, images = self._dataset.place_of(row), self._dataset.images(item)
+        high, low = keys.fold_in(key, number).tolist()
+        row, offered, environment = self._agent.begin(row, place, high << 32 | low)
+        if not row.messages[-1]["content"].strip() and len(row.messages) == 1:
+            raise UserError(f"{place}: the prompt is empty. Give the row one, or have reset return it.")
+        prompt = self.tokens(row, images)
+        _check_length(len(prompt), self._context, place)
+        return Episode(number, row, prompt, images, offered, environment)
+
+    def preamble(self) -> int:
+        """The most tokens that listing the tools adds to a prompt. The longest must still fit."""
+        dataset, item = self._dataset, int(self._dataset.lengths.argmax())
+        row, images = dataset.row(item), dataset.images(item)
+        of_environments = [list(each.tools.values()) for each in self._agent.environments.values()] or [[]]
+        listings = ([tool.schema for tool in (*self._agent.tools, *own)] or None for own in of_environments)
+        longest = max(len(self.tokens(row._replace(tools=schemas), images)) for schemas in listings)
+        _check_length(longest, self._context, dataset.place_of(row))
+        return max(0, longest - dataset.longest)
+
+    def tokens(self, row: KeptRow, images: Sequence[Any]) -> list[int]:
+        shown = (each | {"images": []} if images and IMAGE_MARK in each["content"] else each for each in row.messages)
+        try:
+            return self._prompter.of_chat(Chat([Turn(each, False) for each in shown], row.tools, row.keywords), images)
+        except BadRow as fault:
+            raise UserError(f"{self._dataset.place_of(row)}: {fault}") from None
+
+
+def resolve(functions: Sequence[Any], environment: Any, limits: Limits, section: str = "") -> Agent | None:
+    """From functions or FILE.py:NAME. `section` is how the names of the arguments begin."""
+    if not functions and environment is None:
+        return None
+    found = [_loaded(each, f"{section}tools", callable) for each in functions]
+    described = tuple(tools.describe(function, f"{section}tools") for function, _ in found)
+    kinds = {}
+    if environment is not None:
+        factory, identity = _loaded(environment, argument := f"{section}environment", environments.is_a_factory)
+        factories = factory if isinstance(factory, Mapping) else {None: factory}
+        kinds = {name: Environment(each, identity, argument) for name, each in factories.items()}
+    for own in [list(each.tools.values()) for each in kinds.values()] or [[]]:
+        tools.toolbox([*described, *own])
+    return Agent(described, tuple(identity for _, identity in found), kinds, limits)
+
+
+def _loaded(given: Any, argument: str, accepts: Callable[[Any], bool]) -> tuple[Any, str]:
+    if accepts(given):
+        return given, rewards.A_FUNCTION
+    path, _, name = os.fspath(given).rpartition(":") if isinstance(given, str | os.PathLike) else ("", "", "")
+    if not (path and name):
+        raise UserError(f"`{argument}` has {given!r:.80}. Pass FILE.py:NAME, or from Python what that names.")
+    return user_code.functions(Path(path).expanduser(), [name], argument, accepts)[0]
+
+
+def _offered(available: list[Tool], row: KeptRow, place: str) -> Toolbox:
+    """A row that lists tools has only those."""
+    by_name = tools.toolbox(available)
+    listed = [tool["function"]["name"] for tool in row.tools] if row.tools else by_name
+    if unknown := [name for name in listed if name not in by_name]:
+        raise UserError(
+            f"{place}: the row lists the tool {unknown[0]!r}, and no function of that name was given. "
+            "Add one, or pass `ignore='tools'`."
+        )
+    return {name: by_name[name] for name in listed}
+
+
+def _check_length(tokens: int, context: int | None, place: str) -> None:
+    if context and tokens >= context:
+        raise UserError(
+            f"{place}: with its tools and its environment's text the prompt has {tokens:,} tokens, and the model's "
+            f"context is {context:,}. Shorten those, or drop long rows with `max_length`."
+        )
+
+
+def _check_template(replies: ReplyFormat, schemas: list[DataRow]) -> None:
+    found = template.settled(replies.tokenizer)
+    try:
+        if not (replies.parser and replies.parser.reads_calls and Prompter(replies.tokenizer, False).shows_tools):
+            raise BadRow(f"the chat template does not show tools and their calls. {found.cure}")
+        ResultWriter(found, replies.stop).tokens([{"name": schemas[0]["function"]["name"], "content": "a"}], schemas)
+    except BadRow as fault:
+        raise UserError(f"Tools cannot be used: {fault}") from None
