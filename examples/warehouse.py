@@ -1,24 +1,46 @@
-"""A task that needs a tool, for examples/warehouse.yaml. No stock can be guessed: each episode draws its own."""
+"""A task that needs a tool, for examples/warehouse.yaml. Run this file to write its rows:
 
+python examples/warehouse.py bins
+"""
+
+import json
 import random
-import re
+import sys
+from pathlib import Path
 
-ITEMS = ["bolts", "lamps", "chairs", "cables", "boxes", "gloves", "ropes", "buckets", "hammers", "nails", "tiles"]
+# Rewards teach only what the model sometimes does, and one worked example makes so small a model sometimes call.
+CALL = {"type": "function", "function": {"name": "stock", "arguments": {"bin": 512}}}
+SHOWN = [
+    {"role": "user", "content": "How many parts are in bin 512?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "name": "stock", "content": "37"},
+    {"role": "assistant", "content": "There are 37."},
+]
+QUESTIONS = ["How many parts are in bin {}?", "What is the stock of bin {}?", "Count bin {} for me."]
 
 
-class Warehouse:
-    def reset(self, **kwargs):
-        self.counts = {item: random.randint(10, 99) for item in ITEMS}
-        self.item = random.choice(ITEMS)
-        return f"How many {self.item} are in stock?"
+def stock(bin: int) -> int:
+    """Count the parts in a bin.
 
-    def stock(self, item: str) -> int:
-        """Count an item in the warehouse.
+    Args:
+        bin: Its number.
+    """
+    return random.Random(bin).randint(10, 99)
 
-        Args:
-            item: Its name.
-        """
-        return self.counts[item]
 
-def right(completions, environments):
-    return [float(re.findall(r"\d+", c[-1]["content"])[-1:] == [str(e.counts[e.item])]) for c, e in zip(completions, environments)]
+def row(number, shown):
+    question = {"role": "user", "content": QUESTIONS[number % 3].format(number)}
+    return {"prompt": [*shown, question], "answer": stock(number)}
+
+
+def main(folder):
+    """Half of the training rows have the worked example. No held-out row has, and their bins are new."""
+    folder.mkdir()
+    train = [row(number, SHOWN if number % 2 else []) for number in range(100, 500)]
+    test = [row(number, []) for number in range(600, 616)]
+    for name, rows in {"train.jsonl": train, "test.jsonl": test}.items():
+        (folder / name).write_text("".join(json.dumps(each) + "\n" for each in rows))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

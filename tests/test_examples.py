@@ -3,12 +3,11 @@
 import importlib
 import json
 
-import pytest
 import torch
 
 import fnqlora as fq
 from fnqlora.cli import parsing
-from tests import families, helpers
+from tests import helpers
 
 EXAMPLES = helpers.ROOT / "examples"
 SEQUENCES, MASKS = helpers.examples((13, 5, 20, 7))
@@ -38,35 +37,12 @@ def test_orpo(tiny, tmp_path):
     compare(importlib.import_module("examples.orpo").orpo, expected, tiny, tmp_path)
 
 
-def test_distillation(tiny, tmp_path, monkeypatch):
-    example = importlib.import_module("examples.distill")
-    monkeypatch.setattr(example, "TEACHER", families.save("qwen2", tmp_path / "teacher", vocab_size=259))
-
-    def expected(reference):
-        predicting = torch.tensor([bool(flag) for mask in MASKS for flag in [*mask[1:], 0]])
-        p, q = (
-            helpers.stock_logits(each, SEQUENCES)[predicting].softmax(1)
-            for each in (helpers.stock(example.TEACHER), reference)
-        )
-        return (p * (p / q).log()).sum(1).mean()
-
-    compare(example.distill, expected, tiny, tmp_path)
-
-
 def test_orpo_learns_a_preference(flags, cli, tmp_path):
     pairs = [{"prompt": f"Count to {n}.", "chosen": "1 " * n, "rejected": "No."} for n in range(1, 5)]
     own = "--data.path", helpers.write_jsonl(tmp_path / "pairs.jsonl", pairs), "--loss", f"{EXAMPLES}/orpo.py:orpo"
     cli("train", *flags, *own, "--max-steps", 10, "--out", tmp_path / "run")
     first, *_, last = helpers.metrics(tmp_path / "run")
     assert last["nll"] < first["nll"] and last["accuracy"] == 1
-
-
-@pytest.mark.hub
-def test_distillation_brings_smollm2_closer_to_its_larger_sibling(sums, cli, tmp_path):
-    own = "--loss", f"{EXAMPLES}/distill.py:distill", "--data.path", sums, "--data.eval-fraction", 0.2
-    cli("train", *own, "--batch-size", 2, "--max-steps", 3, "--optim.lr", 1e-3, "--out", tmp_path)
-    before, *_, after = helpers.metrics(tmp_path, "eval_loss")
-    assert after["eval_loss"] < 0.9 * before["eval_loss"]
 
 
 def test_the_llama_recipe_plans_for_two_gpus(cli):

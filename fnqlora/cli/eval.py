@@ -39,7 +39,8 @@ def main(flags: EvalFlags) -> None:
         return
 
     agent = values.agent(flags, trained)
-    asked = _asked_metrics(flags) + (_rewards_of_the_run(flags, trained, agent) if agent else ())
+    asked = _asked_metrics(flags)
+    asked = _with_rewards(asked, flags, trained, agent) if agent else asked
     keep_rows = bool(asked or (trained.record and trained.record.metrics))
     rows = eval_data.read(flags.data, trained, keep_rows, flags.reads)
     inherited = () if flags.metric else _metrics_of_the_run(trained, rows, flags.data)
@@ -95,18 +96,17 @@ def _asked_metrics(flags: EvalFlags) -> tuple[rewards.Reward, ...]:
     return metrics
 
 
-def _rewards_of_the_run(flags: EvalFlags, trained: Trained, agent: Agent) -> tuple[rewards.Reward, ...]:
-    """What episodes are scored by: the environment, and unless metrics are named, the run's built-in rewards."""
-    stored = trained.record.fixed.get("grpo", {}).get("reward", []) if trained.record and not flags.metric else []
-    found = (
-        *rewards.resolve([name for name in stored if name in built_in.REWARDS], "metric"),
-        *agent.rewards("metric"),
-    )
-    if not (found or _asked_metrics(flags) or (trained.record and trained.record.metrics)):
-        raise UserError(
-            "Nothing would score the episodes. Pass --metric, such as exact-match or your reward's FILE.py:NAME."
-        )
-    return found
+def _with_rewards(
+    asked: tuple[rewards.Reward, ...], flags: EvalFlags, trained: Trained, agent: Agent
+) -> tuple[rewards.Reward, ...]:
+    """What episodes are scored by: also the environment, and unless metrics are named, the run's built-in rewards."""
+    if flags.metric:
+        return asked + agent.rewards("metric")
+    stored = trained.record.fixed.get("grpo", {}).get("reward", []) if trained.record else []
+    found = rewards.resolve([name for name in stored if name in built_in.REWARDS], "metric") + agent.rewards("metric")
+    if not (found or asked or (trained.record and trained.record.metrics)):
+        raise UserError("Nothing would score the episodes. Pass --metric, such as your reward's FILE.py:NAME.")
+    return found + asked
 
 
 def _metrics_of_the_run(trained: Trained, rows: data.Dataset, config: data.DataConfig) -> tuple[rewards.Reward, ...]:
@@ -179,7 +179,8 @@ def _details(judge: Judge, trained: Trained, verdicts: list[Verdict], scores: Sc
     known = judge.labels.texts if judge.labels else trained.notes.get("labels") or []
     if judge.labels and (strangers := {verdict.answer.expected.content for verdict in verdicts} - set(known)):
         CONSOLE.warn(f"{len(strangers):,} of the rows' labels are not among the choices, such as {min(strangers)!r}.")
-    if judge.labels or (of_the_rows.labels and (of_the_rows.repeat or set(of_the_rows.labels) & set(known))):
+    has_classes = of_the_rows.labels and (of_the_rows.repeat or set(of_the_rows.labels) & set(known))
+    if judge.labels or (has_classes and not judge.agent):
         return found | {"classification": figures.classification(judge, verdicts, known)}
     best = max((score for score in scores[headline] if not math.isnan(score)), default=0)
     ranked = sorted((score, i) for i, score in enumerate(scores[headline][: len(verdicts)]) if score < max(best, 1))

@@ -55,7 +55,7 @@ class Judge:
         self._completions = completions.Completions(replies)
         self._every_reply = any(metric.function is built_in.tool_calls for metric in metrics)
         self._every_reply &= not (labels or agent)
-        self._agent = agent
+        self.agent = agent
         self._questions = functools.lru_cache(_AT_ONCE)(self._read_questions)  # A run asks them at each evaluation.
         longest = max(len(question.reference) for item in range(len(dataset)) for question in self._questions(item))
         may_reason = reasoning.has_a_place(template.settled(replies.tokenizer))
@@ -80,8 +80,8 @@ class Judge:
         last = [questions[-1] for _, questions in each]
         if self.labels:
             return self._label(policy, self.labels, items, last, advance), []
-        if self._agent:
-            return self._play(policy, self._agent, items, last, advance), []
+        if self.agent:
+            return self._play(policy, self.agent, items, last, advance), []
         earlier = [(item, question) for item, questions in each for question in questions[:-1]]
         asked = [*last, *(question for _, question in earlier)]
         found = answers.answer(policy, self.replies, asked, self.room, advance)

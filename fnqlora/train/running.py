@@ -134,7 +134,7 @@ def _common(job: Job) -> list[str]:
 
 
 def _labels(job: Job) -> labels.Found:
-    if job.dataset.template is None or job.dataset.tokenizer is None:
+    if job.dataset.template is None or job.dataset.tokenizer is None or job.objective.agent:
         return labels.Found([], False)
     return labels.find(job.dataset, ReplyFormat.of_data(job.model, job.dataset))
 
