@@ -17,11 +17,19 @@ import warehouse
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ROWS, NEW, TURNS, STEPS = 8, 64, 3, 4
+CALL = {"type": "function", "function": {"name": "stock", "arguments": {"bin": 512}}}
+SHOWN = [  # After this, most episodes of the untrained model have a call.
+    {"role": "user", "content": "How many parts are in bin 512?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "name": "stock", "content": "37"},
+    {"role": "assistant", "content": "There are 37."},
+]
 
 
 def rows_of(kind, data, count):
     if kind == "tools":
-        return [{"prompt": warehouse.row(100 + number, warehouse.SHOWN)["prompt"]} for number in range(count)]
+        questions = (warehouse.row(100 + number)["prompt"] for number in range(count))
+        return [{"prompt": [*SHOWN, {"role": "user", "content": question}]} for question in questions]
     with open(data) as stream:
         sums = list(map(json.loads, itertools.islice(stream, count)))
     rows = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in sums]

@@ -1,21 +1,17 @@
 """A task that needs a tool, for examples/warehouse.yaml. Run this file to write its rows:
 
-python examples/warehouse.py bins
+python examples/warehouse.py > bins.jsonl
 """
 
 import json
 import random
-import sys
-from pathlib import Path
 
-# Rewards teach only what the model sometimes does, and one worked example makes so small a model sometimes call.
-CALL = {"type": "function", "function": {"name": "stock", "arguments": {"bin": 512}}}
-SHOWN = [
-    {"role": "user", "content": "How many parts are in bin 512?"},
-    {"role": "assistant", "content": "", "tool_calls": [CALL]},
-    {"role": "tool", "name": "stock", "content": "37"},
-    {"role": "assistant", "content": "There are 37."},
-]
+# Rewards teach only what the model sometimes does, and this makes so small a model sometimes call.
+SYSTEM = """Example:
+user: How many parts are in bin 512?
+assistant: <tool_call>{"name": "stock", "arguments": {"bin": 512}}</tool_call>
+tool: 37
+assistant: There are 37."""
 QUESTIONS = ["How many parts are in bin {}?", "What is the stock of bin {}?", "Count bin {} for me."]
 
 
@@ -28,19 +24,21 @@ def stock(bin: int) -> int:
     return random.Random(bin).randint(10, 99)
 
 
-def row(number, shown):
-    question = {"role": "user", "content": QUESTIONS[number % 3].format(number)}
-    return {"prompt": [*shown, question], "answer": stock(number)}
+def steps_taken(completions, **kwargs):
+    """Easier to earn than the right number: a call, then one that works, then an answer in words."""
+
+    def score(turns):
+        results = [turn["content"] for turn in turns if turn["role"] == "tool"]
+        worked = any(map(str.isdigit, results))
+        return (bool(results) + worked + (worked and turns[-1]["content"].endswith("."))) / 3
+
+    return list(map(score, completions))
 
 
-def main(folder):
-    """Half of the training rows have the worked example. No held-out row has, and their bins are new."""
-    folder.mkdir()
-    train = [row(number, SHOWN if number % 2 else []) for number in range(100, 500)]
-    test = [row(number, []) for number in range(600, 616)]
-    for name, rows in {"train.jsonl": train, "test.jsonl": test}.items():
-        (folder / name).write_text("".join(json.dumps(each) + "\n" for each in rows))
+def row(number):
+    return {"system": SYSTEM, "prompt": QUESTIONS[number % 3].format(number), "answer": stock(number)}
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    for number in range(100, 500):
+        print(json.dumps(row(number)))

@@ -48,8 +48,9 @@ def wait_for(awaitable: Awaitable[Any], seconds: float | None = None) -> Any:
 
     async def outcome() -> tuple[Any, BaseException | None]:
         try:
-            return await asyncio.wait_for(awaitable, seconds), None
-        except (Exception, SystemExit) as error:  # SystemExit would end the loop.
+            async with asyncio.timeout(seconds):
+                return await awaitable, None
+        except (Exception, SystemExit, KeyboardInterrupt) as error:  # The last two would end the loop.
             return None, error
 
     result, error = asyncio.run_coroutine_threadsafe(outcome(), _event_loop()).result()

@@ -8,15 +8,16 @@ import sys
 from pathlib import Path
 
 from fnqlora.cli import asking, values
-from fnqlora.cli.chat_tools import ToolSession
 from fnqlora.cli.flags.inference import ChatFlags
+from fnqlora.cli.sessions import Session, ToolSession
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.core import generation
 from fnqlora.data.images import pictures
 from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.prompts import Prompter
-from fnqlora.data.rows import SURROGATE, BadRow, DataRow
+from fnqlora.data.rows import SURROGATE, BadRow
 from fnqlora.errors import UserError
+from fnqlora.evaluate.agent.agent import Agent
 from fnqlora.evaluate.answers import ReplyFormat
 from fnqlora.evaluate.policy import Policy
 from fnqlora.models.vision import sight
@@ -39,7 +40,7 @@ def main(flags: ChatFlags) -> None:
     room = flags.max_new_tokens or max(_LEAST_ROOM, asking.room(flags, trained))
     model, unread = trained.open_base()
     replies = ReplyFormat.of(model, trained.tokenizer, chat=True)
-    session = ToolSession(agent, replies, flags.seed) if agent else None
+    session = _session(agent, trained, replies, flags.seed)
     policy = Policy(model, unread.read(CONSOLE), trained.lora)
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):  # It gives `input` editing and history. Windows' console has its own.
@@ -52,7 +53,7 @@ def main(flags: ChatFlags) -> None:
     while (text := _read()) is not None and text not in ("/exit", "/quit"):
         if text in ("/reset", "/clear"):
             history, images = [], []
-            session = ToolSession(agent, replies, flags.seed + answered) if agent else None
+            session = _session(agent, trained, replies, flags.seed + answered)
         elif text == "/help":
             CONSOLE.show(_HELP)
         elif text.partition(" ")[0] == "/image":
@@ -60,17 +61,10 @@ def main(flags: ChatFlags) -> None:
         elif text or images:
             try:
                 shown, images = images, []
-                asked = asking.user_turn(trained, text + (session.opening if session and not history else ""), shown)
-                kept, prompt = _fitting(
-                    trained, prompter, Chat([*history, asked], session.schemas if session else None), room
-                )
-                left = int(min(room, (model.context or math.inf) - len(prompt.tokens)))
-                request = generation.Request(answered, prompt.tokens, left, images=prompt.images)
-                said = (
-                    session.answer(policy, request, sampling)
-                    if session
-                    else _answer(policy, trained, replies, request, sampling)
-                )
+                asked = asking.user_turn(trained, text if history else text + session.opening, shown)
+                kept, (prompt, seen) = _fitting(trained, prompter, Chat([*history, asked], session.schemas), room)
+                left = min(room, (model.context or math.inf) - len(prompt))
+                said = session.answer(policy, generation.Request(answered, prompt, int(left), images=seen), sampling)
             except UserError as error:
                 CONSOLE.warn(str(error))
             except KeyboardInterrupt:
@@ -78,18 +72,11 @@ def main(flags: ChatFlags) -> None:
                     raise
                 CONSOLE.show("", "(Stopped, and left out of the conversation.)")
             else:
-                history, answered = (
-                    [*kept, *(Turn(message, message["role"] == "assistant") for message in said)],
-                    answered + 1,
-                )
+                history, answered = [*kept, *(Turn(message, False) for message in said)], answered + 1
 
 
-def _answer(
-    policy: Policy, trained: Trained, replies: ReplyFormat, request: generation.Request, sampling: generation.Sampling
-) -> list[DataRow]:
-    stream = asking.Stream(replies, request.prompt, trained.notes.get("tools"))
-    generation.decode(*policy[:3], [request], sampling, replies.stop, stream)
-    return [stream.reply.message]
+def _session(agent: Agent | None, trained: Trained, replies: ReplyFormat, seed: int) -> Session | ToolSession:
+    return ToolSession(agent, replies, seed) if agent else Session(replies, trained.notes.get("tools"))
 
 
 def _read() -> str | None:

@@ -50,8 +50,7 @@ def refuse(flags: Any) -> None:
     if isinstance(flags, EvalFlags) and flags.predictions:
         _refuse_for_predictions(flags.predictions, "--predictions")
     if isinstance(flags, EvalFlags):
-        as_trained = record.kind_of_rows(record.notes_of(flags.run))
-        loading.check_first_rows(flags.data, loading.kind_to_score(flags.data, flags.reads or as_trained))
+        loading.check_first_rows(flags.data, flags.kind_of_rows(record.kind_of_rows(record.notes_of(flags.run))))
     if isinstance(flags, QuantizeFlags):
         loading.kind_for_any_use(flags.data)
     if isinstance(flags, ShowDataFlags) and flags.dump:

@@ -42,7 +42,7 @@ def main(flags: EvalFlags) -> None:
     asked = _asked_metrics(flags)
     asked = _with_rewards(asked, flags, trained, agent) if agent else asked
     keep_rows = bool(asked or (trained.record and trained.record.metrics))
-    rows = eval_data.read(flags.data, trained, keep_rows, flags.reads)
+    rows = eval_data.read(flags, trained, keep_rows)
     inherited = () if flags.metric else _metrics_of_the_run(trained, rows, flags.data)
     asked = tuple(metric for metric in asked if metric.name not in [other.name for other in inherited])
     scored = None if agent else eval_data.with_replies(rows, flags.data, needed=not (asked or inherited))
@@ -157,17 +157,16 @@ def _answer(policy: Policy, judge: Judge, to: Path | None) -> tuple[list[Verdict
             for verdict in last if progress else ():
                 row = dataset.row(verdict.item)  # One that is no conversation has its prompt's text instead.
                 columns = row.columns if row.messages else {"prompt": judge.asked(verdict)}
-                added = _fields(verdict) | (
-                    {"episode": judge.completion(verdict).for_rewards} if verdict.episode else {}
-                )
-                progress.add({spellings.get(name, name): x for name, x in columns.items()}, added)  # type: ignore[union-attr]
+                as_written = {spellings.get(name, name): x for name, x in columns.items()}
+                progress.add(as_written, _fields(judge, verdict))  # type: ignore[union-attr]
     return verdicts, joined(scores)
 
 
-def _fields(verdict: Verdict) -> dict[str, Any]:
+def _fields(judge: Judge, verdict: Verdict) -> dict[str, Any]:
     answer = verdict.answer
     calls = {"reference_tool_calls": answer.expected.tool_calls} if answer.expected.tool_calls else {}
     added = {"reference": answer.expected.content, **calls, "correct": answer.correct}
+    added |= {"episode": judge.completion(verdict).for_rewards} if verdict.episode else {}
     return predictions.fields(answer.given, verdict.confidence) | added
 
 

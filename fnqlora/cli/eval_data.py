@@ -7,10 +7,10 @@ import numpy as np
 
 from fnqlora import data, settings
 from fnqlora.cli import values
+from fnqlora.cli.flags.inference import EvalFlags
 from fnqlora.cli.flags.training import DataFlags
 from fnqlora.cli.startup import CONSOLE
 from fnqlora.data import loading
-from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
 from fnqlora.runs.record import OF_THE_ROWS, Record, kind_of_rows
 from fnqlora.runs.trained import Trained
@@ -36,12 +36,13 @@ def with_replies(dataset: data.Dataset, config: data.DataConfig, needed: bool) -
     return dataclasses.replace(scored, stats=stats, removed={reason: rows for reason, rows in unscored.items() if rows})
 
 
-def read(config: data.DataConfig, trained: Trained, keep_rows: bool, kind: Kind | None) -> data.Dataset:
-    """All of --data.path, as `kind` if there is one, or else the run's own held-out set."""
+def read(flags: EvalFlags, trained: Trained, keep_rows: bool) -> data.Dataset:
+    """All of --data.path, or else the run's own held-out set."""
+    config = flags.data
     if config.eval_path or config.eval_fraction:
         raise UserError("eval scores all of --data.path. Leave out --data.eval-path and --data.eval-fraction.")
     if config.path:
-        kind = loading.kind_to_score(config, kind or kind_of_rows(trained.notes))
+        kind = flags.kind_of_rows(kind_of_rows(trained.notes))
         stored = trained.record.settings["data"] if trained.record else {}
         if set(map(os.path.abspath, config.path)) <= {*stored.get("path", ()), *stored.get("eval_path", ())}:
             config = dataclasses.replace(config, encoding=config.encoding or stored.get("encoding"))

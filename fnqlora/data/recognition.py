@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection
 from functools import partial
 
-from fnqlora.data import suggestions
+from fnqlora.data import suggestions, verdicts
 from fnqlora.data.column_templates import column_of, is_among, placeholders
 from fnqlora.data.config import DataConfig
 from fnqlora.data.images.columns import USUAL as USUAL_IMAGE_COLUMNS
@@ -41,6 +41,8 @@ def candidates(config: DataConfig, kind: Kind) -> list[RowShape]:
     named = tuple(dict.fromkeys(placeholders(config.prompt) + placeholders(config.completion)))
     if kind == "marked examples" and (config.train_on_all or config.shape == "text"):
         raise UserError("A mark is for a reply, so `train_on_all` and that `shape` do not apply. Leave them out.")
+    if kind == "marked examples" and (marks := [name for name in config.extras if verdicts.may_judge(name)]):
+        raise UserError(f"`extras` names {marks[0]!r}, which `marked=True` reads by itself. Leave it out.")
     if kind in AS_PROMPTS:
         if config.train_on_all or config.shape in ("text", "token-ids"):
             raise UserError("Only prompts are read, so `train_on_all` and that `shape` do not apply. Leave them out.")

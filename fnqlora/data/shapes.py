@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from fnqlora.data.column_templates import fill
 from fnqlora.data.images.pictures import Picture
 from fnqlora.data.messages import Chat, Turn, as_context, read_history, read_tools, read_turns, turn
-from fnqlora.data.rows import BadRow, Fields, Passage, as_list, fold, is_list, parse_cell
+from fnqlora.data.rows import BadRow, Fields, Passage, as_list, fold, is_empty, is_list, parse_cell
 
 
 class Pair(NamedTuple):
@@ -236,14 +236,17 @@ def _prompt(name: str, row: Fields) -> Prompt:
 def ends_in_a_reply(row: Fields, shape: RowShape) -> bool:
     """Of a row that has one of the `PROMPT_SHAPES`, or a template's. The row is read on a copy."""
     copy = Fields(row.values)
-    if shape.needs in (("messages",), ("conversations",)):
+    if shape.name in ("messages", "sharegpt"):
         return any(each.message["role"] == "assistant" for each in read_turns(copy, shape.needs[0])[-1:])
-    prompt = shape.read(copy)
-    has_a_reference = isinstance(prompt, Prompt) and bool((prompt.reference or "").strip())
-    is_cut_from_it = shape.name != "table" and not any(name in copy for name in REFERENCES)  # It is a prefill.
-    return (has_a_reference and not is_cut_from_it) or (
-        shape.name != "table" and is_list(copy.values.get("completion"))
-    )
+    if shape.name == "table":
+        prompt = shape.read(copy)
+        return isinstance(prompt, Prompt) and bool((prompt.reference or "").strip())
+    replies = (copy.values.get(name) for name in REFERENCES)
+    return any(not is_empty(reply) and str(reply).strip() for reply in replies)
+
+
+def _without_a_prompt(row: Fields) -> Prompt:
+    return Prompt(in_setting(row, [turn("user", "")]), True, reference_of(row))
 
 
 def filled_prompt(prompt: str, completion: str | None, row: Fields) -> Prompt:
@@ -259,9 +262,7 @@ def reference_of(row: Fields) -> str | None:
     return None
 
 
-WITHOUT_A_PROMPT = RowShape(
-    "columns", (), lambda row: Prompt(in_setting(row, [turn("user", "")]), True, reference_of(row))
-)
+WITHOUT_A_PROMPT = RowShape("columns", (), _without_a_prompt)
 PROMPT_SHAPES = [  # The first that fits is taken, since the other columns are for the rewards.
     RowShape(shape, (column,), partial(_prompt, column))
     for column, shape in {

@@ -40,7 +40,7 @@ class _Kto(Objective):
         return column == marked.COLUMN
 
     def check(self, model: Model, dataset: Dataset) -> None:
-        if marked.COLUMN not in dataset.extras or not np.isin(dataset.extras[marked.COLUMN], (0, 1)).all():
+        if not dataset.stats.marked:
             raise UserError("KTO needs replies that are good or bad. Load them with fq.data.load(..., marked=True).")
 
     def work(self, policy: Policy, dataset: Dataset, items: Items, division: steps.Division) -> Work:

@@ -49,6 +49,8 @@ async def wait(seconds: float):
     Args:
         seconds: So long.
     """
+    if seconds < 0:
+        sys.exit(4)
     await asyncio.sleep(seconds)
     return [{"type": "text", "text": "a\ud800"}, {"type": "text", "text": "b"}]
 
@@ -61,6 +63,7 @@ def box(*functions):
     ("name", "arguments", "content"),
     [
         ("act", {"how": "return", "count": 2, "text": None}, "[None, None]"),
+        ("wait", {"seconds": -1}, "SystemExit(4)"),
         ("wait", {"seconds": 0}, "a?b"),
         ("box", {}, "Tool box not found. The tools are: act, wait."),
         ("act.__globals__", {}, "not found"),

@@ -46,7 +46,9 @@ def test_the_loss_and_its_gradient_are_trls(labels, bad_weight, tiny, tmp_path):
     ]
     settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
     config = trl.KTOConfig(str(tmp_path / "trl"), beta=0.2, undesirable_weight=bad_weight, **settings)
-    trainer = trl.KTOTrainer(theirs, args=config, train_dataset=datasets.Dataset.from_list(ROWS), processing_class=TOKENIZER)
+    trainer = trl.KTOTrainer(
+        theirs, args=config, train_dataset=datasets.Dataset.from_list(ROWS), processing_class=TOKENIZER
+    )
     for name, leaf in theirs.named_parameters():  # TRL has copied the adapter as its reference, and ours is the base.
         leaf.data *= ".ref." not in name
     (loss := trainer.compute_loss(theirs, trainer.data_collator(rows))).backward()

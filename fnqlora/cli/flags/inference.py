@@ -8,8 +8,9 @@ from tyro.conf import Positional
 
 from fnqlora import settings
 from fnqlora.cli.flags.training import Dtype, Matmul, Quantize
+from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
-from fnqlora.data.shapes import Kind
+from fnqlora.data.shapes import AS_PROMPTS, Kind
 from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive, require_seed
 from fnqlora.train.config import MAX_NEW_TOKENS, check_episode_limits
 
@@ -105,10 +106,13 @@ class EvalFlags(ToolFlags, InferenceFlags):
         require_at_least(0, shots=self.shots)
         _check_choices(self.choices)
 
-    @property
-    def reads(self) -> Kind | None:
-        """What the tools need the rows of --data.path as."""
-        return "tasks" if self.environment else "prompts" if self.tools else None
+    def kind_of_rows(self, as_trained: Kind | None) -> Kind | None:
+        """What to read --data.path as."""
+        if self.environment or (self.tools and as_trained in AS_PROMPTS):
+            return "tasks" if self.environment else "prompts"
+        if self.tools:
+            return loading.kind_for_any_use(self.data) or "examples or prompts"
+        return loading.kind_to_score(self.data, as_trained)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -71,8 +71,8 @@ class ResultWriter:
         between = range(bisect.bisect_left(starts, reply), bisect.bisect_left(starts, result))
         if ends := [index for index in between if ids[index] in self._stop]:
             return ids[ends[-1] + 1 :]
-        end = common_start(text, self._template.render(before, tools))  # The template has no token that ends a call.
-        return self._vocabulary.encode([text[end:]])[0].ids
+        end = common_start(text, self._template.render(before, tools).rstrip())  # No stop token follows the call.
+        return ids[self._vocabulary.overlapping(ids, encoding.offsets, end, len(text))]
 
     def _as_text(self, text: str) -> str:
         """A space of no width keeps a control token's name from being read as that token."""

@@ -1,4 +1,4 @@
-"""The tools of one conversation in `fnqlora chat`."""
+"""How one conversation in `fnqlora chat` is answered: with tools, or without."""
 
 from fnqlora.cli import asking
 from fnqlora.cli.startup import CONSOLE
@@ -15,6 +15,20 @@ from fnqlora.evaluate.policy import Policy
 _PLACE = "The chat"
 
 
+class Session:
+    """Calls are shown, and left unanswered."""
+
+    opening = ""  # which the user's first turn ends in
+
+    def __init__(self, replies: ReplyFormat, schemas: list[DataRow] | None) -> None:
+        self._replies, self.schemas = replies, schemas
+
+    def answer(self, policy: Policy, request: generation.Request, sampling: generation.Sampling) -> list[DataRow]:
+        stream = asking.Stream(self._replies, request.prompt, self.schemas)
+        generation.decode(*policy[:3], [request], sampling, self._replies.stop, stream)
+        return [stream.reply.message]
+
+
 class ToolSession:
     """An environment is reset here, with no columns, and lasts as long as the conversation."""
 
@@ -26,7 +40,7 @@ class ToolSession:
         self._row, self._tools, self._environment = agent.begin(row, _PLACE, seed % 2**64)
         self._player = Player(replies, agent.limits)
         self.schemas = self._row.tools or []
-        self.opening: str = self._row.messages[0]["content"]  # which the user's first turn ends in
+        self.opening: str = self._row.messages[0]["content"]
 
     def answer(self, policy: Policy, request: generation.Request, sampling: generation.Sampling) -> list[DataRow]:
         """The messages of all its turns, which are shown as they come."""
