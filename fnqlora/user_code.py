@@ -43,7 +43,7 @@ def functions(
 def wait_for(awaitable: Awaitable[Any], seconds: float | None = None) -> Any:
     """On the one loop of the process, to which the user's locks and connections stay bound.
 
-    After `seconds` it is cancelled.
+    It is cancelled `seconds` after it has begun.
     """
 
     async def outcome() -> tuple[Any, BaseException | None]:
@@ -57,6 +57,12 @@ def wait_for(awaitable: Awaitable[Any], seconds: float | None = None) -> Any:
     if error:
         raise error
     return result
+
+
+def is_a_library_s(function: types.FunctionType) -> bool:
+    file = function.__code__.co_filename
+    package = (function.__module__ or "").partition(".")[0]
+    return (package in ("fnqlora", *sys.stdlib_module_names) and package != "__main__") or "-packages" in file
 
 
 def trace(error: BaseException) -> str:

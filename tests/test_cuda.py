@@ -22,6 +22,7 @@ from fnqlora.ops.cpu import CpuBackend
 from fnqlora.ops.formats import nf4
 from fnqlora.ops.trials import Shape
 from tests import families, helpers, quantized, simulator, test_manual
+from tests.agent import caller
 from tests.helpers import assert_close, examples, gradients, relative, trained_lora
 from tests.vision import tiny as seeing
 
@@ -271,6 +272,29 @@ def test_a_run_has_the_cpus_losses_and_replies(flags, tmp_path, cli):
         replies[device] = (run / "replies.jsonl").read_text().splitlines()
     assert len(losses["cpu"]) == 3 and losses["cuda"] == pytest.approx(losses["cpu"], rel=1e-3)
     assert len(replies["cpu"]) == 10 and replies["cuda"] == replies["cpu"]
+
+
+@pytest.mark.parametrize("kind", ["kto", "distill", "tools", "router"])
+def test_an_objective_has_the_cpus_losses(kind, tiny, tmp_path, cli):
+    rows = [{"prompt": f"Say {n}", "completion": "yes" * n, "label": n % 2} for n in range(1, 4)]
+    flags = ["--model", tiny, "--data.path", helpers.write_jsonl(tmp_path / "rows.jsonl", rows), "--optim.lr", 1e-2]
+    flags += ["--loss", "kto"] if kind == "kto" else ["--data.ignore", "label"]
+    if kind == "distill":
+        flags += ["--loss", "distill", "--distill.teacher", families.save("qwen2", tmp_path / "a", vocab_size=259)]
+    if kind == "router":
+        flags += ["--model", families.save("mixtral", tmp_path / "a", vocab_size=259, router_aux_loss_coef=0.5)]
+        flags += ["--lora.targets", "gate", "q_proj", "--micro-tokens", 70]
+    if kind == "tools":
+        (file := tmp_path / "calling.py").write_text(caller.TOOLS)
+        flags += ["--model", caller.save(tmp_path / "a"), "--loss", "grpo", "--grpo.tools", f"{file}:add"]
+        flags += ["--grpo.reward", f"{file}:varied", "--grpo.samples", 3, "--grpo.max-turns", 1]
+        flags += ["--grpo.max-new-tokens", 5, "--batch-size", 1]
+
+    def figures(device):
+        cli("train", *flags, "--device", device, "--dtype", "float32", "--max-steps", 2, "--out", tmp_path / device)
+        return [row[name] for row in helpers.metrics(tmp_path / device) for name in ("loss", "grad_norm", "tokens")]
+
+    assert figures("cuda") == pytest.approx(expected := figures("cpu"), rel=2e-3, abs=1e-6) and any(expected[1::3])
 
 
 def test_a_deterministic_run_repeats(flags, tmp_path):

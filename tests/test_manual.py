@@ -10,6 +10,7 @@ import nbclient
 import nbformat
 import pytest
 
+import fnqlora as fq
 from fnqlora.cli import parsing
 from fnqlora.io.load.presets import PRESETS, Preset
 from tests import helpers
@@ -51,7 +52,14 @@ def test_examples_run(page, workspace, cli):
     if "draw_charts.py charts" in page.read_text():
         runpy.run_path(ROOT / "examples" / "draw_charts.py")["main"](workspace / "charts", labelled=12, new=2)
         seeing.save("idefics3", workspace / "HuggingFaceTB" / "SmolVLM-256M-Instruct")  # A folder wins over the hub.
+    if "warehouse.py >" in page.read_text():
+        row = runpy.run_path(ROOT / "examples" / "warehouse.py")["row"]
+        helpers.write_jsonl(workspace / "bins.jsonl", map(row, range(4)))
+    if "--distill.teacher" in page.read_text():
+        fq.testing.save_tiny_model(workspace / "HuggingFaceTB" / "SmolLM2-360M-Instruct")
     for name, *flags in commands(page):
+        if "examples/warehouse.yaml" in flags:  # A tiny model has no ChatML, and learns no call.
+            flags += ["--data.template", "plain", "--max-steps", "1", "--grpo.samples", "2"]
         config = parsing.parse(name, flags)
         files = config.data.path if hasattr(config, "data") else ()
         model = getattr(config, "model", None) or "smollm2-135m"

@@ -54,6 +54,7 @@ PARTS = {
         *cuda("a_servers_constraints_and_log_probabilities_and_labels_equal_the_cpus"),
         *cuda("after_a_failed_capture_generation_goes_on_unrecorded"),
     ),
+    "sm80-objectives": (Gpu(sm=80), *cuda("an_objective_has_the_cpus_losses")),
     "sm80-kernels": (Gpu(sm=80), "tests/ops"),
     "sm75": (
         Gpu(sm=75),

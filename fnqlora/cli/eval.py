@@ -100,13 +100,13 @@ def _with_rewards(
     asked: tuple[rewards.Reward, ...], flags: EvalFlags, trained: Trained, agent: Agent
 ) -> tuple[rewards.Reward, ...]:
     """What episodes are scored by: also the environment, and unless metrics are named, the run's built-in rewards."""
-    if flags.metric:
-        return asked + agent.rewards("metric")
-    stored = trained.record.fixed.get("grpo", {}).get("reward", []) if trained.record else []
+    stored = trained.record.fixed.get("grpo", {}).get("reward", []) if trained.record and not flags.metric else []
     found = rewards.resolve([name for name in stored if name in built_in.REWARDS], "metric") + agent.rewards("metric")
     if not (found or asked or (trained.record and trained.record.metrics)):
         raise UserError("Nothing would score the episodes. Pass --metric, such as your reward's FILE.py:NAME.")
-    return found + asked
+    if (found or flags.metric) and not flags.exact_match:  # Predictions alone then ask for no reference.
+        asked = tuple(metric for metric in asked if metric.name != EXACT_MATCH)
+    return asked + found if flags.metric else found + asked
 
 
 def _metrics_of_the_run(trained: Trained, rows: data.Dataset, config: data.DataConfig) -> tuple[rewards.Reward, ...]:
@@ -151,14 +151,15 @@ def _answer(policy: Policy, judge: Judge, to: Path | None) -> tuple[list[Verdict
         for items in judge.parts(range(len(dataset))):
             last, earlier = judge.answer(policy, items, advance)
             scores.append(judge.score(policy, 0, last, earlier))
-            counts = [verdict.episode.counts for verdict in last if verdict.episode]
-            scores += [{name: [count] for name, count in each.items()} for each in counts]
-            verdicts += [verdict._replace(episode=None) for verdict in last]  # which may hold much
+            verdicts += last
             for verdict in last if progress else ():
                 row = dataset.row(verdict.item)  # One that is no conversation has its prompt's text instead.
                 columns = row.columns if row.messages else {"prompt": judge.asked(verdict)}
                 as_written = {spellings.get(name, name): x for name, x in columns.items()}
                 progress.add(as_written, _fields(judge, verdict))  # type: ignore[union-attr]
+            for episode in filter(None, (verdict.episode for verdict in last)):
+                scores.append({name: [count] for name, count in episode.counts.items()})
+                episode.environment = episode.tools = None  # which may hold a connection
     return verdicts, joined(scores)
 
 
@@ -166,7 +167,9 @@ def _fields(judge: Judge, verdict: Verdict) -> dict[str, Any]:
     answer = verdict.answer
     calls = {"reference_tool_calls": answer.expected.tool_calls} if answer.expected.tool_calls else {}
     added = {"reference": answer.expected.content, **calls, "correct": answer.correct}
-    added |= {"episode": judge.completion(verdict).for_rewards} if verdict.episode else {}
+    if verdict.episode:
+        completion = judge.completion(verdict)
+        added = (added if completion.reference else {}) | {"episode": completion.for_rewards}
     return predictions.fields(answer.given, verdict.confidence) | added
 
 

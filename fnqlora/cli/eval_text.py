@@ -33,7 +33,8 @@ def details(found: Mapping[str, Any], whose: str) -> Iterator[str]:
         for row in wrong[:_SHOWN]:
             asked, expected, given = (_quoted(row[name]) for name in ("prompt", "reference", "prediction"))
             sure = "" if row["confidence"] is None else f" ({row['confidence']:.2f})"
-            yield f"  {row['place']}: {asked}\n    expected {expected}\n    got      {given}{sure}"
+            reference = f"\n    expected {expected}" if row["reference"] else ""
+            yield f"  {row['place']}: {asked}{reference}\n    got      {given}{sure}"
 
 
 def tasks(results: Mapping[str, Any]) -> Iterator[str]:

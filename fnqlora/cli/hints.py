@@ -43,6 +43,10 @@ _OTHER_NAMES = {
     "grpo.reward": "reward_funcs",
     "grpo.samples": "num_generations",
     "grpo.max_new_tokens": "max_completion_length",
+    "grpo.environment": "environment_factory",
+    "grpo.max_turns": "max_tool_calling_iterations",
+    "kto.bad_weight": "undesirable_weight",
+    "distill.teacher": "teacher_model teacher_model_name_or_path",
     "dpo_beta": "beta",
 }
 

@@ -64,15 +64,13 @@ def parse(command: str, words: Sequence[str]) -> Any:
 
 def with_the_winner(flags: R) -> R:
     """In the place of a sweep's folder, at the step that it was ranked by."""
-    if (sweep := record.read(flags.run / sweeps.NAME)) is None:
+    if (found := sweeps.ranked_runs(flags.run)) is None:
         return flags
-    first, *others = sweeps.ranking(flags.run, sweep.settings)
-    if first.step is None:
-        raise UserError(f"No run of the sweep {flags.run} has finished. Continue it with fnqlora sweep --resume.")
+    (first, *others), ranked_by = found
     left_out = sum(other.step is None for other in others)
     of_some = f" Of its runs, {left_out} diverged or did not finish." * bool(left_out)
     Console().write_aside(f"Using the sweep's winner, {flags.run / first.name}.{of_some}\n")
-    step = "best" if flags.step is None and sweeps.is_by_best(sweep.settings) else flags.step
+    step = ranked_by if flags.step is None else flags.step
     return dataclasses.replace(flags, run=flags.run / first.name, step=step)
 
 

@@ -131,6 +131,14 @@ class Dataset:
     def holds_prompts(self) -> bool:
         return self.store.prompts
 
+    def as_tasks(self) -> "Dataset":
+        """Of prompts. An environment makes a task of a row's columns, so rows are equal only if all of those are."""
+        whole = replace(self, positions=np.arange(len(self.store.keys)))
+        cells = (whole.row(item).columns.items() for item in range(len(whole)))
+        rows = (sorted((fold(name), str(value)) for name, value in each if value is not None) for each in cells)
+        keys = np.array([int(checksums.of_json(row)[:16], 16) for row in rows], np.uint64)
+        return replace(self, store=replace(self.store, keys=np.stack([keys, keys], 1)))
+
     def without_bad_replies(self) -> "Dataset":
         """For what takes replies to be right."""
         return self.remove(self.extras[marked.COLUMN] == 0, "marked as bad") if self.stats.marked else self

@@ -103,7 +103,8 @@ def read(
             name = cache.key(digests, chosen.vocabulary.digest(), chosen.source, settings, form[:4], libraries)
             dataset = _renamed(cache.cached(name, make, form), [each.name for each in found])
     if kind == "examples or prompts" and not dataset.target_counts.any():
-        return read(source, tokenizer, config, "prompts", progress)
+        dataset = replace(read(source, tokenizer, config, "prompts", progress), stats=dataset.stats)
+    dataset = dataset.as_tasks() if kind == "tasks" else dataset
     reread = functools.partial(read, source, tokenizer, config, kind, keep_rows=True)
     return replace(dataset, tokenizer=tokenizer, config=reading, reread=reread)
 

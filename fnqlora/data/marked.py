@@ -40,10 +40,11 @@ class Marker:
         if earlier := [mark for fields in turns[:-1] for mark in _marks(fields) if mark.is_good is not None]:
             raise BadRow(f"field {earlier[0].path!r} marks a turn before the last. Give each marked reply a row.")
         of_the_turn = [mark for fields in turns[-1:] for mark in _marks(fields)]
-        is_good = self._verdict([*_marks(row), *of_the_turn])
+        buttons = sum(verdicts.is_a_button(name) for fields in (row, *turns[-1:]) for name in fields.values)
+        is_good = self._verdict([*_marks(row), *of_the_turn], has_both_buttons=buttons > 1)
         return _with_its_reply(record, bool(of_the_turn)) if isinstance(record, Chat) else record, is_good
 
-    def _verdict(self, marks: list[_Mark]) -> bool | None:
+    def _verdict(self, marks: list[_Mark], has_both_buttons: bool) -> bool | None:
         if marks and all(mark.is_good is None for mark in marks):
             path, _, value = marks[0]
             kind = (
@@ -51,8 +52,8 @@ class Marker:
             )  # The rest of a scale is none.
             raise kind(f"field {path!r} is {value!r:.40}, which is neither good nor bad. {HOW_TO_MARK}")
         marks = [mark for mark in marks if mark.is_good is not None]
-        if len(buttons := [mark for mark in marks if verdicts.is_a_button(mark.name)]) > 1:
-            marks = [mark for mark in marks if mark not in buttons or as_switch(mark.value) is not False]
+        if has_both_buttons:  # One that was not pressed then says nothing.
+            marks = [x for x in marks if not verdicts.is_a_button(x.name) or as_switch(x.value) is not False]
         for mark in marks:
             self._refuse_three_values(mark)
         for one, other in itertools.pairwise(marks):

@@ -58,7 +58,9 @@ def read(
                 raise value
             row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value, hidden)
             images = columns.NONE if config.as_in_format_2 else finder.take(row)
-            parsed = _parse(value, row, recogniser.shape(row, images), images, source.folder, config, decode, marker)
+            parsed = _parse(
+                value, row, recogniser.shape(row, images), images, source.folder, config, decode, kind, marker
+            )
             yield place, parsed._replace(dropped=None) if kind == "tasks" else parsed
         except BadRow as fault:
             yield place, fault
@@ -103,7 +105,7 @@ def _json(value: Any) -> str | None:
 
 def _parse(
     value: Any, row: Fields, shape: RowShape, images: columns.ImageColumns, folder: Path, config: DataConfig,
-    decode: Decode | None, marker: marked.Marker | None,
+    decode: Decode | None, kind: shapes.Kind, marker: marked.Marker | None,
 ) -> ParsedRow:  # fmt: skip
     record = shape.read(row)
     if isinstance(value, Passage) and shape.name == "text":
@@ -126,7 +128,29 @@ def _parse(
     parsed = parsed._replace(
         image_columns=images.filled, dropped=marked.NO_MARK if marker and is_good is None else None
     )
+    if kind == "examples or prompts" and isinstance(record, Prompt):
+        return _as_the_whole_row(parsed, row, shape, config)
     return _with_leftovers(parsed, row, shape, config, decode)
+
+
+def _as_the_whole_row(parsed: ParsedRow, row: Fields, shape: RowShape, config: DataConfig) -> ParsedRow:
+    """Of a prompt that no reward will be given. Another column may be the reply that was meant."""
+    left = unread.of(row, config.ignore, lambda: _used(parsed.record), layout_is_known=False)
+    references = [name for name in shapes.REFERENCES if name in row and name not in shape.needs]
+    spare = [name for name in (*left.names, *references) if str(row.values.get(name, "")).strip()]
+    if replies := [name for name in spare if name == "assistant" or unread.belongs_to_a_reply(name)]:
+        prompt, ignoring = config.prompt or f"{{{shape.needs[0]}}}", unread.ignoring(replies, config.ignore)
+        use = f"To learn on it, pass `prompt={prompt!r}, completion='{{{replies[0]}}}'`"
+        raise BadColumn(f"field {replies[0]!r} may be the reply. {use}. To sample one, pass {ignoring}.")
+    if left.prose:
+        raise _unused_prose(left.prose, row, shape, config, is_prompt=True)
+    is_blank = column_templates.is_blank(config.prompt, row) and not marks.pictures_of(parsed.record)
+    return parsed._replace(unused=dict.fromkeys(left.names), dropped="an empty user turn" if is_blank else None)
+
+
+def _unused_prose(paths: list[str], row: Fields, shape: RowShape, config: DataConfig, is_prompt: bool) -> BadColumn:
+    use = suggestions.how_to_use(paths, row, shape, config, is_prompt)
+    return BadColumn(f"{use}. To leave it out, pass {unread.ignoring(paths, config.ignore)}.")
 
 
 def _with_leftovers(
@@ -162,8 +186,7 @@ def _with_leftovers(
         return parsed._replace(dropped=f"{without_indices(left.bad[0])!r} marks the reply as bad. {_TO_LEARN_FROM_IT}")
     _refuse_doubtful(left.doubtful + _numeric_verdicts(row, config), config)
     if left.prose and (decode or not isinstance(record, TokenIds)):
-        use = suggestions.how_to_use(left.prose, row, shape, config, is_prompt)
-        raise BadColumn(f"{use}. To leave it out, pass {unread.ignoring(left.prose, config.ignore)}.")
+        raise _unused_prose(left.prose, row, shape, config, is_prompt)
     return parsed._replace(unless_read=dict(_bad_among_extras(row, config)))
 
 

@@ -51,7 +51,7 @@ def _as_templates(row: Fields, shape: RowShape, config: DataConfig, spare: list[
     if config.prompt is not None:
         return config.prompt, config.completion
     is_pair = shape.name == "preference"
-    ask = next((name for name in PROMPTS if name in row), None) if is_pair else shape.needs[0]
+    ask = next((name for name in PROMPTS if name in row), None) if is_pair else next(iter(shape.needs), None)
     if ask is None or holds_messages(row.values[ask]):
         return None, None
     asked = [name for name in dict.fromkeys(("context", ask, "input")) if name in row and name not in spare]

@@ -48,6 +48,9 @@ class Completions:
             lines += [said.text, *(result.line for result in turn.results)]
             prompt = prompt + turn.reply + turn.inserted
         last = self.of(prompt, episode.last_reply, episode.row)._replace(environment=episode.environment)
+        if episode.tools and self.replies.parser:  # What a broken call holds is no answer.
+            content = self.replies.parser.before_a_broken_call(last.reply.content)
+            last = last._replace(reply=last.reply._replace(content=content))
         if not episode.turns:
             return last
         text = "\n".join([*lines, last.text])

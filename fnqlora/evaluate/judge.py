@@ -30,6 +30,7 @@ from fnqlora.models.vision.image import Input
 from fnqlora.ops.ranks import on_every_rank
 
 _AT_ONCE = 1024  # rows
+EPISODES_AT_ONCE = 256  # of an evaluation. Each may have an environment.
 _OF_A_PROMPT = ("prompt", "messages", "conversations", "chosen")  # columns that may hold messages
 Scores = dict[str, list[float]]  # by metric, and by metric/part for what one logs. NaN is no verdict.
 
@@ -70,7 +71,8 @@ class Judge:
 
     def parts(self, items: Sequence[int]) -> Iterator[Sequence[int]]:
         """So many as are answered at once."""
-        return (items[start : start + _AT_ONCE] for start in range(0, len(items), _AT_ONCE))
+        size = EPISODES_AT_ONCE if self.agent else _AT_ONCE
+        return (items[start : start + size] for start in range(0, len(items), size))
 
     def answer(
         self, policy: Policy, items: Sequence[int], advance: Callable[[], None] = lambda: None
@@ -110,7 +112,8 @@ class Judge:
 
     def asked(self, verdict: Verdict) -> str:
         """The user's last words, for people to read."""
-        turns = reversed(self._as_a_prompt(verdict.item, verdict.answer.question).messages)
+        row = verdict.episode.row if verdict.episode else self._as_a_prompt(verdict.item, verdict.answer.question)
+        turns = reversed(row.messages)
         return next((turn["content"] for turn in turns if turn["role"] == "user"), "")
 
     def _read_questions(self, item: int) -> list[Question]:

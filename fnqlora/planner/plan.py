@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import torch
 
 from fnqlora import devices
-from fnqlora.core import flat, tree
+from fnqlora.core import flat
 from fnqlora.core.generation import limits
 from fnqlora.data.steps import Division
 from fnqlora.models.model import Model
 from fnqlora.planner import activations
+from fnqlora.planner.bases import BaseSizes
 from fnqlora.planner.images import Images
 from fnqlora.planner.machine import GIB, GPU_CONTEXT, Machine
 from fnqlora.planner.passes import Passes
 from fnqlora.planner.workload import Share, Workload
-from fnqlora.sharding.base import units_of
-from fnqlora.sharding.spec import REST, Grid
+from fnqlora.sharding.spec import Grid
 
 Sizes = dict[str, int]  # bytes, by kind
 
@@ -128,15 +128,14 @@ class Plan:
             return {}
         model = self.model
         block_input = 1 << (self._passes.block_input(self.work.rows) - 1).bit_length()
-        of_teacher = self._teacher.host_memory() if self._teacher else {}
+        second = self._second_base
         return {
-            "base": sum(self._units.values()) // self.grid.shard if self.grid.spec.cpu_offload else 0,
-            "embedding": tree.nbytes([model.base_shapes[name] for name in model.host_leaves]),
-            **({"teacher": of_teacher["base"] + of_teacher["embedding"]} if self._has_a_second_base else {}),
+            "base": self._base.offloaded,
+            "embedding": self._base.embedding_on_host,
+            **({"teacher": second.offloaded + second.embedding_on_host} if second else {}),
             "activations": model.remat * block_input if "activations" in model.offload else 0,
             "checkpoint": self._checkpoint,
-            # Each weight is read whole.
-            "loading": max(of_teacher.get("loading", 0), *(x.nbytes for x in model.skeleton.shapes.values())),
+            "loading": max(self._base.loading, second.loading if second else 0),
             "runtime": _RUNTIME_WITH_GPU_LIBRARIES,
         }
 
@@ -171,24 +170,20 @@ class Plan:
 
     def traffic(self) -> Sizes:
         """What one rank brings together in a step."""
-        passes, sizes = self.work.passes, self._units
-        blocks = {site.name for site in self.model.skeleton.blocks}
-        again = {u: passes * (1 + (u in blocks)) for u in sizes if u != REST and self.grid.spec.reshard_after_forward}
-        of_teacher = sum(self._teacher._units.values()) if self._teacher else 0
+        passes, taught = self.work.passes, self._teachers_base
         return {
-            "base_gathered": sum(size * again.get(unit, 1) for unit, size in sizes.items()),
-            **({"teacher_gathered": of_teacher * (passes if again else 1)} if self._teacher else {}),
+            "base_gathered": self._base.traffic(passes, backward=True),
+            **({"teacher_gathered": taught.traffic(passes, backward=False)} if taught else {}),
             "adapters_gathered": self._adapter if self.grid.shards_adapters else 0,
             "gradients_reduced": self._adapter if self.grid.world_size > 1 else 0,
         }
 
     def _always(self) -> Sizes:
         adapter = self._adapter // (self.grid.world_size if self.grid.shards_adapters else 1)
-        memory = {"base": self._base[0], "adapters": adapter, "optimizer": 2 * adapter}
+        memory = {"base": self._base.stored, "adapters": adapter, "optimizer": 2 * adapter}
         memory["starting_adapter"] = self._adapter if self.keeps_start else 0
-        if self._teacher and self.workload.teacher:
-            of_adapter = self._teacher._adapter * self.workload.teacher.has_an_adapter
-            memory["teacher"] = self._teacher._base[0] * self._has_a_second_base + of_adapter
+        if teacher := self.workload.teacher:
+            memory["teacher"] = teacher.adapter_bytes + (self._second_base.stored if self._second_base else 0)
         memory["checkpoint"] = 0 if self.on_gpu else self._checkpoint
         memory |= dict.fromkeys(("gradients", "activations", "cache", "gathered"), 0)
         return memory | {"runtime": self.profile.runtime}
@@ -205,10 +200,10 @@ class Plan:
 
     def _phases_of_the_text(self, reserved: limits.Room | None) -> dict[str, Sizes]:
         phases = {"backward": self._backward(), "update": {"gradients": self._update(self.donates)}}
-        if self._teacher:  # Its pass comes first, and its hidden states and its head then wait for the model's.
-            its_pass = self._teacher._forward(self._teacher._passes.evaluation(self.work.rows))
-            phases["teaching"] = its_pass | {"gradients": self._adapter}
-            phases["backward"]["gathered"] += its_pass["gathered"] * self._has_a_second_base
+        if taught := self._teachers_base:  # Its pass comes first, and its head then stays gathered for the model's.
+            working = Passes(taught.model, self.workload.saved_by_the_teacher, self.device).evaluation(self.work.rows)
+            phases["teaching"] = self._forward(working) | {"gradients": self._adapter, "gathered": taught.gathered}
+            phases["backward"]["gathered"] += self._second_base.gathered if self._second_base else 0
         if rows := self.workload.evaluated_rows(self.grid.world_size, self.micro_tokens):
             phases["evaluation"] = self._forward(self._passes.evaluation(rows))
         if self.workload.has_metrics and self.workload.held_out is not None and not self._sampling:
@@ -244,18 +239,6 @@ class Plan:
         return Passes(self.model, self.saved, self.device, teacher.model if teacher else None)
 
     @functools.cached_property
-    def _teacher(self) -> "Plan | None":
-        """As if it were the model, for the sizes of its base and of its passes."""
-        if (teacher := self.workload.teacher) is None:
-            return None
-        alone = dataclasses.replace(self.workload, data=self.workload.trained_lengths, held_out=None, teacher=None)
-        return dataclasses.replace(self, model=teacher.model, saved=self.workload.saved_by_the_teacher, workload=alone)
-
-    @property
-    def _has_a_second_base(self) -> bool:
-        return self.workload.teacher is not None and not self.workload.teacher.shares_the_base
-
-    @functools.cached_property
     def _adapter(self) -> int:
         return sum(x.nbytes for x in self.model.lora_shapes.values())
 
@@ -282,31 +265,25 @@ class Plan:
         copies += 2 * stacks if model.dtype == torch.float16 else 0  # which is unscaled all at once
         copies += adapter if self.grid.shards_adapters else 0
         working = int(self._passes.training(self.work) * self.profile.slack)
-        return {"gradients": adapter + copies, "activations": working, "gathered": self._base[1]}
+        return {"gradients": adapter + copies, "activations": working, "gathered": self._base.gathered}
 
     def _forward(self, working: float) -> Sizes:
         """A pass without a gradient has a joined and cast copy of the adapter, and gathers one that is sharded."""
         copies = self._adapter * (2 if self.grid.shards_adapters else 1)
-        return {"activations": int(working * self.profile.slack) + copies, "gathered": self._base[1]}
+        return {"activations": int(working * self.profile.slack) + copies, "gathered": self._base.gathered}
 
     @functools.cached_property
-    def _units(self) -> Sizes:
-        shapes = self.model.base_shapes
-        return {u: tree.nbytes([shapes[n] for n in names]) for u, names in units_of(self.model, self.grid)[1].items()}
+    def _base(self) -> BaseSizes:
+        return BaseSizes(self.model, self.grid, self.on_gpu)
 
     @functools.cached_property
-    def _base(self) -> tuple[int, int]:
-        """What is stored, and the most that is gathered at once."""
-        model, units, on_gpu = self.model, dict(self._units), self.on_gpu
-        kept = tree.nbytes({n: x for n, x in model.base_shapes.items() if not (on_gpu and n in model.host_leaves)})
-        share = 0 if on_gpu and self.grid.spec.cpu_offload else sum(units.values()) // self.grid.shard
-        stored = kept - sum(units.values()) + share
-        if not units:
-            return stored, 0
-        rest, copies = units.pop(REST, 0), 2 if self.grid.shard > 1 else 1  # FSDP copies out of a buffer
-        block = max(units.get(site.name, 0) for site in model.skeleton.blocks)
-        passing = max(copies * max(units.values()), (1 + copies) * block)
-        return stored, rest + (passing if self.grid.spec.reshard_after_forward else sum(units.values()) + block)
+    def _teachers_base(self) -> BaseSizes | None:
+        return BaseSizes(self.workload.teacher.model, self.grid, self.on_gpu) if self.workload.teacher else None
+
+    @property
+    def _second_base(self) -> BaseSizes | None:
+        """The teacher's, unless that is the model's."""
+        return None if self.workload.teacher and self.workload.teacher.shares_the_base else self._teachers_base
 
 
 def choose(plan: Plan) -> Plan:

@@ -34,7 +34,7 @@ class Teacher(NamedTuple):
     """A second model, which every micro-batch goes through without a gradient."""
 
     model: Model
-    has_an_adapter: bool
+    adapter_bytes: int
     shares_the_base: bool
 
 

@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from fnqlora.errors import UserError
 from fnqlora.runs import record, scores
 
 NAME = "sweep.json"
@@ -43,6 +44,16 @@ def ranking(folder: Path, settings: Mapping[str, Any]) -> list[Result]:
         return found.rank(step), Result(name, found.value(step), step)
 
     return [result for _, result in sorted(map(ranked, grid(settings)))]
+
+
+def ranked_runs(folder: Path) -> tuple[list[Result], Literal["best"] | None] | None:
+    """If it is a sweep's: its ranking, and the step that its runs were ranked by."""
+    if (sweep := record.read(folder / NAME)) is None:
+        return None
+    results = ranking(folder, sweep.settings)
+    if results[0].step is None:
+        raise UserError(f"No run of the sweep {folder} has finished. Continue it with fnqlora sweep `resume=True`.")
+    return results, "best" if is_by_best(sweep.settings) else None
 
 
 def edges(settings: Mapping[str, Any], winner: str) -> list[str]:

@@ -9,6 +9,7 @@ from fnqlora.settings import Fixed
 
 Switch = Literal["auto", "on", "off"]
 Sink = Literal["tensorboard", "wandb"]
+Threads = Literal["auto", "off"]
 Direction = Literal["reverse", "forward"]
 MAX_NEW_TOKENS = 2**20
 
@@ -66,8 +67,12 @@ class GrpoConfig:
     """For all the results of an episode. Those of one turn are cut to half of what is left."""
     tool_timeout: float = 30.0
     """Seconds after which a call's result is an error."""
+    tool_threads: Threads = "auto"
+    """auto runs plain tools side by side, unless they use SQLite or SIGALRM. off runs each on the main thread."""
 
     def __post_init__(self) -> None:
+        if self.tool_threads not in get_args(Threads):
+            raise UserError(f"`grpo.tool_threads` is {self.tool_threads!r:.40}. Pass auto or off.")
         check_episode_limits("grpo.", self.max_turns, self.max_result_tokens, self.tool_timeout)
         require_counts(**{"grpo.samples": self.samples, "grpo.max_new_tokens": self.max_new_tokens})
         require_at_least(2, **{"grpo.samples": self.samples})
@@ -102,6 +107,8 @@ class DistillConfig:
     """reverse keeps to what the teacher finds likely. forward covers all that it does."""
     max_new_tokens: int = 512
     """Of a reply that is sampled, for a row that has only a prompt."""
+    sample_all: bool = False
+    """Sample for every row, and leave any reply that it has unused."""
 
     def __post_init__(self) -> None:
         require_counts(**{"distill.max_new_tokens": self.max_new_tokens})

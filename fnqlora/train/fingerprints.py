@@ -20,6 +20,7 @@ from fnqlora.core.checks import checked_base
 from fnqlora.evaluate.rewards import A_FUNCTION, Reward
 from fnqlora.models.model import Model
 from fnqlora.ops import dtensors, formats
+from fnqlora.user_code import is_a_library_s
 
 _SAMPLED = 2**16  # elements of each tensor
 _STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")
@@ -95,7 +96,7 @@ class _Reader:
             return self._call("partial", {"of": value.func, "with": value.args, **value.keywords})
         if isinstance(value, types.MethodType):
             return self._call("method", {"function": value.__func__, "of": value.__self__})
-        if isinstance(value, types.FunctionType) and not _is_a_library_s(value):
+        if isinstance(value, types.FunctionType) and not is_a_library_s(value):
             return self._call(value.__name__, self._read_by(value))
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
             return value.__name__
@@ -122,7 +123,7 @@ class _Reader:
     def _object(self, value: Any) -> str:
         """By those of its fields or keys that the code so far names."""
         methods = [getattr(type(value), name, None) for name in ("__call__", "forward", "update")]
-        own = [method for method in methods if isinstance(method, types.FunctionType) and not _is_a_library_s(method)]
+        own = [method for method in methods if isinstance(method, types.FunctionType) and not is_a_library_s(method)]
         described = [self.describe(method) for method in own]
         names = sorted(self._mentioned - self._assigned)
         if isinstance(value, dict):
@@ -133,16 +134,10 @@ class _Reader:
         return " ".join([self._call((value if isinstance(value, type) else type(value)).__name__, named), *described])
 
 
-def _is_a_library_s(function: types.FunctionType) -> bool:
-    file = function.__code__.co_filename
-    package = (function.__module__ or "").partition(".")[0]
-    return (package in ("fnqlora", *sys.stdlib_module_names) and package != "__main__") or "-packages" in file
-
-
 def _is_a_setting(field: Any) -> bool:
     """Of an object: not what its class computes, nor a library's method."""
     if isinstance(field, types.FunctionType):
-        return not _is_a_library_s(field)
+        return not is_a_library_s(field)
     return field is not None and not isinstance(field, list) and not hasattr(field, "__get__")
 
 

@@ -104,7 +104,7 @@ def fit(
         inputs.check_dataset("held_out", held_out)
     run = Run(Path(out).expanduser(), Console(quiet=not ranks.is_main, expendable=True), ranks)
     if not (resume and resuming.began_with(run, dataset, held_out)):
-        dataset, held_out = inputs.to_train_on(model, dataset, held_out)
+        dataset, held_out = inputs.to_train_on(model, objective, dataset, held_out)
     for line in report.removals(dataset):
         run.console.say(line)
     for line in report.removals(held_out) if held_out else ():

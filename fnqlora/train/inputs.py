@@ -89,7 +89,7 @@ def check_part(job: Job, name: str, part: Dataset) -> None:
     if part.stats.marked and not objective.reads_column(marked.COLUMN):
         raise UserError(f"`{name}` has replies that are marked good or bad. Pass loss_fn=fq.kto().")
     if objective.reads in AS_PROMPTS and not part.holds_prompts:
-        raise UserError(f"GRPO needs `{name}` as prompts. Load it with fq.data.load(..., prompts=True).")
+        raise UserError(f"This loss needs `{name}` as prompts. Load it with fq.data.load(..., prompts=True).")
     if part.holds_pairs != dataset.holds_pairs or dataset.extras.keys() - part.extras.keys():
         raise UserError("`held_out` must be read as `dataset` was: with the same `extras`, and as pairs or not.")
     check_images(model, part)
@@ -126,11 +126,15 @@ def check_fields(objective: Objective, dataset: Dataset) -> None:
             raise UserError(f"{dataset.stats.sources[source]}, {place}: {fault}. {cure}")
 
 
-def to_train_on(model: Model, dataset: Dataset, held_out: Dataset | None) -> tuple[Dataset, Dataset | None]:
+def to_train_on(
+    model: Model, objective: Objective, dataset: Dataset, held_out: Dataset | None
+) -> tuple[Dataset, Dataset | None]:
     """What the command line sees to as it reads: no example is over the model's context, or on both sides."""
     dataset = _within_the_context(model, dataset)
     if held_out is None:
         return dataset, None
+    if objective.reads == "tasks" and dataset.holds_prompts and held_out.holds_prompts:
+        dataset, held_out = dataset.as_tasks(), held_out.as_tasks()
     return splitting.without(dataset, held_out), _within_the_context(model, held_out)
 
 

@@ -34,6 +34,9 @@ async def double(a: int) -> int:
 def secret():
     raise SystemExit("It was not named.")
 
+def varied(completion_ids, **kwargs):
+    return list(map(sum, completion_ids))
+
 def heard(completions, **kwargs):
     return [sum(turn["content"] in ("3", "7") for turn in turns if turn["role"] == "tool") for turns in completions]
 '''

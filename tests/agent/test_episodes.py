@@ -238,6 +238,7 @@ def test_each_episode_has_its_own_environment(good):
         ({}, {"environment": type("E", (), {"reset": lambda self: 3})}, "E.reset returned 3"),
         ({}, {"environment": type("E", (), {"reset": lambda self: "a" * 5000})}, "the model's context is 4,096"),
         ({"tools": [{"name": "other"}]}, {"tools": [ADD]}, "row 1: the row lists the tool 'other'"),
+        ({}, {"tools": [ADD], "max_result_tokens": 5}, "has no room for a result"),
         ({}, {"max_turns": 2}, "has no effect without"),
     ],
 )
@@ -318,10 +319,40 @@ def test_an_environment_may_set_its_own_tasks(good, files, cli):
     samples = list(map(json.loads, (files / "whole" / "samples.jsonl").read_text().splitlines()))
     assert len({row["prompt"] for row in samples}) == 4 and all(row["prompt"].startswith(" Reach") for row in samples)
     assert "Counter" in json.loads(cli("eval", "whole", "--environment", "counter.py:Counter", "--json"))["adapter"]
+    cli("eval", "whole", "--environment", "counter.py:Counter", "--predictions", "played.jsonl")
+    assert json.loads((files / "played.jsonl").read_text().splitlines()[0]).keys() >= {"prediction", "episode"}
 
-    (files / "goals.csv").write_text("goal\n41\n42\n")
-    cli("train", *flags, "--data.path", "goals.csv", "--out", "rows")
+    (files / "goals.csv").write_text("goal,story\n" + "".join(f"{n},Once upon a time\n" for n in range(40, 50)))
+    flags += ["--data.path", "goals.csv", "--data.eval-fraction", 0.3, "--max-steps", 1]
+    assert "Removed" not in cli("train", *flags, "--out", "rows")
     assert " Reach 4" in (files / "rows" / "samples.jsonl").read_text()
+
+
+def test_rows_with_one_prompt_are_different_tasks(good, tmp_path):
+    tokenizer, rows = fq.load_tokenizer(good), [{"prompt": "Play.", "goal": goal} for goal in range(1, 6)]
+    train, held_out = (fq.data.load(part, tokenizer, prompts=True) for part in (rows[:4], rows[3:]))
+    objective = fq.grpo(environment=ENVIRONMENTS["Counter"], samples=2, max_new_tokens=2)
+    state = fq.fit(*fq.load(good, device="cpu"), train, tmp_path, loss_fn=objective, held_out=held_out, batch_size=1)
+    assert state.step == 3
+
+
+def test_a_number_in_a_broken_call_is_no_answer_and_failing_tools_are_told_of(tmp_path):
+    folder = caller.save(tmp_path, [caller.call("secret"), "<tool_call>8"])
+    rows = [row | {"answer": "8"} for row in ROWS[:3]]
+    with pytest.warns(UserWarning, match="Every call of the first step failed"):
+        _, work, seen = step(folder, "last-number", rows=rows, tools=[ADD], max_turns=1)
+    assert any(turns[-1]["content"].endswith("8") for turns in seen["completions"])
+    assert work.metrics["reward/last_number"] == 0
+
+
+def test_without_threads_tools_run_where_the_run_does(good):
+    def add(a: int, b: int) -> bool:
+        return threading.current_thread() is threading.main_thread()
+
+    add.__doc__ = ADD.__doc__
+    for setting, expected in ("auto", "False"), ("off", "True"):
+        _, _, seen = step(good, tools=[add], max_turns=1, tool_threads=setting)
+        assert {x["content"] for turns in seen["completions"] for x in turns if x.get("name") == "add"} == {expected}
 
 
 def test_a_template_without_tools_is_refused_before_the_run(good, files, cli):

@@ -1,11 +1,11 @@
 """Single calls, and the tokens of their results."""
 
 import asyncio
-import signal
 import sqlite3
 import sys
 import threading
 import time
+import types
 from types import SimpleNamespace
 from typing import Literal
 
@@ -18,13 +18,15 @@ from fnqlora.data import template
 from fnqlora.data.prompts import end_of_turn
 from fnqlora.data.replies import ReplyParser
 from fnqlora.data.replies.results import ResultWriter
-from fnqlora.evaluate.agent import threads, tools
+from fnqlora.evaluate.agent import affinity, threads, tools
 from tests.data.test_replies import TRL, make_tokenizer
 
 CHATML = make_tokenizer(template.BUILT_IN["chatml"].read_text())
 
 
-def act(how: Literal["raise", "exit", "spin", "sleep", "return"], count: int = 1, text: str | None = None):
+def act(
+    how: Literal["raise", "unprintable", "exit", "spin", "sleep", "return"], count: int = 1, text: str | None = None
+):
     """Act.
 
     Args:
@@ -38,6 +40,8 @@ def act(how: Literal["raise", "exit", "spin", "sleep", "return"], count: int = 1
         except Exception:
             pass
     time.sleep(2 * (how == "sleep"))
+    if how == "unprintable":
+        raise type("Unprintable", (Exception,), {"__str__": lambda self: 1 / 0})
     if how == "exit":
         sys.exit(3)
     return 1 / 0 if how == "raise" else [text] * count
@@ -73,6 +77,7 @@ def box(*functions):
         ("act", {"how": "return", "count": "2"}, "The argument count must be integer."),
         ("act", {"how": "return", "count": True}, "The argument count must be integer."),
         ("act", {"how": "raise"}, "division by zero"),
+        ("act", {"how": "unprintable"}, "Unprintable"),
         ("act", {"how": "exit"}, "SystemExit(3)"),
         ("act", {"how": "sleep"}, "timed out after 0.3 seconds"),
         ("wait", {"seconds": 60}, "timed out after 0.3 seconds"),
@@ -92,8 +97,27 @@ def test_a_tool_that_loops_is_stopped():
         assert not thread.is_alive()
 
 
-def test_what_needs_the_main_thread_runs_there_and_a_query_still_times_out():
-    held = SimpleNamespace(connection=sqlite3.connect(":memory:"))
+HELPER = """
+import functools, signal, sqlite3
+HELD = {"main": sqlite3.connect(":memory:")}
+opened = functools.cache(lambda: sqlite3.connect(":memory:"))
+def query(sql): return HELD["main"].execute(sql).fetchall()
+def alarm(): signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+"""
+
+
+def test_what_needs_the_main_thread_is_found():
+    exec(HELPER, vars(helper := types.ModuleType("helper")))
+    holder = type("Holder", (), {"run": lambda self: self.cursor.execute("")})()
+    holder.cursor = helper.HELD["main"].cursor()
+    bodies = "helper.query('')", "helper.alarm()", "helper.opened()", "[helper.HELD for _ in 'a']", "holder.run()"
+    for body, expected in [*((body, True) for body in bodies), ("helper.functools", False), ("time.sleep(1)", False)]:
+        function = eval(f"lambda: {body}", {"helper": helper, "holder": holder, "time": time})
+        assert affinity.needs_the_main_thread(function) == expected, body
+
+
+def test_on_the_main_thread_a_query_and_a_loop_still_time_out():
+    connection = sqlite3.connect(":memory:")
 
     def query(sql: str):
         """Query.
@@ -101,20 +125,25 @@ def test_what_needs_the_main_thread_runs_there_and_a_query_still_times_out():
         Args:
             sql: It.
         """
-        return held.connection.execute(sql).fetchall()
-
-    def alarmed():
-        """Set a handler."""
-        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        return connection.execute(sql).fetchall()
 
     def result(name, **arguments):
-        return tools.call(box(query, alarmed), {"name": name, "arguments": arguments}, 0.3).content
+        return tools.call(box(query, act), {"name": name, "arguments": arguments}, 0.3, here=True).content
 
+    endless = "with recursive n(i) as (select 1 union all select i from n) select count(*) from n"
+    assert "timed out" in result("query", sql=endless) and "timed out" in result("act", how="spin")
     assert result("query", sql="select 1 + 1") == "[(2,)]"
-    assert "timed out" in result(
-        "query", sql="with recursive n(i) as (select 1 union all select i from n) select count(*) from n"
-    )
-    assert threads.thread_bound(alarmed) and not threads.thread_bound(act)
+
+
+def test_waiting_for_the_event_loop_is_no_timeout():
+    async def blocking():
+        """Block."""
+        time.sleep(0.1)
+
+    def call():
+        return tools.call(box(blocking), {"name": "blocking", "arguments": {}}, 0.3).content
+
+    assert [each.result() for each in [threads.start(call) for _ in range(6)]] == ["None"] * 6
 
 
 def test_a_function_that_cannot_be_described_is_refused():
@@ -165,4 +194,5 @@ def test_results_fit_their_room_and_hold_no_control_token(texts, room):
 )
 def test_a_malformed_call_is_told_from_an_answer(text, malformed):
     parser = ReplyParser(CHATML)
-    assert parser.has_a_malformed_call(parser.parse([], CHATML.encode(text))) == malformed
+    content = parser.parse([], CHATML.encode(f"It is 4. {text}")).content
+    assert parser.before_a_broken_call(content) == ("It is 4." if malformed else content)

@@ -55,6 +55,16 @@ def test_the_loss_and_its_gradient(reverse, targets, tiny, teacher, tmp_path, mo
     assert_close(fq.tree.map(torch.sub, lora, state.lora), helpers.peft_gradients(reference), 1e-3)
 
 
+def test_in_float16_the_gradient_is_near_that_of_float32(tiny, teacher):
+    def gradient(dtype):
+        model, base = fq.load(tiny, device="cpu", dtype=dtype)
+        loss_fn = divergence.distill_loss(divergence.Weights(*fq.load(teacher, device="cpu", dtype=dtype), None), True)
+        total = fq.value_and_grad(lambda lora: loss_fn(model, base, lora, fq.pack(SEQUENCES, MASKS), None)[0] * 1e-6)
+        return helpers.joined(total(helpers.trained_lora(model, base))[1])
+
+    assert helpers.relative(gradient("float16"), gradient("float32")) < 0.02
+
+
 def test_no_tensor_has_every_targets_logits(tiny, teacher):
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -111,6 +121,25 @@ def test_a_row_is_an_example_if_it_has_a_reply_and_else_a_prompt(row, config, ha
         fq.data.load([row], TOKENIZER, fq.data.DataConfig(**config), prompts=each) for each in (None, not has_a_reply)
     )
     assert either.fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("row", "config"),
+    [
+        ({"prompt": "a", "assistant": "b"}, {}),
+        ({"prompt": "a", "reply": "b c"}, {}),
+        ({"x": "a", "answer": 4}, {"prompt": "{x}"}),
+    ],
+)
+def test_what_may_be_a_reply_is_not_passed_over(row, config):
+    with pytest.raises(fq.UserError, match=rf"may be the reply.*completion='{{{list(row)[1]}}}'"):
+        fq.data.load([row], TOKENIZER, fq.data.DataConfig(**config), prompts=None)
+
+
+def test_every_row_can_be_sampled_for(flags, sums, tmp_path, cli):
+    flags += ["--data.path", sums, "--distill.sample-all", "--max-steps", 1]
+    assert "10 prompts" in cli("train", *flags, "--out", tmp_path / "a")
+    assert helpers.metrics(tmp_path / "a")[0]["reply_length"] <= 5
 
 
 def test_a_run_over_the_same_base_shares_its_weights_and_the_plan_counts_any_other(

@@ -12,11 +12,11 @@ from fnqlora.data import loading
 from fnqlora.data.config import DataConfig
 from fnqlora.data.shapes import AS_PROMPTS, Kind
 from fnqlora.errors import UserError, require_at_least, require_at_most, require_positive, require_seed
-from fnqlora.train.config import MAX_NEW_TOKENS, check_episode_limits
+from fnqlora.train.config import MAX_NEW_TOKENS, Threads, check_episode_limits
 
 # The data flags of generate.
 OF_QUESTIONS = ("path", "prompt", "shape", "encoding", "skip_bad_rows", "ignore", "image", "processor_kwargs")
-OF_TOOLS = ("max_turns", "max_result_tokens", "tool_timeout")  # the limits of an episode
+OF_TOOLS = ("max_turns", "max_result_tokens", "tool_timeout", "tool_threads")  # the limits of an episode
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,8 @@ class ToolFlags:
     """For all the results of those. The default is the run's, or 1,024."""
     tool_timeout: float | None = None
     """Seconds after which a call's result is an error. The default is the run's, or 30."""
+    tool_threads: Threads | None = None
+    """off runs plain tools in turn on the main thread. The default is the run's, or auto."""
 
     def __post_init__(self) -> None:
         check_episode_limits("", self.max_turns, self.max_result_tokens, self.tool_timeout)

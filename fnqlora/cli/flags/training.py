@@ -162,6 +162,8 @@ class TrainFlags(FitConfig, _Inputs):
     @property
     def reads(self) -> Kind | None:
         """What the objective will read the rows as."""
+        if self.loss == "distill" and self.distill.sample_all:
+            return "prompts"
         return "tasks" if self.loss == "grpo" and self.grpo.environment else LOSSES.get(self.loss)
 
     def to_json(self) -> dict[str, Any]:

@@ -50,8 +50,10 @@ class ReplyParser:
     def reads_calls(self) -> bool:
         return self._layout.syntax is not None
 
-    def has_a_malformed_call(self, reply: Reply) -> bool:
-        return self._reader.opens_a_call(reply.content) or any(tag in reply.content for tag in self._layout.call_tags)
+    def before_a_broken_call(self, content: str) -> str:
+        """A reply's content, up to any call that stayed in it for being malformed or cut off."""
+        starts = [self._reader.start_of_a_call(content), *map(content.find, self._layout.call_tags)]
+        return content[: min((start for start in starts if start >= 0), default=None)].strip()
 
 
 def response_template(tokenizer: Any) -> dict[str, Any] | None:

@@ -53,8 +53,10 @@ class Reader:
         ends = [found.end() for found in self._anchor.finditer(prompt)]
         return prompt[ends[-1] :] if ends else ""
 
-    def opens_a_call(self, text: str) -> bool:
-        return bool(self._calls and self._calls.open_re.search(text))
+    def start_of_a_call(self, text: str) -> int:
+        """Or -1, as `str.find` gives."""
+        found = self._calls and self._calls.open_re.search(text)
+        return found.start() if found else -1
 
     def read(self, text: str, tools: list[DataRow] | None = None, *, partial: bool = False) -> Reply:
         from transformers.utils.chat_parsing import ResponseParser

@@ -25,6 +25,8 @@ from fnqlora.evaluate.agent.tools import Tool, Toolbox
 from fnqlora.evaluate.answers import ReplyFormat
 from fnqlora.evaluate.rewards import Reward
 
+_SHORTEST_RESULT = 16  # tokens
+
 
 class Limits(NamedTuple):
     """Of an episode."""
@@ -32,6 +34,7 @@ class Limits(NamedTuple):
     max_turns: int
     max_result_tokens: int
     tool_timeout: float
+    tool_threads: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,6 +43,7 @@ class Agent:
     identities: tuple[str, ...]  # of those, for resuming
     environments: Mapping[str | None, Environment]  # under None if there is just one
     limits: Limits
+    section: str = ""  # how the names of its arguments begin
 
     @property
     def schemas(self) -> list[DataRow]:
@@ -66,7 +70,9 @@ class Agent:
     def check(self, replies: ReplyFormat, rows: Iterable[tuple[str, KeptRow]]) -> None:
         """Whether the template can show the tools, and the rows, each with its place, can begin episodes."""
         if every := [*self.tools, *(tool for each in self.environments.values() for tool in each.tools.values())]:
-            _check_template(replies, [every[0].schema])
+            least = _check_template(replies, [every[0].schema]) + _SHORTEST_RESULT
+            if self.limits.max_result_tokens < least:
+                raise UserError(f"`{self.section}max_result_tokens` has no room for a result. Pass at least {least}.")
         missing = {each: set(each.reset.columns) - {"prompt"} for each in self.environments.values()}
         used = set()
         for place, row in rows:
@@ -139,7 +145,7 @@ class Prompts:
 
 
 def resolve(functions: Sequence[Any], environment: Any, limits: Limits, section: str = "") -> Agent | None:
-    """From functions or FILE.py:NAME. `section` is how the names of the arguments begin."""
+    """From functions or FILE.py:NAME."""
     if not functions and environment is None:
         return None
     found = [_loaded(each, f"{section}tools", callable) for each in functions]
@@ -151,7 +157,7 @@ def resolve(functions: Sequence[Any], environment: Any, limits: Limits, section:
         kinds = {name: Environment(each, identity, argument) for name, each in factories.items()}
     for own in [list(each.tools.values()) for each in kinds.values()] or [[]]:
         tools.toolbox([*described, *own])
-    return Agent(described, tuple(identity for _, identity in found), kinds, limits)
+    return Agent(described, tuple(identity for _, identity in found), kinds, limits, section)
 
 
 def _loaded(given: Any, argument: str, accepts: Callable[[Any], bool]) -> tuple[Any, str]:
@@ -183,11 +189,13 @@ def _check_length(tokens: int, context: int | None, place: str) -> None:
         )
 
 
-def _check_template(replies: ReplyFormat, schemas: list[DataRow]) -> None:
+def _check_template(replies: ReplyFormat, schemas: list[DataRow]) -> int:
+    """Gives the tokens of its markup around a result."""
     found = template.settled(replies.tokenizer)
     try:
         if not (replies.parser and replies.parser.reads_calls and Prompter(replies.tokenizer, False).shows_tools):
             raise BadRow(f"the chat template does not show tools and their calls. {found.cure}")
-        ResultWriter(found, replies.stop).tokens([{"name": schemas[0]["function"]["name"], "content": "a"}], schemas)
+        result = {"name": schemas[0]["function"]["name"], "content": "a"}
+        return len(ResultWriter(found, replies.stop).tokens([result], schemas))
     except BadRow as fault:
         raise UserError(f"Tools cannot be used: {fault}") from None

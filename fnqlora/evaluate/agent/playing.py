@@ -17,7 +17,7 @@ from fnqlora.core.generation.sampling import Sampling
 from fnqlora.data import template
 from fnqlora.data.replies.results import ResultWriter
 from fnqlora.data.rows import BadRow, DataRow
-from fnqlora.evaluate.agent import threads, tools
+from fnqlora.evaluate.agent import affinity, threads, tools
 from fnqlora.evaluate.agent.agent import Limits
 from fnqlora.evaluate.agent.episode import Episode, Turn
 from fnqlora.evaluate.agent.tools import Result
@@ -112,7 +112,8 @@ class _Playing:
             self._end(episode, cut_off=tokens[-1] not in replies.stop)
             return
         reply = replies.parse(episode.prompt + episode.answered, tokens, episode.schemas)
-        calls, malformed = [call["function"] for call in reply.tool_calls], replies.parser.has_a_malformed_call(reply)
+        calls = [call["function"] for call in reply.tool_calls]
+        malformed = replies.parser.before_a_broken_call(reply.content) != reply.content
         may_go_on = len(episode.turns) < self.player.limits.max_turns and len(tokens) < self._new_tokens_left(episode)
         if (calls or malformed) and may_go_on:
             self._start(episode, calls, malformed)
@@ -121,10 +122,17 @@ class _Playing:
 
     def _start(self, episode: Episode, calls: list[DataRow], malformed: bool) -> None:
         """An episode's calls run in order."""
-        toolbox, seconds = episode.tools or {}, self.player.limits.tool_timeout
-        answer = functools.partial(_answers, toolbox, calls, malformed, seconds)
-        here = any(threads.thread_bound(toolbox[call["name"]].function) for call in calls if call["name"] in toolbox)
-        self._calling[episode.number] = future = threads.at_once(answer) if here else threads.start(answer)
+        toolbox, limits = episode.tools or {}, self.player.limits
+        functions = [toolbox[call["name"]].function for call in calls if call["name"] in toolbox]
+        here = limits.tool_threads == "off" or any(map(affinity.needs_the_main_thread, functions))
+
+        def answer() -> list[Result]:
+            return [
+                *(tools.call(toolbox, call, limits.tool_timeout, here) for call in calls),
+                *[_MALFORMED] * malformed,
+            ]
+
+        self._calling[episode.number] = future = threads.done(answer()) if here else threads.start(answer)
         self._new_calls.append(future)
 
     def _take_results(self) -> None:
@@ -167,7 +175,3 @@ class _Playing:
     @functools.cached_property
     def _context(self) -> float:
         return self.policy.model.context or math.inf
-
-
-def _answers(toolbox: tools.Toolbox, calls: list[DataRow], malformed: bool, seconds: float) -> list[Result]:
-    return [*(tools.call(toolbox, call, seconds) for call in calls), *[_MALFORMED] * malformed]

@@ -1,20 +1,13 @@
-"""Where a user's tools run, so that generation goes on meanwhile and none can hold it up for ever."""
+"""Running a user's code so that generation goes on meanwhile, and nothing holds it up for ever."""
 
 import contextlib
 import ctypes
-import inspect
-import sqlite3
 import threading
-import time
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
-_DEPTH = 4  # of the references that are followed from a tool
-_FEW = 16  # A larger collection is taken to be data.
-_ALARM = "SIGALRM"
 
 
 class TimedOut(BaseException):
@@ -25,76 +18,44 @@ def start(f: Callable[[], T]) -> "futures.Future[T]":
     return _started(f)[0]
 
 
-def within(seconds: float, f: Callable[[], T], function: Callable[..., Any]) -> T:
-    """`f()`, which calls `function`, or else `TimedOut`."""
-    began = time.monotonic()
-    if bound := thread_bound(function):
-        with _interrupting(seconds, [each for each in bound if isinstance(each, sqlite3.Connection)]):
-            future = at_once(f)
-    else:
-        future, thread = _started(f)
-        if not futures.wait([future], seconds).done:  # It stops at its next line of Python.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimedOut))
-            raise TimedOut
-    if future.exception() and time.monotonic() - began >= seconds:
+def done(result: T) -> "futures.Future[T]":
+    future = futures.Future[T]()
+    future.set_result(result)
+    return future
+
+
+def on_another_thread(f: Callable[[], T], seconds: float) -> T:
+    """`f()`, or else `TimedOut`."""
+    future, thread = _started(f)
+    if not futures.wait([future], seconds).done:
+        _raise_in(thread, TimedOut)
         raise TimedOut
     return future.result()
 
 
-def at_once(f: Callable[[], T]) -> "futures.Future[T]":
-    """On this thread."""
-    future = futures.Future[T]()
-    try:
-        future.set_result(f())
-    except (Exception, SystemExit) as error:
-        future.set_exception(error)
-    return future
+def on_this_thread(f: Callable[[], T], seconds: float, interrupt: Callable[[], None]) -> T:
+    """Likewise, but only once `f` is back in Python. `interrupt` is called from another thread, to hasten that."""
+    caller, unfinished = threading.current_thread(), threading.Lock()
 
+    def stop() -> None:
+        if unfinished.acquire(blocking=False):
+            _raise_in(caller, TimedOut)
+            interrupt()
 
-def thread_bound(function: Callable[..., Any]) -> list[Any]:
-    """What it can reach that Python refuses to another thread: SQLite's connections, and a handler of SIGALRM.
-
-    TRL calls plain tools on the main thread, so files that were written for it use both.
-    """
-    if inspect.iscoroutinefunction(function):
-        return []
-    reached = {id(function): function}
-    for _ in range(_DEPTH):
-        reached |= {id(inner): inner for value in reached.values() for inner in _held_by(value)}
-    return [each for each in reached.values() if each is _ALARM or isinstance(each, sqlite3.Connection)]
-
-
-def _held_by(value: Any) -> list[Any]:
-    """A function's closure and the globals that it names, and an object's fields and class."""
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        return [*cells, *named, _ALARM if _ALARM in value.__code__.co_names else None]
-    if isinstance(value, dict | list | tuple):
-        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _FEW else []
-    if isinstance(value, sqlite3.Cursor):
-        return [value.connection]
-    if isinstance(value, types.ModuleType) or not hasattr(value, "__dict__"):
-        return []
-    return [type(value), *vars(value).copy().values()]
-
-
-@contextlib.contextmanager
-def _interrupting(seconds: float, connections: list[sqlite3.Connection]) -> Iterator[None]:
-    def interrupt() -> None:
-        for connection in connections:
-            with contextlib.suppress(sqlite3.ProgrammingError):  # It is closed.
-                connection.interrupt()
-
-    timer = threading.Timer(seconds, interrupt)
+    timer = threading.Timer(seconds, stop)
     timer.daemon = True
     timer.start()
     try:
-        yield
+        return f()
     finally:
+        if not unfinished.acquire(blocking=False):  # `TimedOut` is on its way, and must not come after this.
+            timer.join()
         timer.cancel()
+
+
+def _raise_in(thread: threading.Thread, error: type[BaseException]) -> None:
+    """At its next line of Python."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(error))
 
 
 def _started(f: Callable[[], T]) -> tuple["futures.Future[T]", threading.Thread]:

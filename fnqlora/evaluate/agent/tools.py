@@ -1,14 +1,19 @@
 """A user's functions as tools: their schemas, and the result of a call, which may be an error."""
 
 import collections
+import contextlib
+import functools
 import inspect
+import sqlite3
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fnqlora import user_code
+from fnqlora.core.generation.limits import SLOTS
 from fnqlora.data.rows import DataRow
 from fnqlora.errors import UserError
-from fnqlora.evaluate.agent import threads
+from fnqlora.evaluate.agent import affinity, threads
 
 _TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
 _LONGEST_NAME = 64
@@ -63,8 +68,11 @@ def toolbox(tools: Iterable[Tool]) -> Toolbox:
     return {tool.name: tool for tool in tools}
 
 
-def call(tools: Toolbox, request: DataRow, seconds: float) -> Result:
-    """It raises nothing. `request` has the name and the arguments, as the model wrote them."""
+def call(tools: Toolbox, request: DataRow, seconds: float, here: bool = False) -> Result:
+    """It raises nothing. `request` has the name and the arguments, as the model wrote them.
+
+    Unless it is to run `here`, a plain tool gets a thread.
+    """
     name, arguments = request["name"][:_LONGEST_NAME], request["arguments"]
     if (tool := tools.get(request["name"])) is None:
         return failure(name, f"Tool {name} not found. The tools are: {', '.join(tools)}.")
@@ -75,12 +83,27 @@ def call(tools: Toolbox, request: DataRow, seconds: float) -> Result:
         value = tool.function(**arguments)
         return _as_text(user_code.wait_for(value, seconds) if inspect.isawaitable(value) else value)
 
+    def interrupt() -> None:
+        for connection in affinity.connections(tool.function):
+            with contextlib.suppress(sqlite3.ProgrammingError):  # It is closed.
+                connection.interrupt()
+
+    began = time.monotonic()
     try:
-        return Result(name, threads.within(seconds, answer, tool.function))
-    except threads.TimedOut:
-        return failure(name, f"Tool {name} timed out after {seconds:g} seconds.")
-    except (Exception, SystemExit) as error:
-        return failure(name, str(error) or type(error).__name__)
+        if inspect.iscoroutinefunction(tool.function):  # Those before it may block the event loop, each for its time.
+            return Result(name, threads.on_another_thread(answer, SLOTS * seconds))
+        run = functools.partial(threads.on_this_thread, interrupt=interrupt) if here else threads.on_another_thread
+        return Result(name, run(answer, seconds))
+    except (Exception, SystemExit, threads.TimedOut) as error:
+        if isinstance(error, threads.TimedOut | TimeoutError) and time.monotonic() - began >= seconds:
+            return failure(name, f"Tool {name} timed out after {seconds:g} seconds.")
+        return failure(name, _message(error))
+
+
+def _message(error: BaseException) -> str:
+    with contextlib.suppress(Exception):  # Its class is the user's.
+        return str(error) or type(error).__name__
+    return type(error).__name__
 
 
 def failure(name: str, cause: str) -> Result:

@@ -25,7 +25,8 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # for some readers of lines
 _FIRST_LINE = b"Rows that fnqlora has answered so far, for the request "
-_ADDED = ("prediction", "confidence", "reasoning", "tool_calls", "reference", "reference_tool_calls", "correct")
+_ADDED: tuple[str, ...] = ("prediction", "confidence", "reasoning", "tool_calls", "episode")
+_ADDED += ("reference", "reference_tool_calls", "correct")
 
 
 def fields(reply: Reply | None, confidence: float | None = None) -> dict[str, Any]:

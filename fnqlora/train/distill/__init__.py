@@ -13,6 +13,7 @@ from fnqlora.console import Console
 from fnqlora.core import divergence, generation, losses, tree
 from fnqlora.core.checks import check_length, checked_lora
 from fnqlora.data import Dataset, Example, cache, steps
+from fnqlora.data.shapes import Kind
 from fnqlora.errors import UserError
 from fnqlora.evaluate import answers
 from fnqlora.evaluate.figures import mean
@@ -34,6 +35,7 @@ def distill(
     revision: str | None = None,
     kl: Direction = DistillConfig.kl,
     max_new_tokens: int = DistillConfig.max_new_tokens,
+    sample_all: bool = DistillConfig.sample_all,
 ) -> losses.LossFn:
     """Learning a teacher's probabilities, as the `loss_fn` of `fit`. For a row without a reply, the model samples one.
 
@@ -42,13 +44,15 @@ def distill(
             gives them, or `(model, base, lora)`.
         kl: "reverse" is KL(student || teacher), and "forward" is KL(teacher || student).
         max_new_tokens: of a reply that is sampled.
+        sample_all: sample for every row. The data is then from `fq.data.load(..., prompts=True)`.
     """
     if teacher is None:
         raise UserError("Distillation needs a teacher. Pass `distill.teacher` with a model or a run.")
     if revision and isinstance(teacher, tuple):
         raise UserError("`distill.revision` has no effect on a teacher that is loaded. Leave it out.")
-    config = DistillConfig(kl=kl, max_new_tokens=max_new_tokens)
-    return _Distill("distill", only_in_fit, "examples or prompts", distill=config, given=teacher, revision=revision)
+    config = DistillConfig(kl=kl, max_new_tokens=max_new_tokens, sample_all=sample_all)
+    reads: Kind = "prompts" if sample_all else "examples or prompts"
+    return _Distill("distill", only_in_fit, reads, distill=config, given=teacher, revision=revision)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +69,7 @@ class _Distill(Objective):
         return False
 
     def for_run(self, model: Model, datasets: Sequence[Dataset], console: Console) -> Objective:
-        samples = not all(part.target_counts.all() for part in datasets)
+        samples = self.distill.sample_all or not all(part.target_counts.all() for part in datasets)
         if datasets and not samples and self.distill.max_new_tokens != DistillConfig.max_new_tokens:
             raise UserError("`distill.max_new_tokens` has no effect, as every row has its reply. Leave it out.")
         found = describe(self.given, self.revision, model, datasets[0].tokenizer if datasets else None, console)
@@ -115,7 +119,10 @@ class _Distill(Objective):
 
     @property
     def teacher(self) -> workload.Teacher:
-        return workload.Teacher(self._teacher.model, self._teacher.lora is not None, self._teacher.shares_the_base)
+        found = self._teacher
+        return workload.Teacher(
+            found.model, 0 if found.lora is None else tree.nbytes(found.lora), found.shares_the_base
+        )
 
     @property
     def _teacher(self) -> Teacher:

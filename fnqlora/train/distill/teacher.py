@@ -15,7 +15,7 @@ from fnqlora.errors import UserError
 from fnqlora.io.load import hub, loader, tokenizer
 from fnqlora.models.lora_config import LoraConfig
 from fnqlora.models.model import Model
-from fnqlora.runs import trained
+from fnqlora.runs import sweeps, trained
 from fnqlora.runs.run import Run
 from fnqlora.sharding.base import units_of
 from fnqlora.sharding.spec import Grid, Placement
@@ -101,7 +101,11 @@ def _of_a_model(name: str, revision: str | None, student: Model, needs_files: bo
 
 def _of_a_run(run: Run, revision: str | None, student: Model) -> Teacher:
     """As it was trained, at the step that eval would take."""
-    opened = trained.open_run(run, None, student.device, str(student.dtype), base_name=None, revision=revision)
+    step = None
+    if found := sweeps.ranked_runs(run.path):
+        (winner, *_), step = found
+        run = Run(run.path / winner.name, run.console)
+    opened = trained.open_run(run, step, student.device, str(student.dtype), base_name=None, revision=revision)
     return _beside(Teacher(opened.model, opened.lora, run=opened), student)
 
 

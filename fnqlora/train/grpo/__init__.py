@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al., 2024), with TRL's defaults."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,22 +16,21 @@ from fnqlora.core.checks import check_length
 from fnqlora.data import Dataset, cache, steps
 from fnqlora.data.dataset import KeptRow
 from fnqlora.data.shapes import Kind
-from fnqlora.errors import UserError
+from fnqlora.errors import UserError, warn
 from fnqlora.evaluate import completions, rewards
 from fnqlora.evaluate.agent import agent
 from fnqlora.evaluate.agent.agent import Agent
 from fnqlora.evaluate.answers import ReplyFormat
 from fnqlora.evaluate.figures import mean
+from fnqlora.evaluate.judge import EPISODES_AT_ONCE
 from fnqlora.evaluate.policy import Policy
 from fnqlora.models.model import Model
 from fnqlora.planner.workload import Replies
 from fnqlora.settings import Fixed
-from fnqlora.train.config import GrpoConfig
+from fnqlora.train.config import GrpoConfig, Threads
 from fnqlora.train.grpo import rollout
 from fnqlora.train.grpo.rollout import ReplyGroup, Rollout
 from fnqlora.train.objectives import Items, Objective, Work, sampling_key
-
-_EVALUATED_AT_ONCE = 1024  # replies, each of which may have an environment
 
 
 def grpo(
@@ -44,6 +44,7 @@ def grpo(
     max_turns: int = GrpoConfig.max_turns,
     max_result_tokens: int = GrpoConfig.max_result_tokens,
     tool_timeout: float = GrpoConfig.tool_timeout,
+    tool_threads: Threads = GrpoConfig.tool_threads,
 ) -> losses.LossFn:
     """Reinforcement learning, as the `loss_fn` of `fit`, on data from `fq.data.load(..., prompts=True)`.
 
@@ -61,10 +62,11 @@ def grpo(
         max_turns: how often in an episode the model's calls are answered.
         max_result_tokens: for all the results of an episode.
         tool_timeout: seconds after which a call's result is an error.
+        tool_threads: "off" runs plain tools in turn on the calling thread, as TRL does.
     """
     listed = [each for given in reward for each in (given if isinstance(given, list | tuple) else [given])]
-    limits = agent.Limits(max_turns, max_result_tokens, tool_timeout)
-    config = GrpoConfig((), samples, max_new_tokens, temperature, beta, (), None, *limits)
+    limits = agent.Limits(max_turns, max_result_tokens, tool_timeout, tool_threads)
+    config = GrpoConfig((), samples, max_new_tokens, temperature, beta, **limits._asdict())
     functions = rewards.resolve(listed)
     config = dataclasses.replace(config, reward=tuple(function.identity for function in functions))
     found = agent.resolve([tools] if isinstance(tools, str) or callable(tools) else tools, environment, limits, "grpo.")
@@ -120,6 +122,8 @@ class _Grpo(Objective):
     def work(self, policy: Policy, dataset: Dataset, items: Items, division: steps.Division) -> Work:
         """Replies with equal rewards have no gradient but the KL term's. Without that they are only counted."""
         result = self._sample(policy, dataset, items, held_out=False)
+        if policy.step == 0 and division.rank == 0:
+            _warn_of_failures(result)
         informative = [group for group in result.groups if group.spread or self.grpo.beta]
         examples = [sample.example for group in result.groups for sample in group.samples]
         sampled = sum(int(example.mask.sum()) for example in examples)
@@ -141,7 +145,7 @@ class _Grpo(Objective):
         advance: Callable[[int], None] = lambda count: None,
     ) -> dict[str, float]:  # fmt: skip
         """The loss is the negative reward, so that the lowest is the best."""
-        items, size = range(len(dataset)), max(1, _EVALUATED_AT_ONCE // self.grpo.samples)
+        items, size = range(len(dataset)), max(1, EPISODES_AT_ONCE // self.grpo.samples)
         parts = (items[start : start + size] for start in items[::size])
         metrics = self._metrics([self._sample(policy, dataset, part, held_out=True) for part in parts])
         return {"loss": 0 - metrics["reward"]} | metrics
@@ -173,6 +177,15 @@ class _Grpo(Objective):
             **{name: mean(sample.counts[name] for sample in samples) for name in samples[0].counts if self.agent},
             **{f"logged/{name}": mean(values) for name, values in result.logged.items()},
         }
+
+
+def _warn_of_failures(result: Rollout) -> None:
+    """A tool that cannot work at all would otherwise show only in the metrics."""
+    samples = [sample for group in result.groups for sample in group.samples]
+    errors = collections.Counter(x["content"] for each in samples for x in each.messages if x["role"] == "tool")
+    if errors and all(each.counts["tools/failures"] == each.counts["tools/calls"] for each in samples):
+        cure = " If a tool needs the main thread, pass `grpo.tool_threads='off'`." * any("thread" in x for x in errors)
+        warn(f"Every call of the first step failed, most often with {errors.most_common(1)[0][0]:.300}.{cure}")
 
 
 def _rows(dataset: Dataset) -> Iterable[tuple[str, KeptRow]]:
