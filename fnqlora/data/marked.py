@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from fnqlora.data import unread, verdicts
 from fnqlora.data.messages import Chat, as_context
-from fnqlora.data.rows import BadColumn, BadRow, Fields, Passage, as_switch, is_empty
+from fnqlora.data.rows import BadColumn, BadRow, Fields, Passage, as_switch, fold, is_empty
 from fnqlora.data.shapes import Content
 
 COLUMN = "label"  # of a dataset's `extras`: 1 for a good reply, and 0 for a bad one
 NO_MARK = "no mark"
 HOW_TO_MARK = "Mark each reply in a column such as 'label', with true or false, 1 or 0, good or bad, or up or down."
+_MISSING = "", "-", "nan", "na", "n/a", "none", "null"  # as tables write it
 _OF_A_TURN = re.compile(r"\w+(\[\d+\])?")
 
 
@@ -85,7 +86,7 @@ def _marks(fields: Fields) -> Iterator[_Mark]:
             inner = next((key for key in verdicts.OF_A_RATING if not is_empty(value.get(key))), None)
             mark = inner and _Mark(f"{fields.name(name)}.{inner}", name, value[inner])
         else:
-            mark = _Mark(fields.name(name), name, value) if str(value).strip() else None
+            mark = _Mark(fields.name(name), name, value) if fold(value) not in _MISSING else None
         if mark and mark.is_good is not None:
             fields.get(name)
         yield from [mark] if mark else ()

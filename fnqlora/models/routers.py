@@ -32,7 +32,9 @@ class Log:
 def load(logits: Sequence[Tensor], tokens: Tensor, top_k: int) -> Load:
     """From each layer's (rows, experts). `tokens` says for how many each row stands."""
     if not logits:
-        raise UserError("transformers does not give this model's router logits. Leave the router out of `targets`.")
+        raise UserError(
+            "transformers hides this model's router logits. Upgrade it, or leave the router out of `targets`."
+        )
     probabilities, weights = torch.cat(list(logits)).float().softmax(1), tokens.repeat(len(logits))[:, None]
     is_chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1.0)
     return Load(weights.sum(), (is_chosen * weights).sum(0), (probabilities * weights).sum(0))

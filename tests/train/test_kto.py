@@ -111,9 +111,12 @@ def test_marks_as_people_write_them(good, bad):
 
 
 def test_a_mark_is_for_the_last_reply_and_a_row_without_one_is_dropped():
-    rows = [{"messages": [ASKED, SAID, ASKED, SAID | {"content": "c"}], "label": label} for label in (None, "", False)]
+    rows = [
+        {"messages": [ASKED, SAID, ASKED, SAID | {"content": "c"}], "label": label}
+        for label in (None, "", "N/A", False)
+    ]
     rows += [rows[0] | {"thumbs_up": up, "thumbs_down": down} for up, down in [(0, 0), (None, False), ("0", "")]]
-    with pytest.warns(UserWarning, match="Dropped 5 rows: no mark"):
+    with pytest.warns(UserWarning, match="Dropped 6 rows: no mark"):
         ((example,),) = load(rows)
     assert TOKENIZER.decode(example.input_ids[example.mask]) == " c</s>"
 

@@ -334,3 +334,31 @@ def test_a_base_is_calibrated_on_images_and_keeps_its_tower(cli, seeing, table, 
         fq.token_logprobs(*fq.load(x, device="cpu"), None, batch) for x in (tmp_path / "nf4", seeing("gemma3"))
     )
     assert helpers.relative(calibrated, exact) < helpers.relative(plain, exact)
+
+
+def test_marks_teachers_and_tools_see_the_images(seeing, table, tmp_path):
+    model, base = fq.load(seeing(), quantize="none", device="cpu")
+    tokenizer, config = fq.load_tokenizer(seeing()), fq.data.DataConfig(processor_kwargs=ONE_TILE, template="plain")
+    teacher = tmp_path / "teacher"
+    fq.save_adapter(teacher, model, helpers.trained_lora(model, base))
+
+    class Telling:
+        def reset(self):
+            return " Look."
+
+    def varied(completion_ids):
+        return list(map(sum, completion_ids))
+
+    objectives = {
+        "kto": (fq.kto(), {"marked": True}, {"completion": "red", "label": True}),
+        "distill": (fq.distill(teacher, max_new_tokens=3), {"prompts": None}, {}),
+        "grpo": (fq.grpo(varied, environment=Telling, samples=2, max_new_tokens=3), {"prompts": True}, {}),
+    }
+    for name, (loss_fn, reading, columns) in objectives.items():
+        for n in 0, 1:
+            rows = [{"prompt": "What?", "image": str(table.with_name(f"{n}.png"))} | columns]
+            fq.fit(
+                model, base, fq.data.load(rows, tokenizer, config, **reading), tmp_path / f"{name}{n}", loss_fn=loss_fn
+            )
+        first, second = (metrics(tmp_path / f"{name}{n}")[0]["grad_norm"] for n in (0, 1))
+        assert first != second and first > 0, name

@@ -1,6 +1,7 @@
 """What a model may call, and within which limits. It turns a row into the beginning of an episode."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from fnqlora import user_code
 from fnqlora.core import keys
 from fnqlora.data import Dataset, template
 from fnqlora.data.dataset import KeptRow
+from fnqlora.data.images.processor import Processed
 from fnqlora.data.messages import Chat, Turn
 from fnqlora.data.prompts import Prompter
 from fnqlora.data.replies.results import ResultWriter
@@ -114,6 +116,7 @@ class Prompts:
     def __init__(self, agent: Agent, dataset: Dataset, replies: ReplyFormat, context: int | None) -> None:
         self._agent, self._dataset, self._context = agent, dataset, context
         self._prompter = Prompter(replies.tokenizer, False, processor_keywords=dataset.config.processor_keywords)
+        self._measured = functools.lru_cache(maxsize=1)(self._measure)  # A row's episodes begin one after another.
 
     def episode(self, number: int, item: int, row: KeptRow, key: Tensor) -> Episode:
         """`row` is the item's, as a prompt. The key and the number seed its environment."""
@@ -122,21 +125,26 @@ class Prompts:
         row, offered, environment = self._agent.begin(row, place, high << 32 | low)
         if not row.messages[-1]["content"].strip() and len(row.messages) == 1:
             raise UserError(f"{place}: the prompt is empty. Give the row one, or have reset return it.")
-        prompt = self.tokens(row, images)
+        prompt = self._tokens(row, item)
         _check_length(len(prompt), self._context, place)
         return Episode(number, row, prompt, images, offered, environment)
 
     def preamble(self) -> int:
         """The most tokens that listing the tools adds to a prompt. The longest must still fit."""
         dataset, item = self._dataset, int(self._dataset.lengths.argmax())
-        row, images = dataset.row(item), dataset.images(item)
+        row = dataset.row(item)
         of_environments = [list(each.tools.values()) for each in self._agent.environments.values()] or [[]]
         listings = ([tool.schema for tool in (*self._agent.tools, *own)] or None for own in of_environments)
-        longest = max(len(self.tokens(row._replace(tools=schemas), images)) for schemas in listings)
+        longest = max(len(self._tokens(row._replace(tools=schemas), item)) for schemas in listings)
         _check_length(longest, self._context, dataset.place_of(row))
         return max(0, longest - dataset.longest)
 
-    def tokens(self, row: KeptRow, images: Sequence[Any]) -> list[int]:
+    def _measure(self, item: int) -> list[Processed]:
+        """A dataset does not keep the text that stands for an image."""
+        return [self._prompter.processor.measure(image.picture) for image in self._dataset.images(item)]
+
+    def _tokens(self, row: KeptRow, item: int) -> list[int]:
+        images = self._measured(item)
         shown = (each | {"images": []} if images and IMAGE_MARK in each["content"] else each for each in row.messages)
         try:
             return self._prompter.of_chat(Chat([Turn(each, False) for each in shown], row.tools, row.keywords), images)
