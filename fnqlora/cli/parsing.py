@@ -29,17 +29,8 @@ from fnqlora.runs.sweeps import AXES
 
 R = TypeVar("R", bound=RunFlags)
 _LONGEST_COMPLAINT = 4000
-_ADDING: tuple[str, ...] = (
-    "image",
-    "data.image",
-    "data.ignore",
-    "data.extras",
-    "add_tokens",
-    "metric",
-    "choices",
-    "tasks",
-)
-_ADDING += ("grpo.tools", "tools")
+_ADDING = {"image", "data.image", "data.ignore", "data.extras", "add_tokens", "metric", "choices", "tasks"}
+_ADDING |= {"grpo.tools", "tools"}
 
 
 class BadFlags(Exception):

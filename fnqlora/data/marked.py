@@ -48,9 +48,8 @@ class Marker:
     def _verdict(self, marks: list[_Mark], has_both_buttons: bool) -> bool | None:
         if marks and all(mark.is_good is None for mark in marks):
             path, _, value = marks[0]
-            kind = (
-                BadColumn if re.fullmatch(r"-?[\d.]+", str(value).strip()) else BadRow
-            )  # The rest of a scale is none.
+            is_a_scale = re.fullmatch(r"-?[\d.]+", str(value).strip())  # Skipping this row would leave its 1 as good.
+            kind = BadColumn if is_a_scale else BadRow
             raise kind(f"field {path!r} is {value!r:.40}, which is neither good nor bad. {HOW_TO_MARK}")
         marks = [mark for mark in marks if mark.is_good is not None]
         if has_both_buttons:  # One that was not pressed then says nothing.
@@ -67,9 +66,8 @@ class Marker:
         if verdicts.is_minus_one(mark.value) or str(mark.value).strip() in ("0", "0.0"):
             (spellings := self._spellings_of_bad.setdefault(mark.name, set())).add(verdicts.is_minus_one(mark.value))
             if len(spellings) > 1:
-                raise BadColumn(
-                    f"field {mark.path!r} has both -1 and 0, so 0 may be no verdict. Leave such cells empty."
-                )
+                fault = f"field {mark.path!r} has both -1 and 0, so 0 may be no verdict"
+                raise BadColumn(f"{fault}. Leave such cells empty.")
 
 
 def _is_a_turn(fields: Fields) -> bool:

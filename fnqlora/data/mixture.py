@@ -59,9 +59,8 @@ def _concatenate(parts: Sequence[Dataset]) -> Dataset:
     rows = [(len(p.sources), checksums.of_bytes([p.store.rows[0].data])) for p in parts if p.store.rows]
     contents = [(part.fingerprint, part.template, checksums.of_bytes([part.keys.tobytes()])) for part in parts]
     name = cache.key(contents, rows, [part.store.image_places for part in parts])
-    whole = cache.cached(
-        name, lambda: (_entries(parts, all_have_rows), Stats(template_source=next(iter(templates), None))), form
-    )
+    stats = Stats(template_source=next(iter(templates), None))
+    whole = cache.cached(name, lambda: (_entries(parts, all_have_rows), stats), form)
     whole = replace(whole, config=replace(whole.config, processor_kwargs=seeing[0].processor_kwargs))
     names = [source for part in parts for source in part.sources]
     return replace(whole, sources=names, tokenizer=first.tokenizer, reread=functools.partial(_with_rows, parts))

@@ -58,9 +58,8 @@ def read(
                 raise value
             row = Fields({"text": value.text}) if isinstance(value, Passage) else as_row(value, hidden)
             images = columns.NONE if config.as_in_format_2 else finder.take(row)
-            parsed = _parse(
-                value, row, recogniser.shape(row, images), images, source.folder, config, decode, kind, marker
-            )
+            shape = recogniser.shape(row, images)
+            parsed = _parse(value, row, shape, images, source.folder, config, decode, kind, marker)
             yield place, parsed._replace(dropped=None) if kind == "tasks" else parsed
         except BadRow as fault:
             yield place, fault
@@ -116,18 +115,17 @@ def _parse(
         raise BadRow("the row has an image, and its run was begun without such rows.")
     _check_flags(record, config)
     extras = [as_number(row.require(fold(name)), name) for name in config.extras]
-    is_good = None
+    dropped = None
     if marker:
         record, is_good = marker.take(record, row)
         extras.append(float(bool(is_good)))
+        dropped = marked.NO_MARK if is_good is None else None
     if shape.name == "table":
         content = [column_templates.text_at(name, row, lists=True) for name in shape.needs]
     else:
         content = texts(record.chosen if isinstance(record, shapes.Pair) else record)
     parsed = ParsedRow(shape.name, record, extras, {} if isinstance(value, Passage) else value, content, row.ignored)
-    parsed = parsed._replace(
-        image_columns=images.filled, dropped=marked.NO_MARK if marker and is_good is None else None
-    )
+    parsed = parsed._replace(image_columns=images.filled, dropped=dropped)
     if kind == "examples or prompts" and isinstance(record, Prompt):
         return _as_the_whole_row(parsed, row, shape, config)
     return _with_leftovers(parsed, row, shape, config, decode)

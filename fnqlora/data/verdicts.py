@@ -24,20 +24,8 @@ _BAD: tuple[str, ...] = (
     "disliked",
 )
 _BAD += ("downvoted", "unhelpful", "not_helpful")
-_GOOD: tuple[str, ...] = (
-    "good",
-    "chosen",
-    "accepted",
-    "desirable",
-    "correct",
-    "right",
-    "up",
-    "upvote",
-    "upvoted",
-    "like",
-    "liked",
-)
-_GOOD += ("helpful", "approved", "positive", "+1")
+_GOOD = {"good", "chosen", "accepted", "desirable", "correct", "right", "helpful", "approved", "positive"}
+_GOOD |= {"up", "upvote", "upvoted", "like", "liked", "+1"}
 OF_A_RATING = "value", "score", "rating", "label", "type"  # the keys under which an object has one
 _THUMBS_UP = re.compile(r":?thumbs?_?up:?|👍.?")
 _SAYS_GOOD = re.compile(r"(is_?)?(thumbs?_?up|upvoted|liked)")
@@ -102,9 +90,8 @@ def may_rate(name: str) -> bool:
 
 def may_judge(name: str) -> bool:
     """Whether a column of this name can mark replies."""
-    return any(
-        kind.fullmatch(_spelled(name)) for kind in (_SAYS_BAD, _SAYS_GOOD, _MAY_SAY_GOOD, _MAY_SAY_BAD, _MAY_RATE)
-    )
+    kinds = _SAYS_BAD, _SAYS_GOOD, _MAY_SAY_GOOD, _MAY_SAY_BAD, _MAY_RATE
+    return any(kind.fullmatch(_spelled(name)) for kind in kinds)
 
 
 def _spelled(text: object) -> str:

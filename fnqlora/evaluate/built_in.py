@@ -59,9 +59,8 @@ def tool_calls(
     """The reply, or all of an episode's, makes the reference's calls in any order, or like it none."""
     scores = []
     for completion, reply, other in zip(completions, parsed_replies, parsed_references, strict=True):
-        earlier = (
-            [] if isinstance(completion, str) else [x for turn in completion[:-1] for x in turn.get("tool_calls", ())]
-        )
+        turns = [] if isinstance(completion, str) else completion[:-1]
+        earlier = [call for turn in turns for call in turn.get("tool_calls", ())]
         given, expected = calls_of(reply._replace(tool_calls=earlier + reply.tool_calls)), calls_of(other)
         scores.append(float(_counted(given) == _counted(expected)))
         log_metric("decision", bool(given) == bool(expected))

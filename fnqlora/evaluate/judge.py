@@ -17,9 +17,10 @@ from fnqlora.data.rows import fold
 from fnqlora.data.shapes import holds_messages
 from fnqlora.errors import UserError
 from fnqlora.evaluate import answers, built_in, completions, rewards
-from fnqlora.evaluate.agent.agent import Agent, Prompts
+from fnqlora.evaluate.agent.agent import Agent
 from fnqlora.evaluate.agent.episode import Episode
 from fnqlora.evaluate.agent.playing import Player
+from fnqlora.evaluate.agent.prompts import Prompts
 from fnqlora.evaluate.answers import Answer, Question
 from fnqlora.evaluate.completions import Completion
 from fnqlora.evaluate.labels import Label, Labels
@@ -158,9 +159,8 @@ class Judge:
 
         def verdict(episode: Episode, question: Question) -> Verdict:
             question = question._replace(prompt=episode.prompt + episode.answered, tools=episode.schemas)
-            return Verdict(
-                episode.number, answers.as_answer(self.replies, question, episode.last_reply), episode=episode
-            )
+            answer = answers.as_answer(self.replies, question, episode.last_reply)
+            return Verdict(episode.number, answer, episode=episode)
 
         on_every_rank(ranks_of(policy.base), begin)
         Player(self.replies, agent.limits).play(policy, episodes, Sampling(), self.room, finished=advance)

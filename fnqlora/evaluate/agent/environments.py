@@ -29,9 +29,7 @@ class Environment:
         except (Exception, SystemExit) as error:
             raise UserError(f"`{argument}` cannot be called without arguments:\n{user_code.trace(error)}") from error
         self.kind, self.name = type(instance), type(instance).__name__
-        self.methods = dict(
-            inspect.getmembers(self.kind, inspect.isfunction)
-        )  # An instance's would run its properties.
+        self.methods = dict(inspect.getmembers(self.kind, inspect.isfunction))  # An instance would run properties.
         if not callable(getattr(instance, "reset", None)):
             raise UserError(f"`{argument}` gives a {self.name}, which has no method reset. Add reset(self, **columns).")
         self.reset = Reward(f"{self.name}.reset", instance.reset, identity, "environment")  # It reads columns alike.

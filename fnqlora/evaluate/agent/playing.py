@@ -127,10 +127,8 @@ class _Playing:
         here = limits.tool_threads == "off" or any(map(affinity.needs_the_main_thread, functions))
 
         def answer() -> list[Result]:
-            return [
-                *(tools.call(toolbox, call, limits.tool_timeout, here) for call in calls),
-                *[_MALFORMED] * malformed,
-            ]
+            results = [tools.call(toolbox, call, limits.tool_timeout, here) for call in calls]
+            return [*results, _MALFORMED] if malformed else results
 
         self._calling[episode.number] = future = threads.done(answer()) if here else threads.start(answer)
         self._new_calls.append(future)

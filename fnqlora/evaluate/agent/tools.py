@@ -138,14 +138,15 @@ def _fits(value: Any, schema: DataRow) -> bool:
 
 def text_of_parts(value: Any) -> str | None:
     """If it is a message's content as a list of parts."""
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in value] if isinstance(value, list) else []
-    if not kinds or not all(
-        kind in ("text", "image") and kind in part for kind, part in zip(kinds, value, strict=True)
-    ):
+    if not (isinstance(value, list) and value and all(map(_is_a_part, value))):
         return None
-    if "image" in kinds:
+    if any(part["type"] == "image" for part in value):
         raise ValueError("It returned an image, and only text can be shown. Return text.")
     return "".join(part["text"] for part in value)
+
+
+def _is_a_part(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in ("text", "image") and value["type"] in value
 
 
 def _as_text(value: Any) -> str:

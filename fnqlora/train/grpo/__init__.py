@@ -20,6 +20,7 @@ from fnqlora.errors import UserError, warn
 from fnqlora.evaluate import completions, rewards
 from fnqlora.evaluate.agent import agent
 from fnqlora.evaluate.agent.agent import Agent
+from fnqlora.evaluate.agent.prompts import Prompts
 from fnqlora.evaluate.answers import ReplyFormat
 from fnqlora.evaluate.figures import mean
 from fnqlora.evaluate.judge import EPISODES_AT_ONCE
@@ -111,7 +112,7 @@ class _Grpo(Objective):
         replies = ReplyFormat.of_data(model, datasets[0])
         for part in datasets:
             self.agent.check(replies, _rows(part))
-        prompts = agent.Prompts(self.agent, datasets[0], replies, model.context)
+        prompts = Prompts(self.agent, datasets[0], replies, model.context)
         return dataclasses.replace(self, preamble=prompts.preamble())
 
     def check(self, model: Model, dataset: Dataset) -> None:
@@ -197,9 +198,8 @@ def _batches(prompts: Dataset, groups: Sequence[ReplyGroup], division: steps.Div
     """A prompt's replies stay on one rank, so that they share its computation."""
     examples = [sample.example for group in groups for sample in group.samples]
     items = [group.item for group in groups for _ in group.samples]
-    replies = cache.of_examples(
-        examples, prompts, items, {"advantage": [x for group in groups for x in group.advantages]}
-    )
+    advantages = [advantage for group in groups for advantage in group.advantages]
+    replies = cache.of_examples(examples, prompts, items, {"advantage": advantages})
     of_this_rank = np.arange(len(replies)).reshape(len(groups), -1)[division.rank :: division.world_size]
     return steps.divide(replies, of_this_rank.flatten(), division._replace(rank=0, world_size=1))
 

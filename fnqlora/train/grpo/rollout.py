@@ -13,9 +13,10 @@ from fnqlora.core.checks import checked_lora
 from fnqlora.data import Dataset, Example
 from fnqlora.data.rows import DataRow
 from fnqlora.evaluate import answers, completions, judge, rewards
-from fnqlora.evaluate.agent.agent import Agent, Prompts
+from fnqlora.evaluate.agent.agent import Agent
 from fnqlora.evaluate.agent.episode import Episode
 from fnqlora.evaluate.agent.playing import Player
+from fnqlora.evaluate.agent.prompts import Prompts
 from fnqlora.evaluate.policy import Policy
 from fnqlora.evaluate.rewards import Reward
 from fnqlora.io.load.tokenizer import stop_tokens
@@ -134,17 +135,15 @@ def _scored(
 
     def group(number: int) -> ReplyGroup:
         span = slice(number * count, (number + 1) * count)
-        return ReplyGroup(
-            rank_items[number], samples[span], scores[span], {name: x[span] for name, x in extras.items()}
-        )
+        noted = {name: values[span] for name, values in extras.items()}
+        return ReplyGroup(rank_items[number], samples[span], scores[span], noted)
 
     return Rollout(list(map(group, range(len(rank_items)))), dict(logged))
 
 
 def _sample(episode: Episode, completion: completions.Completion) -> Sample:
-    example = Example(
-        np.array(episode.prompt + episode.tokens), np.array([False] * len(episode.prompt) + episode.sampled)
-    )
+    mask = [False] * len(episode.prompt) + episode.sampled
+    example = Example(np.array(episode.prompt + episode.tokens), np.array(mask))
     turns = episode.row.messages
     asked = next((turn for turn in reversed(turns) if turn["role"] != "assistant"), turns[-1])["content"]
     messages = [] if episode.tools is None else completion.for_rewards
