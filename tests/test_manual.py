@@ -60,6 +60,7 @@ def test_examples_run(page, workspace, cli):
     for name, *flags in commands(page):
         if "examples/warehouse.yaml" in flags:  # A tiny model has no ChatML, and learns no call.
             flags += ["--data.template", "plain", "--max-steps", "1", "--grpo.samples", "2"]
+        flags += ["--max-steps", "1"] * bool({"kto", "distill"} & set(flags))
         config = parsing.parse(name, flags)
         files = config.data.path if hasattr(config, "data") else ()
         model = getattr(config, "model", None) or "smollm2-135m"

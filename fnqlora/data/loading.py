@@ -17,7 +17,7 @@ from fnqlora.data.encode import Encoder
 from fnqlora.data.images.processor import Processor
 from fnqlora.data.marked import COLUMN as MARK
 from fnqlora.data.marked import HOW_TO_MARK, NO_MARK
-from fnqlora.data.report import tallies
+from fnqlora.data.report import on_bad_replies, tallies
 from fnqlora.data.rows import BadColumn, BadRow
 from fnqlora.data.shapes import AS_PROMPTS, Kind
 from fnqlora.data.stats import Stats
@@ -209,7 +209,7 @@ def _entries(encoder: Encoder, found: list[sources.DataSource], progress: bool) 
                 advance()
             yield entry
     if not count:
-        lines = [f"No row of {', '.join(stats.sources)} is left to train on.", *tallies(stats)]
+        lines = [f"No row of {', '.join(stats.sources)} is left to train on.", *tallies(stats), *on_bad_replies(stats)]
         if any("max_length" in reason for reason in stats.dropped):
             lines.append("Raise `max_length`.")
         if stats.image_columns and any("over" in reason for reason in stats.dropped):

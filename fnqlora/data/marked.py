@@ -11,9 +11,11 @@ from fnqlora.data.rows import BadColumn, BadRow, Fields, Passage, as_switch, fol
 from fnqlora.data.shapes import Content
 
 COLUMN = "label"  # of a dataset's `extras`: 1 for a good reply, and 0 for a bad one
-NO_MARK = "no mark"
+NO_MARK, DROPPED_AS_BAD = "no mark", "marks the reply as bad"  # why a row is dropped, with marks and without
+TO_LEARN_FROM_THEM = "To learn from bad replies too, pass `marked=True`."
 HOW_TO_MARK = "Mark each reply in a column such as 'label', with true or false, 1 or 0, good or bad, or up or down."
 _MISSING = "", "-", "nan", "na", "n/a", "none", "null"  # as tables write it
+_BUTTONS = "vote", "thumb", "thumbs", "reaction"  # within an object
 _OF_A_TURN = re.compile(r"\w+(\[\d+\])?")
 
 
@@ -81,7 +83,7 @@ def _marks(fields: Fields) -> Iterator[_Mark]:
         if not (is_free and verdicts.may_judge(name)) or fields.name(name) in fields.paths_read:
             continue
         if isinstance(value, Mapping):
-            inner = next((key for key in verdicts.OF_A_RATING if not is_empty(value.get(key))), None)
+            inner = next((key for key in (*verdicts.OF_A_RATING, *_BUTTONS) if not is_empty(value.get(key))), None)
             mark = inner and _Mark(f"{fields.name(name)}.{inner}", name, value[inner])
         else:
             mark = _Mark(fields.name(name), name, value) if fold(value) not in _MISSING else None

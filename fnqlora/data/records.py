@@ -27,7 +27,6 @@ from fnqlora.data.shapes import Content, Prompt, RowShape, TokenIds
 from fnqlora.data.sources import DataSource
 
 _MARKS_A_BAD_REPLY = "is {!r}, which marks a bad reply that would be learned"
-_TO_LEARN_FROM_IT = "To learn from such rows too, pass `marked=True`"
 Decode = Callable[[list[int]], str]
 
 
@@ -181,7 +180,7 @@ def _with_leftovers(
         faults |= {path: suggestions.how_to_use([path], row, shape, config, is_prompt) for path in left.prose}
         return parsed._replace(unless_read={column_templates.column_of(path): faults[path] for path in faults})
     if left.bad:
-        return parsed._replace(dropped=f"{without_indices(left.bad[0])!r} marks the reply as bad. {_TO_LEARN_FROM_IT}")
+        return parsed._replace(dropped=f"{without_indices(left.bad[0])!r} {marked.DROPPED_AS_BAD}")
     _refuse_doubtful(left.doubtful + _numeric_verdicts(row, config), config)
     if left.prose and (decode or not isinstance(record, TokenIds)):
         raise _unused_prose(left.prose, row, shape, config, is_prompt)
@@ -190,7 +189,7 @@ def _with_leftovers(
 
 def _refuse_doubtful(fields: list[unread.Field], config: DataConfig) -> None:
     if fields:
-        fault = f"{_MARKS_A_BAD_REPLY.format(fields[0].value)}. {_TO_LEARN_FROM_IT}. "
+        fault = f"{_MARKS_A_BAD_REPLY.format(fields[0].value)}. {marked.TO_LEARN_FROM_THEM} "
         fault += "Or take them out, as `skip_bad_rows` does"
         raise unread.refusal(fields[0].path, fault, config.ignore)
 

@@ -41,6 +41,11 @@ def tallies(stats: Stats) -> list[str]:
     return lines + [f"Note on {stats.sources[t.source]}: {note}" for note, t in stats.file_notes.items()]
 
 
+def on_bad_replies(stats: Stats) -> list[str]:
+    were_dropped = any(reason.endswith(marked.DROPPED_AS_BAD) for reason in stats.dropped)
+    return [marked.TO_LEARN_FROM_THEM] if were_dropped and not stats.marked else []
+
+
 def removals(dataset: Dataset) -> list[str]:
     return [f"Removed {counted(number, 'example')}: {reason}" for reason, number in dataset.removed.items()]
 
@@ -59,7 +64,7 @@ def summary(dataset: Dataset) -> list[str]:
     template = f", template: {stats.template}" if stats.template else ""
     shapes = " + ".join(stats.shapes)
     read = f"{names}: {counted(stats.rows, 'row')}, shape: {shapes}{template}"
-    return [read, size(dataset), *tallies(stats), *removals(dataset)]
+    return [read, size(dataset), *tallies(stats), *on_bad_replies(stats), *removals(dataset)]
 
 
 def of_held_out(train: Dataset, held_out: Dataset | None) -> list[str]:

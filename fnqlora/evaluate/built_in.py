@@ -1,9 +1,10 @@
 """The rewards and metrics that are built in. Each gives from 0 to 1."""
 
 import collections
+import itertools
 import json
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -53,13 +54,13 @@ def json_fields(parsed_replies: list[Reply], reference_replies: list[str], **_: 
 
 
 def tool_calls(
-    completions: list[Any], parsed_replies: list[Reply], parsed_references: list[Reply],
-    log_metric: Callable[[str, float], None], **_: Any,
+    parsed_replies: list[Reply], parsed_references: list[Reply], log_metric: Callable[[str, float], None],
+    completions: Sequence[Any] = (), **_: Any,
 ) -> list[float]:  # fmt: skip
     """The reply, or all of an episode's, makes the reference's calls in any order, or like it none."""
     scores = []
-    for completion, reply, other in zip(completions, parsed_replies, parsed_references, strict=True):
-        turns = [] if isinstance(completion, str) else completion[:-1]
+    for reply, other, completion in itertools.zip_longest(parsed_replies, parsed_references, completions):
+        turns = completion[:-1] if isinstance(completion, list) else []
         earlier = [call for turn in turns for call in turn.get("tool_calls", ())]
         given, expected = calls_of(reply._replace(tool_calls=earlier + reply.tool_calls)), calls_of(other)
         scores.append(float(_counted(given) == _counted(expected)))

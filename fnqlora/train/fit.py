@@ -109,9 +109,8 @@ def fit(
         run.console.say(line)
     for line in report.removals(held_out) if held_out else ():
         run.console.say(f"Held out: {line}")
-    objective = objective.for_run(model, list(filter(None, (dataset, held_out))), run.console).opened(
-        model, run.console
-    )
+    objective = objective.for_run(model, list(filter(None, (dataset, held_out))), run.console)
+    objective = objective.opened(model, run.console)
     request = _request(model, dataset, lora, loss_fn, chosen, config)
     start = inputs.starting_adapter(model, lora, run.console)
     job = Job(run, request, model, base, start, dataset, held_out, objective, chosen, config, resume, judged, observers)

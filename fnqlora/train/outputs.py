@@ -70,11 +70,7 @@ def end(job: Job, record: Record, saver: Saver, state: TrainState | None) -> Non
                     _classification(policy, job.held_out, record.labels, run.console) if record.classifies else None
                 )
             with run.console.attempting("Generating held-out answers for the report"):
-                shown = (
-                    []
-                    if by_class and not job.held_out.has_images
-                    else _some_answers(policy, job.held_out.without_bad_replies())
-                )
+                shown = [] if by_class and not job.held_out.has_images else _some_answers(policy, job.held_out)
     if run.ranks.is_main:
         with run.console.attempting("Writing the report"):
             thumbnails = functools.partial(_thumbnails, job.dataset)
@@ -125,6 +121,7 @@ def _some_answers(policy: Policy, held_out: Dataset) -> list[list[Any]]:
         may_be_cut, has_both_parts = len(mask) == held_out.config.max_length, 0 < mask.sum() < len(mask) - 1
         return has_both_parts and not may_be_cut and len(mask) + _ANSWER_TOKENS <= (policy.model.context or math.inf)
 
+    held_out = held_out.without_bad_replies()
     if not (items := [item for item in range(min(100, len(held_out))) if is_fit(held_out[item][0].mask)][:_ANSWERS]):
         return []
     replies = answers.ReplyFormat.of_data(policy.model, held_out)

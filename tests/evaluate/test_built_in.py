@@ -39,6 +39,8 @@ def test_tool_calls_tell_the_decision_the_name_and_the_arguments_apart():
         (calling(f), calling()),
         (Reply("other words", "", []), calling()),
     ]
+    episode = [calling(f).message, {"role": "tool", "content": "3"}, calling().message]
+    assert built_in.tool_calls([calling()], [calling(f)], lambda *_: None, [episode]) == [1]
     logged = collections.defaultdict(list)
     assert built_in.tool_calls(*zip(*cases, strict=True), lambda name, x: logged[name].append(x)) == [
         1,

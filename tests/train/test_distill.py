@@ -179,6 +179,10 @@ def test_another_vocabulary_is_refused_before_any_weight_is_needed(flags, tmp_pa
     )
     output = cli("train", *flags, "--distill.teacher", other, "--out", tmp_path / "run", fails=True)
     assert "another vocabulary" in output and "is 'a', and the teacher's is 'b'" in output
+    for size, tokens, message in (300, 300, "token 259 is missing"), (96, 259, "the teacher's is missing"):
+        families.config_of("llama2", vocab_size=size).save_pretrained(other)
+        fq.testing.tiny_tokenizer(tokens).save_pretrained(other)
+        assert message in cli("train", *flags, "--distill.teacher", other, "--out", tmp_path / "run", fails=True)
     output = cli("train", *flags, "--distill.teacher", "llama2-7b", "--out", tmp_path / "run", fails=True)
     assert "another vocabulary: 32,000 entries" in output
     assert "needs a teacher" in cli("train", *flags[:6], "--loss", "distill", "--out", tmp_path / "run", fails=True)

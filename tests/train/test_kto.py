@@ -93,6 +93,7 @@ def test_a_run_starts_at_a_half_learns_resumes_and_ignores_the_layout(tiny, tmp_
         ({"Thumbs": "Up"}, {"Thumbs": "down"}),
         ({"feedback": "👍"}, {"feedback": "👎🏽"}),
         ({"feedback": {"value": "thumbs_up"}}, {"feedback": {"value": "thumbs-down"}}),
+        ({"feedback": {"vote": "👍"}}, {"feedback": {"vote": "👎"}}),
         ({"thumbs_down": False}, {"thumbs_down": True}),
         ({"thumbs_up": 1, "thumbs_down": 0}, {"thumbs_up": 0, "thumbs_down": 1}),
         ({"label": "good", "rating": 4}, {"label": "bad", "rating": 2}),

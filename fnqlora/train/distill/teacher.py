@@ -75,7 +75,9 @@ def describe(given: Any, revision: str | None, student: Model, its_tokenizer: An
         raise UserError(f"`distill.teacher` is {given}, which is no folder, preset or hub id. Check its spelling.")
     _check_sizes(student, found.model.name, found.model.vocab_size)
     if compares_tokens and (own := _tokenizer(found)) is not None:
-        _check_tokens(its_tokenizer, own, found.model.name)
+        _check_tokens(_tokens(its_tokenizer, student), _tokens(own, found.model), found.model.name)
+    elif compares_tokens:
+        _check_sizes(student, found.model.name, found.model.vocab_size, padding=0)
     return found
 
 
@@ -127,16 +129,20 @@ def _in_memory(given: Any, student: Model) -> Teacher:
     return Teacher(model, lora, base)
 
 
-def _check_sizes(student: Model, name: str, size: int) -> None:
-    if abs(size - student.vocab_size) > _PADDING:
+def _check_sizes(student: Model, name: str, size: int, padding: int = _PADDING) -> None:
+    if abs(size - student.vocab_size) > padding:
         sizes = f"{size:,} entries, and {student.name} has {student.vocab_size:,}"
         raise UserError(f"The teacher {name} has another vocabulary: {sizes}. {_CURE}")
 
 
-def _check_tokens(student: Any, teacher: Any, name: str) -> None:
-    """The teacher may have further tokens."""
-    known = teacher.get_vocab()
-    if different := [(index, token) for token, index in student.get_vocab().items() if known.get(token) != index]:
-        index, token = min(different)
-        fault = f"the model's token {index} is {token!r}, and the teacher's is {teacher.convert_ids_to_tokens(index)!r}"
+def _tokens(its_tokenizer: Any, model: Model) -> dict[int, str]:
+    """By id, those that the model has a row for."""
+    return {index: token for token, index in its_tokenizer.get_vocab().items() if index < model.vocab_size}
+
+
+def _check_tokens(ours: dict[int, str], theirs: dict[int, str], name: str) -> None:
+    if different := [index for index in ours.keys() | theirs.keys() if ours.get(index) != theirs.get(index)]:
+        index = min(different)
+        own, other = (repr(each[index]) if index in each else "missing" for each in (ours, theirs))
+        fault = f"the model's token {index} is {own}, and the teacher's is {other}"
         raise UserError(f"The teacher {name} has another vocabulary: {fault}. {_CURE}")
