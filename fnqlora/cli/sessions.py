@@ -51,7 +51,7 @@ class ToolSession:
             if len(streams) == len(episode.turns):
                 for result in episode.turns[-1].results if streams else ():
                     CONSOLE.show(result.line)
-                streams.append(asking.Stream(self._player.replies, episode.prompt + episode.answered, self.schemas))
+                streams.append(asking.Stream(self._player.replies, episode.last_prompt, self.schemas))
             streams[-1](0, tokens, finished)
 
         self._player.play(policy, [episode], sampling, request.max_new_tokens, show)

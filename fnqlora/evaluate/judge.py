@@ -158,7 +158,7 @@ class Judge:
                 episodes.append(prompts.episode(item, item, self._before_any_call(item, question), key))
 
         def verdict(episode: Episode, question: Question) -> Verdict:
-            question = question._replace(prompt=episode.prompt + episode.answered, tools=episode.schemas)
+            question = question._replace(prompt=episode.last_prompt, tools=episode.schemas)
             answer = answers.as_answer(self.replies, question, episode.last_reply)
             return Verdict(episode.number, answer, episode=episode)
 

@@ -48,6 +48,12 @@ class Reward(NamedTuple):
         named = (p for p in self.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
         return [p.name for p in named if p.default is p.empty and p.name not in _OURS]
 
+    def taken(self, arguments: Arguments) -> Arguments:
+        """Those that it has a parameter for."""
+        parameters = self.parameters
+        takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+        return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
     def reads_column(self, column: str) -> bool:
         """By its name, or perhaps among `**kwargs`, unless its code never touches those."""
         rest = next((p.name for p in self.parameters.values() if p.kind == p.VAR_KEYWORD), None)
@@ -148,12 +154,10 @@ class _Fault(Exception):
 
 def _call(reward: Reward, arguments: Arguments) -> list[Any]:
     """Each function gets copies, and only the keywords that it takes. A column that no row here has is None."""
-    count, parameters = len(arguments["completions"]), reward.parameters
-    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    count = len(arguments["completions"])
     given = {name: [None] * count for name in reward.columns} | {
         name: (copy.copy if name == "environments" else copy.deepcopy)(x) if isinstance(x, list) else x
-        for name, x in arguments.items()
-        if takes_all or name in parameters
+        for name, x in reward.taken(arguments).items()
     }
     try:
         result = reward.function(**given)

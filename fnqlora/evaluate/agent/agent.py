@@ -47,6 +47,11 @@ class Agent:
         return [tool.schema for tool in (*self.tools, *(only.tools.values() if only else ()))]
 
     @property
+    def tool_sets(self) -> list[list[Tool]]:
+        """What an episode can have, for each kind of environment."""
+        return [[*self.tools, *each.tools.values()] for each in self.environments.values()] or [list(self.tools)]
+
+    @property
     def user_functions(self) -> list[Callable[..., Any]]:
         """Those that a call from Python gave."""
         named = [(tool.function, identity) for tool, identity in zip(self.tools, self.identities, strict=True)]
@@ -64,7 +69,7 @@ class Agent:
 
     def check(self, replies: ReplyFormat, rows: Iterable[tuple[str, KeptRow]]) -> None:
         """Whether the template can show the tools, and the rows, each with its place, can begin episodes."""
-        if every := [*self.tools, *(tool for each in self.environments.values() for tool in each.tools.values())]:
+        if every := [tool for each in self.tool_sets for tool in each]:
             least = _check_template(replies, [every[0].schema]) + _SHORTEST_RESULT
             if self.limits.max_result_tokens < least:
                 raise UserError(f"`{self.section}max_result_tokens` has no room for a result. Pass at least {least}.")
@@ -114,9 +119,10 @@ def resolve(functions: Sequence[Any], environment: Any, limits: Limits, section:
         factory, identity = _loaded(environment, argument := f"{section}environment", environments.is_a_factory)
         factories = factory if isinstance(factory, Mapping) else {None: factory}
         kinds = {name: Environment(each, identity, argument) for name, each in factories.items()}
-    for own in [list(each.tools.values()) for each in kinds.values()] or [[]]:
-        tools.toolbox([*described, *own])
-    return Agent(described, tuple(identity for _, identity in found), kinds, limits, section)
+    agent = Agent(described, tuple(identity for _, identity in found), kinds, limits, section)
+    for each in agent.tool_sets:
+        tools.toolbox(each)  # which refuses two of one name
+    return agent
 
 
 def _loaded(given: Any, argument: str, accepts: Callable[[Any], bool]) -> tuple[Any, str]:

@@ -36,10 +36,9 @@ class Environment:
         public = (name for name in self.methods if not name.startswith("_") and name not in ("reset", "get_reward"))
         self.tools = {name: tools.describe(getattr(instance, name), argument) for name in public}
 
-    def start(self, columns: Mapping[str, Any], seed: int, place: str) -> tuple[Any, list[Tool], str]:
+    def start(self, columns: rewards.Arguments, seed: int, place: str) -> tuple[Any, list[Tool], str]:
         """A new instance, its tools, and the text that it adds to the prompt."""
-        takes_all = any(p.kind == p.VAR_KEYWORD for p in self.reset.parameters.values())
-        given = {name: value for name, value in columns.items() if takes_all or name in self.reset.parameters}
+        given = self.reset.taken(columns)
         try:
             with _seeded(seed):
                 instance = self._factory()

@@ -41,6 +41,11 @@ class Episode:
         return [token for turn in self.turns for token in (*turn.reply, *turn.inserted)]
 
     @property
+    def last_prompt(self) -> list[int]:
+        """All that the last reply follows."""
+        return self.prompt + self.answered
+
+    @property
     def tokens(self) -> list[int]:
         """All after the prompt."""
         return self.answered + self.last_reply

@@ -88,7 +88,7 @@ class _Playing:
 
     def _add(self, episode: Episode) -> None:
         """Its next reply. Each has a key of its own, and the first is what it would be without tools."""
-        key, prompt = self.sampling.key, np.array(episode.prompt + episode.answered)
+        key, prompt = self.sampling.key, np.array(episode.last_prompt)
         key = keys.fold_in(key, -len(episode.turns)) if episode.turns and key is not None else key
         self._sequences[episode.number] = following = sequence.Sequence(
             episode.number,
@@ -111,7 +111,7 @@ class _Playing:
         if tokens[-1] not in replies.stop or not (episode.tools and replies.parser):
             self._end(episode, cut_off=tokens[-1] not in replies.stop)
             return
-        reply = replies.parse(episode.prompt + episode.answered, tokens, episode.schemas)
+        reply = replies.parse(episode.last_prompt, tokens, episode.schemas)
         calls = [call["function"] for call in reply.tool_calls]
         malformed = replies.parser.before_a_broken_call(reply.content) != reply.content
         may_go_on = len(episode.turns) < self.player.limits.max_turns and len(tokens) < self._new_tokens_left(episode)

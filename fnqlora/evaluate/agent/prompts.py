@@ -40,8 +40,7 @@ class Prompts:
         """The most tokens that listing the tools adds to a prompt. The longest must still fit."""
         dataset, item = self._dataset, int(self._dataset.lengths.argmax())
         row = dataset.row(item)
-        of_environments = [list(each.tools.values()) for each in self._agent.environments.values()] or [[]]
-        listings = ([tool.schema for tool in (*self._agent.tools, *own)] or None for own in of_environments)
+        listings = ([tool.schema for tool in each] or None for each in self._agent.tool_sets)
         longest = max(len(self._tokens(row._replace(tools=schemas), item)) for schemas in listings)
         _check_length(longest, self._context, dataset.place_of(row))
         return max(0, longest - dataset.longest)

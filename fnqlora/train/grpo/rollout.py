@@ -106,7 +106,9 @@ def _single_replies(
     policy: Policy, dataset: Dataset, numbered: list[tuple[int, int]], sampling: generation.Sampling, room: int,
     stop: Collection[int],
 ) -> list[Episode]:  # fmt: skip
-    episodes = [Episode(n, dataset.row(i), dataset[i][0].input_ids.tolist(), dataset.images(i)) for n, i in numbered]
+    items = dict.fromkeys(item for _, item in numbered)
+    starts = {item: (dataset.row(item), dataset[item][0].input_ids.tolist(), dataset.images(item)) for item in items}
+    episodes = [Episode(number, *starts[item]) for number, item in numbered]
     requests = (generation.Request(each.number, each.prompt, room, images=each.images) for each in episodes)
     replies = generation.complete(*policy[:3], requests, sampling, stop, reserve=policy.reserve)
     for episode in episodes:
